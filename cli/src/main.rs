@@ -1,0 +1,3 @@
+//! The `rallier` command.
+
+fn main() {}

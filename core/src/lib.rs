@@ -1,0 +1,3 @@
+//! Collective algorithms as state machines.
+
+#![no_std]
