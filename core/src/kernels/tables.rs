@@ -1,0 +1,121 @@
+//! One static array of tables per element type, so that a linker drops the types nobody names.
+
+use half::{bf16, f16};
+
+use super::Scale;
+use super::format::Widened;
+use super::reductions::{FloatMean, IntegerMean, Plain, Reduction};
+#[cfg(target_arch = "x86_64")]
+use super::x86;
+use crate::ReduceOp;
+
+type Combine = unsafe fn(&mut [u8], Option<&[u8]>, &[u8], Scale);
+
+/// A [`Reduction`] compiled for one instruction set, which whoever calls it must have.
+#[derive(Debug)]
+pub struct Table {
+    pub(super) combine: Combine,
+    pub(super) halve: unsafe fn(&mut [u8]),
+    pub(super) fold: unsafe fn(&mut [u8], &[u8], u32),
+    pub(super) narrow: unsafe fn(&mut [u8], &[u8], u32),
+    pub(super) wide_size: usize,
+}
+
+/// One reduction, for each instruction set.
+pub struct Tables {
+    pub(super) portable: Table,
+    #[cfg(target_arch = "x86_64")]
+    pub(super) vector: Table,
+}
+
+/// Indexed by [`ReduceOp`].
+type TablesByOp = [Option<Tables>; ReduceOp::ALL.len()];
+
+/// An element type's kernels. No other crate can name this trait, so it seals `Element`.
+pub trait Reducible {
+    #[doc(hidden)]
+    fn tables() -> &'static TablesByOp;
+}
+
+const fn portable<R: Reduction>() -> Table {
+    Table {
+        combine: R::combine,
+        halve: R::halve,
+        fold: R::fold,
+        narrow: R::narrow,
+        wide_size: size_of::<R::Wide>(),
+    }
+}
+
+macro_rules! tables {
+    ($portable:ty, $vector:ty) => {
+        Some(Tables {
+            portable: portable::<$portable>(),
+            #[cfg(target_arch = "x86_64")]
+            vector: x86::table::<$vector>(),
+        })
+    };
+    ($op:ident on $format:ty) => {
+        tables!($op on $format, $format)
+    };
+    ($op:ident on $portable:ty, $vector:ty) => {
+        tables!(Plain<$portable, { ReduceOp::$op as usize }>, Plain<$vector, { ReduceOp::$op as usize }>)
+    };
+}
+
+macro_rules! reducible {
+    ($type:ty, $name:ident, $tables:expr) => {
+        static $name: TablesByOp = $tables;
+
+        impl Reducible for $type {
+            #[inline]
+            fn tables() -> &'static TablesByOp {
+                &$name
+            }
+        }
+    };
+}
+
+/// Wrapping and bitwise operations ignore the sign, so signed types share `$unsigned`'s code.
+macro_rules! integer {
+    ($name:ident: $type:ty, $unsigned:ty) => {
+        reducible!($type, $name, [
+            tables!(Sum on $unsigned),
+            tables!(IntegerMean<Widened<$type>>, IntegerMean<Widened<$type>>),
+            tables!(Product on $unsigned),
+            tables!(Min on $type),
+            tables!(Max on $type),
+            tables!(BitAnd on $unsigned),
+            tables!(BitOr on $unsigned),
+            tables!(BitXor on $unsigned),
+        ]);
+    };
+}
+
+macro_rules! float {
+    ($name:ident: $type:ty, $vector:ty) => {
+        reducible!($type, $name, [
+            tables!(Sum on $type, $vector),
+            tables!(FloatMean<$type>, FloatMean<$vector>),
+            tables!(Product on $type, $vector),
+            tables!(Min on $type, $vector),
+            tables!(Max on $type, $vector),
+            None,
+            None,
+            None,
+        ]);
+    };
+}
+
+integer!(I8: i8, u8);
+integer!(I16: i16, u16);
+integer!(I32: i32, u32);
+integer!(I64: i64, u64);
+integer!(U8: u8, u8);
+integer!(U16: u16, u16);
+integer!(U32: u32, u32);
+integer!(U64: u64, u64);
+float!(F16: f16, x86::F16c);
+float!(BF16: bf16, bf16);
+float!(F32: f32, f32);
+float!(F64: f64, f64);

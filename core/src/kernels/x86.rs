@@ -1,0 +1,108 @@
+//! The reductions compiled for AVX2 and F16C, and the non-temporal copy.
+
+use core::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::f16;
+
+use super::Scale;
+use super::format::{BLOCK, FloatFormat, Format};
+use super::reductions::Reduction;
+use super::tables::Table;
+
+cpufeatures::new!(avx2_and_f16c, "avx2", "f16c");
+
+#[inline]
+pub fn has_avx2_and_f16c() -> bool {
+    avx2_and_f16c::get()
+}
+
+pub const fn table<R: Reduction>() -> Table {
+    Table {
+        combine: combine::<R>,
+        halve: halve::<R>,
+        fold: fold::<R>,
+        narrow: narrow::<R>,
+        wide_size: size_of::<R::Wide>(),
+    }
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn combine<R: Reduction>(into: &mut [u8], own: Option<&[u8]>, incoming: &[u8], scale: Scale) {
+    R::combine(into, own, incoming, scale);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn halve<R: Reduction>(values: &mut [u8]) {
+    R::halve(values);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn fold<R: Reduction>(wide: &mut [u8], incoming: &[u8], folded: u32) {
+    R::fold(wide, incoming, folded);
+}
+
+#[target_feature(enable = "avx2,f16c")]
+fn narrow<R: Reduction>(into: &mut [u8], wide: &[u8], ranks: u32) {
+    R::narrow(into, wide, ranks);
+}
+
+/// `f16`, converted by F16C. Only a [`table`] may name it.
+pub struct F16c;
+
+impl Format for F16c {
+    type Bytes = [u8; 2];
+    type Value = f32;
+
+    const BLOCKED: bool = true;
+
+    #[inline(always)]
+    fn load(bytes: [u8; 2]) -> f32 {
+        Self::load_block([bytes; BLOCK])[0]
+    }
+
+    #[inline(always)]
+    fn store(value: f32) -> [u8; 2] {
+        Self::store_block([value; BLOCK])[0]
+    }
+
+    #[inline(always)]
+    fn load_block(block: [[u8; 2]; BLOCK]) -> [f32; BLOCK] {
+        // SAFETY: this runs only within a `table`, which is used only where F16C is present.
+        cast(unsafe { _mm256_cvtph_ps(cast(block)) })
+    }
+
+    #[inline(always)]
+    fn store_block(block: [f32; BLOCK]) -> [[u8; 2]; BLOCK] {
+        // SAFETY: as in `load_block`.
+        cast(unsafe { _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(block)) })
+    }
+}
+
+impl FloatFormat for F16c {
+    const GREATEST: f32 = <f16 as FloatFormat>::GREATEST;
+}
+
+/// Copies `from` to `into`, which is as long, without pulling `into` through the cache.
+pub fn stream_copy(into: &mut [u8], from: &[u8]) {
+    const LINE: usize = 64;
+    assert_eq!(into.len(), from.len());
+    // Only whole cache lines are streamed: a partial one costs a read as well.
+    let unaligned = (into.as_ptr().addr().wrapping_neg() % LINE).min(into.len());
+    let (into_head, into) = into.split_at_mut(unaligned);
+    let (from_head, from) = from.split_at(unaligned);
+    let (into_lines, into_tail) = into.as_chunks_mut::<LINE>();
+    let (from_lines, from_tail) = from.as_chunks::<LINE>();
+    into_head.copy_from_slice(from_head);
+    into_tail.copy_from_slice(from_tail);
+    for (into, from) in into_lines.iter_mut().zip(from_lines) {
+        let parts: [__m128i; 4] = cast(*from);
+        for (i, part) in parts.into_iter().enumerate() {
+            // SAFETY: `into` is an aligned line of four vectors, and the fence below comes before
+            // any other access to it.
+            unsafe { _mm_stream_si128(into.as_mut_ptr().cast::<__m128i>().add(i), part) };
+        }
+    }
+    // SAFETY: every x86-64 processor has SSE.
+    unsafe { _mm_sfence() };
+}
