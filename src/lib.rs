@@ -1,6 +1,13 @@
 //! Collective communication for distributed training.
 
+#[allow(dead_code, unused_imports)]
+mod env;
 mod error;
+#[allow(dead_code, unused_imports, unused_macros)]
+mod logging;
+mod store;
 
+pub use async_trait::async_trait;
 pub use error::{Error, ErrorKind, Result};
 pub use futures_lite::future::block_on;
+pub use store::{FolderStore, Store};

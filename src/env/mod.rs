@@ -1,0 +1,102 @@
+//! What the environment says: who launched this process, where the ranks meet, and the
+//! `RALLIER_*` options.
+
+mod launchers;
+mod slurm;
+#[cfg(test)]
+mod tests;
+mod values;
+mod variables;
+
+use crate::{Result, Store};
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+pub(crate) use values::parse_address;
+use variables::Variables;
+
+/// The most ranks in one gang.
+pub(crate) const MAX_SIZE: usize = 65_536;
+
+/// Everything read from the environment. Not `Debug`, because it holds the secret.
+#[derive(Clone)]
+pub(crate) struct Settings {
+    /// Whose variables gave `place`: "none", "environment", "rallier run", "torchrun",
+    /// "Open MPI", "MPICH", "Slurm" or "Kubernetes".
+    pub launcher: &'static str,
+    pub place: Option<Place>,
+    /// The place among this host's ranks. A hint only: never decide who shares a host by it.
+    pub local: Option<Place>,
+    /// Always present when `place` has more than one rank.
+    pub meeting: Option<Meeting>,
+    pub backend: Option<Vec<String>>,
+    pub secret: Option<String>,
+    pub timeout: Option<Duration>,
+    pub heartbeat_timeout: Option<Duration>,
+    pub interfaces: Option<Vec<String>>,
+    pub ports: Option<RangeInclusive<u16>>,
+    pub trace: Option<PathBuf>,
+}
+
+/// A rank, and how many ranks there are. `rank < size`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub rank: usize,
+    pub size: usize,
+}
+
+/// Where the ranks find each other.
+#[derive(Clone)]
+pub(crate) enum Meeting {
+    /// Rank 0 listens here. An IPv6 `host` has no brackets.
+    Address { host: String, port: u16 },
+    /// Rank 0 publishes its address in `store`. `host` is `MASTER_ADDR`, if that is set.
+    Store {
+        store: Arc<dyn Store>,
+        host: Option<String>,
+    },
+}
+
+impl Settings {
+    /// Reads the launcher's variables and the `RALLIER_*` options.
+    pub fn from_env() -> Result<Self> {
+        Self::from_lookup(&|name| std::env::var_os(name))
+    }
+
+    /// Reads only the `RALLIER_*` options: `place`, `local` and `meeting` stay empty.
+    pub fn options_from_env() -> Result<Self> {
+        Self::options(Variables(&|name| std::env::var_os(name)))
+    }
+
+    fn from_lookup(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let variables = Variables(lookup);
+        let mut settings = Self::options(variables)?;
+        if let Some(job) = launchers::detect(variables)? {
+            settings.meeting = job.meeting(variables)?;
+            settings.launcher = job.launcher;
+            settings.place = Some(job.place);
+            settings.local = job.local;
+        }
+        Ok(settings)
+    }
+
+    fn options(variables: Variables) -> Result<Self> {
+        variables.parse(crate::logging::VARIABLE, crate::logging::parse_level)?;
+        Ok(Self {
+            launcher: "none",
+            place: None,
+            local: None,
+            meeting: None,
+            backend: variables
+                .parse("RALLIER_BACKEND", |text| values::list(&text.to_lowercase()))?,
+            secret: variables.text("RALLIER_SECRET")?,
+            timeout: variables.parse("RALLIER_TIMEOUT", values::duration)?,
+            heartbeat_timeout: variables.parse("RALLIER_HEARTBEAT_TIMEOUT", values::duration)?,
+            interfaces: variables.parse("RALLIER_INTERFACE", values::list)?,
+            ports: variables.parse("RALLIER_PORT_RANGE", values::port_range)?,
+            trace: variables.path("RALLIER_TRACE"),
+        })
+    }
+}

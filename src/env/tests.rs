@@ -1,0 +1,214 @@
+use super::*;
+use crate::ErrorKind;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use std::os::unix::ffi::OsStringExt;
+
+/// Reads variables written as `NAME=VALUE;NAME=VALUE`. A later one replaces an earlier one.
+fn read(variables: &str) -> Result<Settings> {
+    Settings::from_lookup(&|name| {
+        let mut pairs = variables.rsplit(';').filter_map(|p| p.split_once('='));
+        pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
+    })
+}
+
+/// The job as one line: launcher, place, local place and meeting.
+fn job(variables: &str) -> String {
+    let settings = read(variables).unwrap();
+    let show =
+        |place: Option<Place>| place.map_or("-".into(), |p| format!("{}/{}", p.rank, p.size));
+    let meeting = match settings.meeting {
+        None => "-".into(),
+        Some(Meeting::Address { host, port }) => format!("{host} {port}"),
+        Some(Meeting::Store { host, .. }) => format!("store {host:?}"),
+    };
+    let (place, local) = (show(settings.place), show(settings.local));
+    format!("{} {place} {local} {meeting}", settings.launcher)
+}
+
+#[track_caller]
+fn assert_refused(variables: &str, words: &str) {
+    let error = read(variables).err().expect(variables);
+    assert_eq!(error.kind(), ErrorKind::Config);
+    assert!(error.to_string().contains(words), "{error}");
+}
+
+const STANDARD: &str = "RANK=1;WORLD_SIZE=2;MASTER_ADDR=head;MASTER_PORT=7";
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_RANK=2;OMPI_COMM_WORLD_SIZE=3;\
+                        OMPI_COMM_WORLD_LOCAL_RANK=2;OMPI_COMM_WORLD_LOCAL_SIZE=3";
+const MPICH: &str = "PMI_RANK=3;PMI_SIZE=4;MPI_LOCALRANKID=1;MPI_LOCALNRANKS=2";
+const SLURM: &str = "SLURM_PROCID=6;SLURM_STEP_NUM_TASKS=7;SLURM_LOCALID=0;SLURM_NODEID=3;\
+                     SLURM_STEP_TASKS_PER_NODE=2(x3),1;SLURM_STEP_NODELIST=n[01-04];\
+                     SLURM_JOB_ID=1;SLURM_STEP_ID=2";
+
+#[test]
+fn without_a_launcher_the_process_is_alone() {
+    for variables in [
+        "",
+        "RANK=;WORLD_SIZE= ;MASTER_ADDR=",
+        "WORLD_SIZE=1",
+        "SLURM_PROCID=0;SLURM_NTASKS=8",
+        "JOB_COMPLETION_INDEX=3",
+    ] {
+        assert_eq!(job(variables), "none - - -", "{variables}");
+    }
+    assert_eq!(job("RANK=0;WORLD_SIZE=1"), "environment 0/1 - -");
+}
+
+#[test]
+fn the_innermost_family_is_read_whole() {
+    let pod = "JOB_COMPLETION_INDEX=8;WORLD_SIZE=9;MASTER_ADDR=head;MASTER_PORT=7";
+    assert_eq!(job(pod), "Kubernetes 8/9 - head 7");
+    let nested = format!("{pod};{SLURM}");
+    assert_eq!(job(&nested), "Slurm 6/7 0/1 head 7");
+    let nested = format!("{nested};{MPICH}");
+    assert_eq!(job(&nested), "MPICH 3/4 1/2 head 7");
+    let nested = format!("{nested};{OPEN_MPI}");
+    assert_eq!(job(&nested), "Open MPI 2/3 2/3 head 7");
+    assert_eq!(
+        job(&format!("{nested};{STANDARD}")),
+        "environment 1/2 - head 7"
+    );
+}
+
+#[test]
+fn slurm_meets_on_the_first_node_at_a_port_of_the_step() {
+    assert_eq!(job(SLURM), "Slurm 6/7 0/1 n01 20103");
+    assert_eq!(job(&format!("{SLURM};PMI_RANK=6;PMI_SIZE=7")), job(SLURM));
+    assert_ne!(job(&format!("{SLURM};SLURM_STEP_ID=3")), job(SLURM));
+    assert_ne!(job(&format!("{SLURM};SLURM_JOB_ID=2")), job(SLURM));
+    for (list, first) in [
+        ("solo", "solo"),
+        ("a-1,b[1-2]", "a-1"),
+        ("r[2-3]n[07,09-12]-ib,login", "r2n07-ib"),
+    ] {
+        let found = job(&format!("{SLURM};SLURM_STEP_NODELIST={list}"));
+        assert_eq!(found, format!("Slurm 6/7 0/1 {first} 20103"));
+    }
+    assert_refused(&format!("{SLURM};SLURM_STEP_NODELIST=n[1"), "list of nodes");
+}
+
+#[test]
+fn mpirun_needs_an_address_only_on_several_hosts() {
+    let first = job(&format!("{OPEN_MPI};PMIX_NAMESPACE=one"));
+    assert!(first.starts_with("Open MPI 2/3 2/3 127.0.0.1 "), "{first}");
+    assert_ne!(first, job(&format!("{OPEN_MPI};PMIX_NAMESPACE=two")));
+    assert_refused(MPICH, "-genv MASTER_ADDR");
+    let spread = format!("{OPEN_MPI};OMPI_COMM_WORLD_SIZE=6");
+    assert_refused(&spread, "-x MASTER_ADDR");
+}
+
+#[test]
+fn stores_replace_the_address() {
+    let torchrun = format!("{STANDARD};TORCHELASTIC_RUN_ID=x;TORCHELASTIC_USE_AGENT_STORE=");
+    assert_eq!(job(&format!("{torchrun}False")), "torchrun 1/2 - head 7");
+    assert_eq!(
+        job(&format!("{torchrun}True")),
+        "torchrun 1/2 - store Some(\"head\")"
+    );
+    assert_eq!(
+        job(&format!("{MPICH};RALLIER_STORE=d")),
+        "MPICH 3/4 1/2 store None"
+    );
+}
+
+#[test]
+fn addresses_are_taken_as_typed() {
+    for (typed, meant) in [
+        (" LocalHost ", "localhost 29500"),
+        ("[::1]", "::1 29500"),
+        ("::1", "::1 29500"),
+        ("[::1]:8", "::1 8"),
+        ("FE80::1%Eth0", "fe80::1%Eth0 29500"),
+        ("tcp://10.0.0.1:8", "10.0.0.1 8"),
+    ] {
+        let found = job(&format!("RANK= 1 ;WORLD_SIZE=2\r;MASTER_ADDR={typed}"));
+        assert_eq!(found, format!("environment 1/2 - {meant}"));
+    }
+    assert_eq!(parse_address("[::1]:80").unwrap(), ("::1".into(), 80));
+    for bad in [
+        "host",
+        ":80",
+        "host:0",
+        "host:65536",
+        "[::1",
+        "[::1]80",
+        "a b:1",
+    ] {
+        assert_eq!(parse_address(bad).unwrap_err().kind(), ErrorKind::Config);
+    }
+}
+
+#[test]
+fn options_are_taken_as_typed() {
+    let settings = read(
+        "RALLIER_BACKEND= SHM, Tcp,shm,;RALLIER_INTERFACE=enP1s0,ib0;RALLIER_SECRET=a B\n;\
+         RALLIER_PORT_RANGE=5000 - 5010;RALLIER_TRACE=my traces;RALLIER_LOG=Debug",
+    )
+    .unwrap();
+    assert_eq!(settings.backend.unwrap(), ["shm", "tcp"]);
+    assert_eq!(settings.interfaces.unwrap(), ["enP1s0", "ib0"]);
+    assert_eq!(settings.secret.unwrap(), "a B");
+    assert_eq!(settings.ports, Some(5000..=5010));
+    assert_eq!(settings.trace, Some("my traces".into()));
+    for typed in ["90", "90s", "90 S", "1.5m", "1.5 minutes", "90000ms", "9e1"] {
+        let settings = read(&format!(
+            "RALLIER_TIMEOUT={typed};RALLIER_HEARTBEAT_TIMEOUT=1h"
+        ));
+        let settings = settings.unwrap();
+        assert_eq!(settings.timeout, Some(Duration::from_secs(90)), "{typed}");
+        assert_eq!(settings.heartbeat_timeout, Some(Duration::from_secs(3600)));
+    }
+}
+
+#[test]
+fn a_bad_value_is_named_with_what_would_work() {
+    for (change, words) in [
+        ("RANK=two", "RANK is \"two\", but must be a whole number"),
+        ("RANK=-1", "RANK is \"-1\""),
+        ("RANK=2", "RANK is 2, but must be from 0 to 1"),
+        ("RANK=", "RANK is not set"),
+        ("WORLD_SIZE=", "WORLD_SIZE is not"),
+        ("WORLD_SIZE=0", "from 1 to 65536"),
+        ("WORLD_SIZE=65537", "from 1 to 65536"),
+        ("MASTER_ADDR=", "MASTER_ADDR is not set"),
+        ("MASTER_ADDR=a/b", "a host name or an IP address"),
+        ("MASTER_ADDR=head:8", "but MASTER_PORT is 7"),
+        ("MASTER_PORT=0", "from 1 to 65535"),
+        ("RALLIER_BACKEND=,", "one name"),
+        ("RALLIER_PORT_RANGE=9-8", "lowest first"),
+        ("RALLIER_LOG=loud", "off, error, warn"),
+    ] {
+        assert_refused(&format!("{STANDARD};{change}"), words);
+    }
+    for time in ["0", "-1", "nan", "inf", "1e30", "366d", "s", "5 parsecs"] {
+        assert_refused(&format!("RALLIER_TIMEOUT={time}"), "such as 30 (seconds)");
+    }
+}
+
+#[test]
+fn an_unreadable_secret_is_not_quoted() {
+    let secret = OsString::from_vec(b"hunter\xff".to_vec());
+    let read = Settings::from_lookup(&|name| (name == "RALLIER_SECRET").then(|| secret.clone()));
+    assert_eq!(
+        read.err().unwrap().message(),
+        "RALLIER_SECRET is not UTF-8 text"
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_text_gives_settings_or_a_config_error(text in r"[\[\]():%,.xé0-9sİ -]{0,12}") {
+        for name in [
+            "MASTER_ADDR", "RALLIER_TIMEOUT", "RALLIER_PORT_RANGE", "SLURM_PROCID",
+            "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE",
+        ] {
+            match read(&format!("{SLURM};{name}={text}")) {
+                Ok(settings) => prop_assert!(settings.place.is_none_or(|p| p.rank < p.size)),
+                Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Config),
+            }
+        }
+    }
+}
