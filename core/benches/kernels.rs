@@ -8,7 +8,7 @@ use std::time::Instant;
 use rallier_core::kernels::{Kernel, Scale};
 use rallier_core::{DataType, ReduceOp};
 
-/// The best of several runs, in seconds a call.
+/// The best of many short runs, in seconds a call.
 fn time(kernel: Kernel, bytes: usize, ranks: u32) -> f64 {
     // 0x3c3c… is an ordinary number in every float type, and subnormals would slow the loop.
     let (mut into, own, incoming) = (vec![0; bytes], vec![0x3c; bytes], vec![0x3c; bytes]);
@@ -18,7 +18,7 @@ fn time(kernel: Kernel, bytes: usize, ranks: u32) -> f64 {
         result: ranks.next_power_of_two().ilog2() as u8,
         mean_of: ranks,
     };
-    let calls = (32 << 20) / bytes.max(256);
+    let calls = (1usize << 16).div_ceil(bytes.max(64));
     let run = |_| {
         let start = Instant::now();
         for _ in 0..calls {
@@ -26,7 +26,8 @@ fn time(kernel: Kernel, bytes: usize, ranks: u32) -> f64 {
         }
         start.elapsed().as_secs_f64() / calls as f64
     };
-    (0..5).map(run).fold(f64::MAX, f64::min)
+    let runs = ((256 << 20) / bytes).min(2000);
+    (0..runs).map(run).fold(f64::MAX, f64::min)
 }
 
 fn main() {

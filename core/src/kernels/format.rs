@@ -16,6 +16,9 @@ pub trait Format {
     /// Whether loops should go by blocks, because the compiler cannot vectorise `load` and `store`.
     const BLOCKED: bool = false;
 
+    /// Whether loops should take two 16-bit elements as one `u32`, which needs no shuffles.
+    const PAIRED: bool = false;
+
     fn load(bytes: Self::Bytes) -> Self::Value;
 
     fn store(value: Self::Value) -> Self::Bytes;
@@ -55,19 +58,26 @@ pub fn zip<Out: Format, In: Format>(
     let mut own: Option<&[Out::Bytes]> = own.map(cast_slice);
     let mut other: &[In::Bytes] = cast_slice(other);
     if Out::BLOCKED || In::BLOCKED {
-        let (into_blocks, other_blocks);
-        (into_blocks, into) = into.as_chunks_mut();
-        (other_blocks, other) = other.as_chunks();
-        let (own_blocks, own_rest) = own.map(<[_]>::as_chunks).unzip();
-        own = own_rest;
-        each(
-            into_blocks,
-            own_blocks,
-            other_blocks,
+        each_block::<_, _, BLOCK>(
+            (&mut into, &mut own, &mut other),
             #[inline(always)]
             |a, b| {
                 let (a, b) = (Out::load_block(a), In::load_block(b));
                 Out::store_block(lanes(|i| f(a[i], b[i])))
+            },
+        );
+    } else if Out::PAIRED && In::PAIRED {
+        each_block::<_, _, 2>(
+            (&mut into, &mut own, &mut other),
+            #[inline(always)]
+            |a, b| {
+                let (a, b): (u32, u32) = (cast(a), cast(b));
+                let half = |shift: u32| {
+                    let (a, b) = (cast((a >> shift) as u16), cast((b >> shift) as u16));
+                    let result: u16 = cast(Out::store(f(Out::load(a), In::load(b))));
+                    u32::from(result) << shift
+                };
+                cast(half(0) | half(16))
             },
         );
     }
@@ -78,6 +88,19 @@ pub fn zip<Out: Format, In: Format>(
         #[inline(always)]
         |a, b| Out::store(f(Out::load(a), In::load(b))),
     );
+}
+
+/// Runs [`each`] on the whole blocks of `N` elements, and leaves the slices at what remains.
+#[inline(always)]
+fn each_block<A: Copy, B: Copy, const N: usize>(
+    (into, own, other): (&mut &mut [A], &mut Option<&[A]>, &mut &[B]),
+    f: impl Fn([A; N], [B; N]) -> [A; N],
+) {
+    let (into_blocks, own_blocks, other_blocks);
+    (into_blocks, *into) = core::mem::take(into).as_chunks_mut();
+    (own_blocks, *own) = own.map(<[_]>::as_chunks).unzip();
+    (other_blocks, *other) = other.as_chunks();
+    each(into_blocks, own_blocks, other_blocks, f);
 }
 
 #[inline(always)]
@@ -115,10 +138,11 @@ pub fn map<F: Format>(values: &mut [u8], f: impl Fn(F::Value) -> F::Value) {
 
 /// Implements [`Format`] for a `$stored` that is computed on as a `$value`.
 macro_rules! format_of {
-    ($format:ty: $stored:ty as $value:ty, $load:expr, $store:expr) => {
+    ($format:ty: $stored:ty as $value:ty, $load:expr, $store:expr $(, $flag:ident)?) => {
         impl Format for $format {
             type Bytes = [u8; size_of::<$stored>()];
             type Value = $value;
+            $(const $flag: bool = true;)?
 
             #[inline(always)]
             fn load(bytes: Self::Bytes) -> $value {
@@ -150,7 +174,7 @@ widened!(i8 as i32, i16 as i32, i32 as i64, i64 as i128);
 widened!(u8 as u32, u16 as u32, u32 as u64, u64 as u128);
 
 format_of!(f16: f16 as f32, f16::to_f32, f16::from_f32);
-format_of!(bf16: u16 as f32, widen_bf16, round_to_bf16);
+format_of!(bf16: u16 as f32, widen_bf16, round_to_bf16, PAIRED);
 
 // The conversions of the `half` crate branch, so loops over them do not vectorise well.
 #[inline(always)]
