@@ -3,6 +3,8 @@
 #[allow(dead_code, unused_imports)]
 mod env;
 mod error;
+#[allow(dead_code, unused_imports)]
+mod launch;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod logging;
 mod store;
@@ -10,4 +12,5 @@ mod store;
 pub use async_trait::async_trait;
 pub use error::{Error, ErrorKind, Result};
 pub use futures_lite::future::block_on;
+pub use launch::{Launch, Outcome};
 pub use store::{FolderStore, Store};

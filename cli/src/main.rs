@@ -1,3 +1,5 @@
 //! The `rallier` command.
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    rallier_cli::main(std::env::args_os()).into()
+}

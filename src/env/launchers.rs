@@ -38,10 +38,10 @@ pub(super) fn detect(variables: Variables) -> Result<Option<Job>> {
 }
 
 fn standard(variables: Variables) -> Result<Option<Job>> {
-    let launcher = if variables.is_set("RALLIER_LAUNCHER") {
-        "rallier run"
-    } else if variables.is_set("TORCHELASTIC_RUN_ID") {
+    let launcher = if variables.is_set("TORCHELASTIC_RUN_ID") {
         "torchrun"
+    } else if variables.is_set("RALLIER_LAUNCHER") {
+        "rallier run"
     } else {
         "environment"
     };

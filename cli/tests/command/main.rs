@@ -1,0 +1,4 @@
+//! The `rallier` command, run as a user runs it.
+
+mod run;
+mod support;

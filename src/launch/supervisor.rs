@@ -1,0 +1,273 @@
+//! Watching a job from its start to its end.
+
+use super::blame::{Blame, Inbox};
+use super::outcome::{Exit, Outcome};
+use super::output::{Output, Sink, Stream};
+use super::process::{self, Processes};
+use super::signals::{self, Signals};
+use super::{Launch, refused};
+use crate::{Error, ErrorKind, Result};
+use rustix::process::{Pid, Signal};
+use std::io;
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// How often signals and deadlines are looked at.
+const TICK: Duration = Duration::from_millis(50);
+
+/// After a failure, how long the other ranks have to print their own errors and exit.
+const SETTLE: Duration = Duration::from_secs(1);
+
+/// A rank that makes more reports than this, on average, is handling its errors.
+const BLAMES_PER_RANK: usize = 16;
+
+enum Event {
+    Exited(usize, ExitStatus),
+    Blamed(Blame),
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Running,
+    Settling(Instant),
+    Ending(Instant),
+    Killed,
+}
+
+struct Supervisor<'a> {
+    launch: &'a Launch,
+    processes: Processes,
+    output: Output,
+    phase: Phase,
+    exits: Vec<Exit>,
+    blames: Vec<Blame>,
+    /// The signal that the job is ending for, if that is why it is ending.
+    signal: Option<Signal>,
+}
+
+/// Starts each command on its processors, and returns when all have ended.
+pub(super) fn run(
+    launch: &Launch,
+    commands: impl Iterator<Item = (Command, Vec<usize>)>,
+    inbox: Inbox,
+) -> Result<Outcome> {
+    let mut signals = Signals::catch();
+    let (sender, events) = mpsc::channel();
+    let listener = Listener::start(inbox, sender.clone()).map_err(refused("start a thread"))?;
+    let mut supervisor = Supervisor::start(launch, commands, sender)?;
+    while supervisor.exits.len() < launch.ranks {
+        let event = events.recv_timeout(TICK);
+        while let Some(signal) = signals.take() {
+            supervisor.on_signal(signal);
+        }
+        event
+            .into_iter()
+            .for_each(|event| supervisor.on_event(event));
+        supervisor.on_time();
+    }
+    drop((signals, listener));
+    events
+        .try_iter()
+        .for_each(|event| supervisor.on_event(event));
+    Ok(supervisor.finish())
+}
+
+pub(super) fn helper(
+    name: &str,
+    work: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
+    let builder = thread::Builder::new().name(name.into());
+    builder.stack_size(256 << 10).spawn(work)
+}
+
+/// Turns the ranks' reports into events. Dropping it delivers those that are still queued.
+struct Listener(Arc<Inbox>, Option<JoinHandle<()>>);
+
+impl Listener {
+    fn start(inbox: Inbox, events: Sender<Event>) -> io::Result<Self> {
+        let inbox = Arc::new(inbox);
+        let reader = Arc::clone(&inbox);
+        let thread = helper("rallier-blame", move || {
+            while let Some(blame) = reader.receive() {
+                let _ = events.send(Event::Blamed(blame));
+            }
+        })?;
+        Ok(Self(inbox, Some(thread)))
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.0.close();
+        self.1.take().map(JoinHandle::join);
+    }
+}
+
+fn cannot_start(rank: usize, command: &Command, error: io::Error) -> Error {
+    let message = format!(
+        "cannot start {:?} as rank {rank}: {error}",
+        command.get_program()
+    );
+    Error::new(ErrorKind::Io, "launch", message)
+}
+
+impl<'a> Supervisor<'a> {
+    fn start(
+        launch: &'a Launch,
+        commands: impl Iterator<Item = (Command, Vec<usize>)>,
+        events: Sender<Event>,
+    ) -> Result<Self> {
+        let mut processes = Processes::new(launch.ranks);
+        let mut streams = Vec::new();
+        for (rank, (mut command, cpus)) in commands.enumerate() {
+            // A lone rank has nobody to mix lines with, and keeps the terminal.
+            if launch.ranks > 1 || launch.label {
+                command.stdout(Stdio::piped()).stderr(Stdio::piped());
+            }
+            if rank > 0 {
+                command.stdin(Stdio::null());
+            }
+            let started = processes.start(&mut command, &cpus);
+            let child = started.map_err(|error| cannot_start(rank, &command, error))?;
+            let label = if launch.label {
+                format!("[{rank}] ")
+            } else {
+                String::new()
+            };
+            streams.extend(
+                child
+                    .stdout
+                    .take()
+                    .map(|p| Stream::new(p, Sink::Stdout, &label)),
+            );
+            streams.extend(
+                child
+                    .stderr
+                    .take()
+                    .map(|p| Stream::new(p, Sink::Stderr, &label)),
+            );
+            let (pid, events) = (Pid::from_child(child), events.clone());
+            let wait = move || drop(events.send(Event::Exited(rank, process::wait_for(pid))));
+            helper("rallier-wait", wait).map_err(refused("start a thread"))?;
+        }
+        Ok(Self {
+            launch,
+            processes,
+            output: Output::start(streams).map_err(refused("pass output on"))?,
+            phase: Phase::Running,
+            exits: Vec::new(),
+            blames: Vec::new(),
+            signal: None,
+        })
+    }
+
+    fn on_event(&mut self, event: Event) {
+        match event {
+            Event::Exited(rank, status) => self.on_exit(rank, status),
+            Event::Blamed(blame) if blame.reporter.max(blame.culprit) < self.launch.ranks => {
+                if self.blames.len() == BLAMES_PER_RANK * self.launch.ranks {
+                    self.blames.remove(0);
+                }
+                self.blames.push(blame);
+            }
+            Event::Blamed(_) => {}
+        }
+    }
+
+    fn on_exit(&mut self, rank: usize, status: ExitStatus) {
+        let told_to_end = matches!(self.phase, Phase::Ending(_) | Phase::Killed);
+        let exit = Exit {
+            rank,
+            status,
+            at: Instant::now(),
+            forced: told_to_end && self.signal.is_none(),
+        };
+        self.exits.push(exit);
+        if !matches!(self.phase, Phase::Running) {
+            return;
+        }
+        let failed = self.exits.iter().filter(|exit| !exit.status.success());
+        let left = self.launch.ranks - failed.count();
+        if left < self.launch.min_ranks {
+            self.phase = Phase::Settling(exit.at);
+        } else if !status.success() {
+            // Its children may hold memory or devices that the others need.
+            self.processes.signal(rank, Signal::KILL);
+            let ranks = self.launch.ranks;
+            self.output.notice(format_args!(
+                "{exit}; the job goes on with {left} of {ranks} ranks"
+            ));
+        }
+    }
+
+    fn on_signal(&mut self, signal: Signal) {
+        match (signal, self.phase) {
+            (Signal::USR1 | Signal::USR2, _) => self.processes.signal_all(signal),
+            (Signal::TSTP, _) => {
+                self.processes.signal_all(Signal::STOP);
+                signals::suspend_this_process();
+                self.processes.signal_all(Signal::CONT);
+            }
+            (_, Phase::Running) => {
+                self.signal = Some(signal);
+                self.ask_to_end(signal);
+            }
+            (_, Phase::Settling(_)) => self.ask_to_end(signal),
+            // A second Ctrl-C means now.
+            (Signal::INT, _) => self.kill(),
+            _ => self.processes.signal_all(signal),
+        }
+    }
+
+    fn on_time(&mut self) {
+        match self.phase {
+            Phase::Running => self.wake_the_abandoned(),
+            Phase::Settling(since) if since.elapsed() >= SETTLE => self.ask_to_end(Signal::TERM),
+            Phase::Ending(since) if since.elapsed() >= self.launch.grace => {
+                let (left, grace) = (self.launch.ranks - self.exits.len(), self.launch.grace);
+                self.output.notice(format_args!(
+                    "killing {left} of the ranks, still running {grace:?} after being told to end"
+                ));
+                self.kill();
+            }
+            _ => {}
+        }
+    }
+
+    /// A stopped rank that the others went on without would keep the job open for good. Woken,
+    /// it learns that it was removed. To a rank that is running, the signal does nothing.
+    fn wake_the_abandoned(&self) {
+        if self
+            .exits
+            .iter()
+            .filter(|exit| exit.status.success())
+            .count()
+            >= self.launch.min_ranks
+        {
+            for blame in &self.blames {
+                self.processes.signal(blame.culprit, Signal::CONT);
+            }
+        }
+    }
+
+    fn ask_to_end(&mut self, signal: Signal) {
+        self.processes.signal_all(signal);
+        // A stopped process acts on no other signal.
+        self.processes.signal_all(Signal::CONT);
+        self.phase = Phase::Ending(Instant::now());
+    }
+
+    fn kill(&mut self) {
+        self.processes.signal_all(Signal::KILL);
+        self.phase = Phase::Killed;
+    }
+
+    fn finish(self) -> Outcome {
+        self.output.finish();
+        let signal = self.signal.map(Signal::as_raw);
+        Outcome::judge(&self.exits, &self.blames, self.launch.min_ranks, signal)
+    }
+}
