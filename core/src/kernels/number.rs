@@ -118,3 +118,35 @@ macro_rules! floats {
     )*};
 }
 floats!(f32 u32, f64 u64);
+
+/// The bits of an `f16` or a `bf16`, for `Min` and `Max`, which are faster without converting.
+#[derive(Clone, Copy)]
+pub struct HalfBits<const INFINITY: u16>(i16);
+
+impl<const INFINITY: u16> Format for HalfBits<INFINITY> {
+    type Bytes = [u8; 2];
+    type Value = Self;
+
+    #[inline(always)]
+    fn load(bytes: [u8; 2]) -> Self {
+        Self(i16::load(bytes))
+    }
+
+    #[inline(always)]
+    fn store(value: Self) -> [u8; 2] {
+        i16::store(value.0)
+    }
+}
+
+impl<const INFINITY: u16> Number for HalfBits<INFINITY> {
+    #[inline(always)]
+    fn apply(self, op: ReduceOp, other: Self) -> Self {
+        // Inverting a negative value's magnitude makes the integers order as the floats do. It is
+        // its own inverse.
+        let ordered = |bits: i16| bits ^ ((bits >> 15) & i16::MAX);
+        let winner = ordered(ordered(self.0).apply(op, ordered(other.0)));
+        let magnitude = (self.0 & i16::MAX).max(other.0 & i16::MAX);
+        let is_nan = magnitude > INFINITY as i16;
+        Self(if is_nan { magnitude } else { winner })
+    }
+}

@@ -4,6 +4,7 @@ use half::{bf16, f16};
 
 use super::Scale;
 use super::format::Widened;
+use super::number::HalfBits;
 use super::reductions::{FloatMean, IntegerMean, Plain, Reduction};
 #[cfg(target_arch = "x86_64")]
 use super::x86;
@@ -93,13 +94,13 @@ macro_rules! integer {
 }
 
 macro_rules! float {
-    ($name:ident: $type:ty, $vector:ty) => {
+    ($name:ident: $type:ty, $vector:ty, $ordered:ty) => {
         reducible!($type, $name, [
             tables!(Sum on $type, $vector),
             tables!(FloatMean<$type>, FloatMean<$vector>),
             tables!(Product on $type, $vector),
-            tables!(Min on $type, $vector),
-            tables!(Max on $type, $vector),
+            tables!(Min on $ordered),
+            tables!(Max on $ordered),
             None,
             None,
             None,
@@ -115,7 +116,7 @@ integer!(U8: u8, u8);
 integer!(U16: u16, u16);
 integer!(U32: u32, u32);
 integer!(U64: u64, u64);
-float!(F16: f16, x86::F16c);
-float!(BF16: bf16, bf16);
-float!(F32: f32, f32);
-float!(F64: f64, f64);
+float!(F16: f16, x86::F16c, HalfBits<{ f16::INFINITY.to_bits() }>);
+float!(BF16: bf16, bf16, HalfBits<{ bf16::INFINITY.to_bits() }>);
+float!(F32: f32, f32, f32);
+float!(F64: f64, f64, f64);
