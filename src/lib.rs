@@ -7,6 +7,8 @@ mod error;
 mod launch;
 #[allow(dead_code, unused_imports, unused_macros)]
 mod logging;
+#[cfg(feature = "pipeline")]
+pub mod pipeline;
 mod store;
 
 pub use async_trait::async_trait;

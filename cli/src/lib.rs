@@ -1,6 +1,7 @@
 //! The `rallier` command as a library, so that another program can embed it.
 
 mod run;
+mod split;
 
 use clap::{Parser, Subcommand};
 use rallier::{ErrorKind, Result};
@@ -21,6 +22,7 @@ struct CommandLine {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Split(split::Split),
 }
 
 /// Runs the command line `args`, whose first word is the program's name, and returns the status
@@ -54,6 +56,7 @@ pub fn main_embedded(
 fn dispatch(command: Command, _again: &[OsString]) -> Result<u8> {
     match command {
         Command::Run(run) => run.run(),
+        Command::Split(split) => split.run(),
     }
 }
 

@@ -1,4 +1,5 @@
 //! The `rallier` command, run as a user runs it.
 
 mod run;
+mod split;
 mod support;

@@ -1,0 +1,76 @@
+//! `rallier split`.
+
+use rallier::Result;
+use rallier::pipeline::{Balance, SplitOptions, onnx::Model};
+use std::io::Write;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+/// Split an ONNX model into pipeline stages
+///
+/// Writes stage0.onnx, stage1.onnx and so on, plan.json and plan.svg, and prints the plan. Cut
+/// values keep their names, so the stages chain by name.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  rallier split model.onnx --stages 3 --out stages --dim sequence_length=512
+  rallier split model.onnx --stages 2 --out stages --label /encoder/layer.3/=1")]
+pub struct Split {
+    /// The model. Its external data must lie in its folder
+    #[arg(value_name = "MODEL.onnx")]
+    model: PathBuf,
+
+    /// How many stages to make
+    #[arg(long, value_name = "N")]
+    stages: usize,
+
+    /// The folder to write into. An earlier split there is replaced
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+
+    /// Put the nodes whose names start with PREFIX in STAGE; the others follow their producers
+    #[arg(long, value_name = "PREFIX=STAGE", value_parser = assignment::<usize>)]
+    label: Vec<(String, usize)>,
+
+    /// What to keep small in the heaviest stage, when there are no labels
+    #[arg(long, value_enum, default_value = "compute", conflicts_with = "label")]
+    balance: Load,
+
+    /// The length that costs assume for a symbolic axis [default: 1 for a batch, else 128]
+    #[arg(long, value_name = "NAME=LENGTH", value_parser = assignment::<u64>)]
+    dim: Vec<(String, u64)>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Load {
+    /// The estimated time of its nodes
+    Compute,
+    /// The bytes of its weights
+    Parameters,
+}
+
+impl Split {
+    pub fn run(self) -> Result<u8> {
+        let mut options = SplitOptions::stages(self.stages).balance(match self.balance {
+            Load::Compute => Balance::Compute,
+            Load::Parameters => Balance::ParameterBytes,
+        });
+        for (prefix, stage) in self.label {
+            options = options.label(prefix, stage);
+        }
+        let mut model = Model::open(&self.model)?;
+        for (name, length) in &self.dim {
+            model = model.dim(name, *length)?;
+        }
+        let plan = model.split_into(&self.out, &options)?;
+        // The files are the result, so a reader that has gone is no failure.
+        let _ = write!(std::io::stdout(), "{plan}");
+        Ok(0)
+    }
+}
+
+/// Names may hold an `=` themselves, so the last one counts.
+fn assignment<T: FromStr>(text: &str) -> Result<(String, T), &'static str> {
+    text.rsplit_once('=')
+        .and_then(|(name, number)| Some((name.into(), number.parse().ok()?)))
+        .ok_or("expected a name, `=` and a whole number")
+}

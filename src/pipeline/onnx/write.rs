@@ -1,0 +1,139 @@
+//! Writes one stage as an ONNX model. All but the declarations of cut values is copied.
+
+use super::body::Body;
+use super::external::DataFile;
+use super::proto::field::*;
+use super::proto::{self, Dimension, Kept, Shape, TensorType, Type, ValueInfo};
+use super::walk::{Kind, Walk};
+use super::wire::Rope;
+use super::{Model, io_error};
+use crate::Result;
+use crate::pipeline::{Dim, Graph, Value};
+use prost::bytes::Bytes;
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+/// The fields of a graph that differ from stage to stage.
+const DIVIDED: [usize; 7] = [
+    GRAPH_NODE,
+    GRAPH_INITIALIZER,
+    GRAPH_SPARSE_INITIALIZER,
+    GRAPH_INPUT,
+    GRAPH_OUTPUT,
+    GRAPH_VALUE_INFO,
+    GRAPH_QUANTIZATION,
+];
+
+pub(super) fn model_name(stage: usize) -> String {
+    format!("stage{stage}.onnx")
+}
+
+pub(super) fn data_name(stage: usize) -> String {
+    format!("stage{stage}.onnx.data")
+}
+
+/// Writes `model` into `folder`, with `graph` in place of its own, and the data that it needs.
+pub(super) fn write_stage(model: &Model, graph: &Bytes, stage: usize, folder: &Path) -> Result<()> {
+    let mut data = DataFile::new(model.folder.as_ref(), folder, data_name(stage));
+    let mut walk = Walk::new(|tensor: &Bytes| data.adopt(tensor));
+    let rest = Rope::without(&model.bytes, &[MODEL_GRAPH, MODEL_TRAINING_INFO])?;
+    let mut rope = walk.rewrite(Kind::Model, &rest.pieces.concat().into())?;
+    rope.push_field(MODEL_GRAPH, walk.rewrite(Kind::Graph, graph)?);
+
+    let path = folder.join(model_name(stage));
+    let written = File::create(&path).and_then(|file| {
+        let mut file = BufWriter::new(file);
+        rope.pieces
+            .iter()
+            .try_for_each(|piece| file.write_all(piece))?;
+        file.flush()
+    });
+    written.map_err(|error| io_error("write", &path, error))
+}
+
+/// The part of `body` that `stage` keeps. `nodes` are the places of its nodes in `body`.
+pub(super) fn stage_graph(body: &Body, stage: &Graph, nodes: &[usize]) -> Result<Bytes> {
+    let computed = stage.nodes.iter().flat_map(|node| &node.outputs);
+    let parameters = stage.parameters.iter().map(|parameter| &parameter.value);
+    let values = computed.chain(parameters).chain(&stage.inputs);
+    let values: HashMap<_, _> = values.map(|value| (value.name.as_str(), value)).collect();
+    let kept = |name: &String| values.contains_key(name.as_str());
+
+    let mut graph = Rope::without(&body.bytes, &DIVIDED)?;
+    for stored in body
+        .stored
+        .iter()
+        .filter(|stored| kept(&stored.tensor.view.name))
+    {
+        graph.push_field(stored.field.0, stored.field.1.clone());
+    }
+    for &node in nodes {
+        graph.push_field(GRAPH_NODE, body.operations[node].bytes.clone());
+    }
+
+    let mut declared = HashSet::new();
+    // Initializers that the model lists as inputs stay listed: old files need that.
+    for input in body.inputs.iter().filter(|input| kept(&input.view.name)) {
+        declared.insert(&input.view.name);
+        graph.push_field(GRAPH_INPUT, input.bytes.clone());
+    }
+    for received in stage
+        .inputs
+        .iter()
+        .filter(|input| declared.insert(&input.name))
+    {
+        graph.push_field(GRAPH_INPUT, declaration(received));
+    }
+    let results: HashMap<_, _> = body
+        .outputs
+        .iter()
+        .map(|o| (&o.view.name, &o.bytes))
+        .collect();
+    for name in &stage.outputs {
+        declared.insert(name);
+        let original = results.get(name).map(|&bytes| bytes.clone());
+        graph.push_field(
+            GRAPH_OUTPUT,
+            original.unwrap_or_else(|| declaration(values[name.as_str()])),
+        );
+    }
+    for Kept { view, bytes } in &body.value_infos {
+        if kept(&view.name) && !declared.contains(&view.name) {
+            graph.push_field(GRAPH_VALUE_INFO, bytes.clone());
+        }
+    }
+    for annotation in body
+        .annotations
+        .iter()
+        .filter(|annotation| kept(&annotation.view.name))
+    {
+        graph.push_field(GRAPH_QUANTIZATION, annotation.bytes.clone());
+    }
+    Ok(graph.pieces.concat().into())
+}
+
+fn declaration(value: &Value) -> Bytes {
+    let dimension = |dim: &Dim| match dim {
+        Dim::Fixed(length) => Dimension {
+            dim_value: Some(*length as i64),
+            ..Default::default()
+        },
+        Dim::Symbol(name) => Dimension {
+            dim_param: name.clone(),
+            ..Default::default()
+        },
+        Dim::Unknown => Dimension::default(),
+    };
+    let tensor_type = value.element.map(|element| TensorType {
+        elem_type: proto::data_type(element),
+        shape: value.shape.as_ref().map(|shape| Shape {
+            dim: shape.iter().map(dimension).collect(),
+        }),
+    });
+    proto::encode(&ValueInfo {
+        name: value.name.clone(),
+        r#type: Some(Type { tensor_type }),
+    })
+}

@@ -1,0 +1,93 @@
+//! Pass 2: colours nodes from the user's labels, or else from automatic cuts.
+
+use super::constants::constant_only;
+use super::index::Index;
+use super::{SplitOptions, balance, refuse};
+use crate::Result;
+use std::collections::{BTreeSet, HashMap};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Colour {
+    Stage(usize),
+    /// Follows its producers.
+    Unlabelled,
+    /// Goes to every stage that needs it.
+    Constant,
+}
+
+pub(super) fn colour(
+    index: &Index,
+    gradients: &[bool],
+    options: &SplitOptions,
+) -> Result<Vec<Colour>> {
+    let mut stages = vec![None; index.graph.nodes.len()];
+    if options.stages > 1 && !options.labels.is_empty() {
+        stages = match_labels(index, options)?;
+    }
+    // Exporters name a constant after the first layer that uses it, so its label means little.
+    // Work on a trainable weight stays where the user put it.
+    let pinned =
+        |node: usize| stages[node].is_some() && index.writes[node].clone().any(|v| gradients[v]);
+    let constant = constant_only(index, pinned);
+    if options.stages > 1 && options.labels.is_empty() {
+        stages = balance::choose_cuts(index, &constant, options)?;
+    }
+    let colours = stages.into_iter().zip(constant).map(|pair| match pair {
+        (_, true) => Colour::Constant,
+        (Some(stage), false) => Colour::Stage(stage),
+        (None, false) => Colour::Unlabelled,
+    });
+    Ok(colours.collect())
+}
+
+fn match_labels(index: &Index, options: &SplitOptions) -> Result<Vec<Option<usize>>> {
+    let mut labels = HashMap::new();
+    for (prefix, stage) in &options.labels {
+        if *stage >= options.stages {
+            let last = options.stages - 1;
+            return Err(refuse(format!(
+                "the label {prefix:?} names stage {stage}, but the stages are 0 to {last}"
+            )));
+        }
+        if let Some((other, _)) = labels.insert(prefix.as_str(), (*stage, false))
+            && other != *stage
+        {
+            return Err(refuse(format!(
+                "the label {prefix:?} names both stage {other} and stage {stage}"
+            )));
+        }
+    }
+
+    let lengths: BTreeSet<_> = labels.keys().map(|prefix| prefix.len()).collect();
+    let nodes = &index.graph.nodes;
+    let mut stages = vec![None; nodes.len()];
+    for (node, colour) in nodes.iter().zip(&mut stages) {
+        for prefix in lengths
+            .range(..=node.name.len())
+            .filter_map(|&n| node.name.get(..n))
+        {
+            if let Some((stage, matched)) = labels.get_mut(prefix) {
+                (*colour, *matched) = (Some(*stage), true);
+            }
+        }
+    }
+
+    let Some((prefix, _)) = options.labels.iter().find(|(p, _)| !labels[p.as_str()].1) else {
+        return Ok(stages);
+    };
+    let likeness = |name: &&String| {
+        let common = name.bytes().zip(prefix.bytes()).take_while(|(a, b)| a == b);
+        (name.contains(prefix.as_str()), common.count())
+    };
+    let nearest = nodes
+        .iter()
+        .rev()
+        .map(|node| &node.name)
+        .max_by_key(likeness);
+    let hint = nearest
+        .map(|name| format!("; the nearest is {name:?}"))
+        .unwrap_or_default();
+    Err(refuse(format!(
+        "the label {prefix:?} matches the start of no node's name{hint}"
+    )))
+}
