@@ -18,7 +18,9 @@ def command(model, out, stages, *options):
 
 
 def attempt(*arguments):
-    return subprocess.run(command(*arguments), capture_output=True, text=True, timeout=240)
+    return subprocess.run(
+        command(*arguments), check=False, capture_output=True, text=True, timeout=240
+    )
 
 
 def split(model, out, stages, *options):
