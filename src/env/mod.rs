@@ -2,6 +2,7 @@
 //! `RALLIER_*` options.
 
 mod launchers;
+pub(crate) mod roles;
 mod slurm;
 #[cfg(test)]
 mod tests;

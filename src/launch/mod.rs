@@ -5,6 +5,7 @@ mod cores;
 mod outcome;
 mod output;
 mod process;
+mod servers;
 mod signals;
 mod supervisor;
 
@@ -50,6 +51,7 @@ const OUTER_VARIABLES: [&str; 4] = [
 pub struct Launch {
     ranks: usize,
     min_ranks: usize,
+    servers: usize,
     pin: bool,
     label: bool,
     grace: Duration,
@@ -61,6 +63,7 @@ impl Launch {
         Self {
             ranks,
             min_ranks: ranks,
+            servers: 0,
             pin: true,
             label: false,
             grace: Duration::from_secs(10),
@@ -71,6 +74,20 @@ impl Launch {
     pub fn min_ranks(mut self, ranks: usize) -> Self {
         self.min_ranks = ranks;
         self
+    }
+
+    /// Starts this many servers too, and makes the ranks their clients.
+    ///
+    /// [`Self::run`] and [`Outcome`] then number the servers first, while `RANK` and `WORLD_SIZE`
+    /// count within a role. A server's failure fails the job. Servers that outlive the last client
+    /// by a second get SIGTERM.
+    pub fn servers(mut self, servers: usize) -> Self {
+        self.servers = servers;
+        self
+    }
+
+    fn processes(&self) -> usize {
+        self.servers.saturating_add(self.ranks)
     }
 
     /// Whether each rank is kept on its own share of the cores. On by default.
@@ -135,18 +152,20 @@ impl Launch {
             ("RALLIER_SECRET", secret),
             (blame::VARIABLE, inbox.address()),
         ];
+        let roles = servers::Roles::new(self, host).map_err(refused("find a free port"))?;
         let topology = cores::Topology::of_this_thread();
-        let commands = (0..self.ranks).map(|rank| {
-            let share = topology.share(rank, self.ranks);
+        let commands = (0..self.processes()).map(|rank| {
+            let share = topology.share(rank, self.processes());
             let mut command = command_of(rank);
             command.envs(shared.clone());
             command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
             for name in OUTER_VARIABLES {
                 command.env_remove(name);
             }
+            roles.tell(&mut command, rank);
             // Python holds back what it writes to a pipe.
             set_by_default(&mut command, "PYTHONUNBUFFERED", 1);
-            if self.ranks > 1 {
+            if self.processes() > 1 {
                 set_by_default(&mut command, "OMP_NUM_THREADS", share.len().max(1));
             }
             (command, if self.pin { share } else { Vec::new() })
@@ -162,6 +181,9 @@ impl Launch {
         let (ranks, minimum) = (self.ranks, self.min_ranks);
         let message = if !(1..=MAX_SIZE).contains(&ranks) {
             format!("the number of ranks is {ranks}, but must be from 1 to {MAX_SIZE}")
+        } else if self.processes() > MAX_SIZE {
+            let servers = self.servers;
+            format!("{servers} servers and {ranks} clients are more than {MAX_SIZE} processes")
         } else if !(1..=ranks).contains(&minimum) {
             format!("the minimum of ranks is {minimum}, but must be from 1 to the job's {ranks}")
         } else {

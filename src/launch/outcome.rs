@@ -13,15 +13,27 @@ const BLAME_LASTS: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Exit {
     pub rank: usize,
+    /// How many of the job's first ranks are servers.
+    pub servers: usize,
     pub status: ExitStatus,
     pub at: Instant,
     /// Whether the launcher had told it to end, because another rank had failed.
     pub forced: bool,
 }
 
+impl Exit {
+    pub fn is_server(&self) -> bool {
+        self.rank < self.servers
+    }
+}
+
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rank {} ", self.rank)?;
+        match self.rank.checked_sub(self.servers) {
+            _ if self.servers == 0 => write!(f, "rank {} ", self.rank)?,
+            Some(client) => write!(f, "client {client} (global rank {}) ", self.rank)?,
+            None => write!(f, "server {0} (global rank {0}) ", self.rank)?,
+        }
         match self.status.signal() {
             Some(signal) => write!(f, "was killed by {}", signals::name(signal)),
             None => write!(f, "exited with status {}", code_of(self.status)),
@@ -64,7 +76,8 @@ impl Outcome {
         let mut by_rank = exits.to_vec();
         by_rank.sort_by_key(|exit| exit.rank);
         let succeeded = exits.iter().filter(|e| e.status.success() && !e.forced);
-        let job_failed = succeeded.count() < min_ranks;
+        let job_failed = succeeded.filter(|e| !e.is_server()).count() < min_ranks
+            || exits.iter().any(|e| e.is_server() && !e.status.success());
         let first = exits.iter().find(|exit| !exit.status.success());
         let failure = first.filter(|_| job_failed).map(|&victim| {
             let culprit = first_cause(victim, &by_rank, blames);
@@ -157,6 +170,7 @@ mod tests {
         let at = Instant::now();
         let exit = |(rank, code)| Exit {
             rank,
+            servers: 0,
             status: ExitStatus::from_raw(code << 8),
             at: at + Duration::from_secs(delay),
             forced: false,

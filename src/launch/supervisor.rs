@@ -9,6 +9,7 @@ use super::{Launch, refused};
 use crate::{Error, ErrorKind, Result};
 use rustix::process::{Pid, Signal};
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -46,6 +47,7 @@ struct Supervisor<'a> {
     blames: Vec<Blame>,
     /// The signal that the job is ending for, if that is why it is ending.
     signal: Option<Signal>,
+    servers_dismissed: bool,
 }
 
 /// Starts each command on its processors, and returns when all have ended.
@@ -58,7 +60,7 @@ pub(super) fn run(
     let (sender, events) = mpsc::channel();
     let listener = Listener::start(inbox, sender.clone()).map_err(refused("start a thread"))?;
     let mut supervisor = Supervisor::start(launch, commands, sender)?;
-    while supervisor.exits.len() < launch.ranks {
+    while supervisor.exits.len() < launch.processes() {
         let event = events.recv_timeout(TICK);
         while let Some(signal) = signals.take() {
             supervisor.on_signal(signal);
@@ -120,22 +122,22 @@ impl<'a> Supervisor<'a> {
         commands: impl Iterator<Item = (Command, Vec<usize>)>,
         events: Sender<Event>,
     ) -> Result<Self> {
-        let mut processes = Processes::new(launch.ranks);
+        let mut processes = Processes::new(launch.processes());
         let mut streams = Vec::new();
         for (rank, (mut command, cpus)) in commands.enumerate() {
             // A lone rank has nobody to mix lines with, and keeps the terminal.
-            if launch.ranks > 1 || launch.label {
+            if launch.processes() > 1 || launch.label {
                 command.stdout(Stdio::piped()).stderr(Stdio::piped());
             }
-            if rank > 0 {
+            if rank != launch.servers {
                 command.stdin(Stdio::null());
             }
             let started = processes.start(&mut command, &cpus);
             let child = started.map_err(|error| cannot_start(rank, &command, error))?;
-            let label = if launch.label {
-                format!("[{rank}] ")
-            } else {
-                String::new()
+            let label = match rank.checked_sub(launch.servers) {
+                _ if !launch.label => String::new(),
+                Some(rank) => format!("[{rank}] "),
+                None => format!("[server {rank}] "),
             };
             streams.extend(
                 child
@@ -161,12 +163,15 @@ impl<'a> Supervisor<'a> {
             exits: Vec::new(),
             blames: Vec::new(),
             signal: None,
+            servers_dismissed: false,
         })
     }
 
     fn on_event(&mut self, event: Event) {
         match event {
             Event::Exited(rank, status) => self.on_exit(rank, status),
+            // With servers, a report does not say in which gang its ranks are counted.
+            Event::Blamed(_) if self.launch.servers > 0 => {}
             Event::Blamed(blame) if blame.reporter.max(blame.culprit) < self.launch.ranks => {
                 if self.blames.len() == BLAMES_PER_RANK * self.launch.ranks {
                     self.blames.remove(0);
@@ -177,10 +182,14 @@ impl<'a> Supervisor<'a> {
         }
     }
 
-    fn on_exit(&mut self, rank: usize, status: ExitStatus) {
+    fn on_exit(&mut self, rank: usize, mut status: ExitStatus) {
+        if self.servers_dismissed && status.signal() == Some(Signal::TERM.as_raw()) {
+            status = ExitStatus::default();
+        }
         let told_to_end = matches!(self.phase, Phase::Ending(_) | Phase::Killed);
         let exit = Exit {
             rank,
+            servers: self.launch.servers,
             status,
             at: Instant::now(),
             forced: told_to_end && self.signal.is_none(),
@@ -191,7 +200,7 @@ impl<'a> Supervisor<'a> {
         }
         let failed = self.exits.iter().filter(|exit| !exit.status.success());
         let left = self.launch.ranks - failed.count();
-        if left < self.launch.min_ranks {
+        if left < self.launch.min_ranks || (exit.is_server() && !status.success()) {
             self.phase = Phase::Settling(exit.at);
         } else if !status.success() {
             // Its children may hold memory or devices that the others need.
@@ -224,10 +233,17 @@ impl<'a> Supervisor<'a> {
 
     fn on_time(&mut self) {
         match self.phase {
+            Phase::Running if self.servers_linger() => {
+                self.servers_dismissed = true;
+                (0..self.launch.servers).for_each(|rank| self.processes.signal(rank, Signal::TERM));
+            }
             Phase::Running => self.wake_the_abandoned(),
             Phase::Settling(since) if since.elapsed() >= SETTLE => self.ask_to_end(Signal::TERM),
             Phase::Ending(since) if since.elapsed() >= self.launch.grace => {
-                let (left, grace) = (self.launch.ranks - self.exits.len(), self.launch.grace);
+                let (left, grace) = (
+                    self.launch.processes() - self.exits.len(),
+                    self.launch.grace,
+                );
                 self.output.notice(format_args!(
                     "killing {left} of the ranks, still running {grace:?} after being told to end"
                 ));
@@ -235,6 +251,13 @@ impl<'a> Supervisor<'a> {
             }
             _ => {}
         }
+    }
+
+    /// Servers wait for good for clients that ended without joining them.
+    fn servers_linger(&self) -> bool {
+        let clients = self.exits.iter().filter(|exit| !exit.is_server());
+        let long_gone = clients.filter(|exit| exit.at.elapsed() >= SETTLE);
+        !self.servers_dismissed && long_gone.count() == self.launch.ranks
     }
 
     /// A stopped rank that the others went on without would keep the job open for good. Woken,
