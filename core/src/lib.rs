@@ -1,11 +1,63 @@
-//! Collective algorithms as state machines.
+//! Collective algorithms as state machines, with no `std`, allocator or runtime.
+//!
+//! The layers, from the bottom up:
+//!
+//! - A [`Transport`] is a byte stream to each other rank. It is the one thing that an embedder
+//!   writes.
+//! - A *schedule* is an [`Algorithm`] as a list of steps, and a *kernel* is a [`ReduceOp`] on
+//!   one [`Element`] type.
+//! - The [`Driver`] runs any schedule over any transport, and reduces bytes where they landed.
+//!   Every message starts with a fingerprint of its call, so ranks that disagree get an
+//!   [`Error`], never a wrong result.
+//! - [`Collective`] is the trait of whole operations, which the driver implements. It runs one
+//!   [`Call`] at a time, on the caller's thread and under any executor.
+//!
+//! ```
+//! use rallier_core::{Call, Collective, Driver, Error, ReduceOp, Transport};
+//!
+//! async fn average(transport: impl Transport, gradients: &mut [f32]) -> Result<(), Error> {
+//!     let mut driver = Driver::new(transport, [0; 256]);
+//!     driver.run(Call::all_reduce(gradients, ReduceOp::Mean)).await?;
+//!     driver.run(Call::barrier()).await
+//! }
+//! ```
+//!
+//! Hidden items serve the `rallier` crate and the tests, and may change in any release.
 
 #![no_std]
 
+#[cfg(feature = "std")]
+extern crate std;
+
+mod call;
+mod collective;
+mod driver;
 mod element;
+mod error;
+#[doc(hidden)]
+pub mod fingerprint;
 #[doc(hidden)]
 pub mod kernels;
+#[cfg(all(feature = "std", unix))]
+pub mod link;
+mod names;
+#[doc(hidden)]
+pub mod schedule;
+mod topology;
+mod transport;
 
 pub use half::{bf16, f16};
 
+pub use self::call::Call;
+pub use self::collective::{Collective, Running};
+pub use self::driver::{Driver, MIN_SCRATCH};
 pub use self::element::{DataType, Element, ParseDataTypeError, ParseReduceOpError, ReduceOp};
+pub use self::error::{Error, Invalid, Mismatch};
+pub use self::names::{Algorithm, Operation, UnknownName};
+#[doc(hidden)]
+pub use self::topology::Hosts;
+pub use self::topology::{LinkCost, Topology};
+pub use self::transport::{Interest, LinkError, Transport};
+
+/// The most ranks that a gang can have.
+pub const MAX_RANKS: usize = 1 << 16;

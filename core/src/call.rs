@@ -1,0 +1,413 @@
+//! One collective call: its operation, arguments and buffers.
+
+use crate::error::Problem;
+use crate::fingerprint::{Purpose, Signature, mix};
+use crate::kernels::Kernel;
+use crate::{Algorithm, DataType, Element, Error, MAX_RANKS, Operation, ReduceOp};
+use bytemuck::{cast_slice, cast_slice_mut};
+
+/// A collective call, for a [`Collective`](crate::Collective) to run.
+///
+/// Every rank makes the same calls in the same order. Where a buffer holds one block for each
+/// rank, the blocks lie in rank order.
+#[must_use = "a call does nothing until it is run"]
+pub struct Call<'a> {
+    pub(crate) output: &'a mut [u8],
+    pub(crate) input: &'a [u8],
+    pub(crate) output_counts: Option<&'a [usize]>,
+    pub(crate) input_counts: Option<&'a [usize]>,
+    pub(crate) kernel: Option<Kernel>,
+    pub(crate) root: usize,
+    /// The sequence number under which a driver started it.
+    pub(crate) started: Option<u32>,
+    detail: u32,
+    pub(crate) operation: Operation,
+    pub(crate) data_type: DataType,
+    op: ReduceOp,
+    purpose: Purpose,
+    pub(crate) algorithm: Option<Algorithm>,
+    pub(crate) in_place: bool,
+    reproducible: bool,
+}
+
+impl<'a> Call<'a> {
+    #[inline]
+    fn new<T: Element>(operation: Operation, output: &'a mut [T], input: &'a [T]) -> Self {
+        Self {
+            output: cast_slice_mut(output),
+            input: cast_slice(input),
+            output_counts: None,
+            input_counts: None,
+            kernel: None,
+            root: 0,
+            started: None,
+            detail: 0,
+            operation,
+            data_type: T::DATA_TYPE,
+            op: ReduceOp::Sum,
+            purpose: Purpose::Plain,
+            algorithm: None,
+            in_place: false,
+            reproducible: false,
+        }
+    }
+
+    #[inline]
+    fn on<T: Element>(operation: Operation, buffer: &'a mut [T]) -> Self {
+        Self {
+            in_place: true,
+            ..Self::new(operation, buffer, &[])
+        }
+    }
+
+    #[inline]
+    fn reducing<T: Element>(self, op: ReduceOp) -> Self {
+        Self {
+            op,
+            kernel: Kernel::new::<T>(op),
+            ..self
+        }
+    }
+
+    /// Waits until every rank has made this call.
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::on::<u8>(Operation::Barrier, &mut [])
+    }
+
+    /// Copies the root's `buffer` into every other rank's.
+    #[inline]
+    pub fn broadcast<T: Element>(buffer: &'a mut [T], root: usize) -> Self {
+        Self {
+            root,
+            ..Self::on(Operation::Broadcast, buffer)
+        }
+    }
+
+    /// Reduces every rank's `buffer` into the root's. The others stay as they are.
+    #[inline]
+    pub fn reduce<T: Element>(buffer: &'a mut [T], op: ReduceOp, root: usize) -> Self {
+        Self {
+            root,
+            ..Self::on(Operation::Reduce, buffer).reducing::<T>(op)
+        }
+    }
+
+    /// Replaces every rank's `buffer` with the reduction of them all.
+    #[inline]
+    pub fn all_reduce<T: Element>(buffer: &'a mut [T], op: ReduceOp) -> Self {
+        Self::on(Operation::AllReduce, buffer).reducing::<T>(op)
+    }
+
+    /// Fills the root's `output` with every rank's `input`. Other ranks' `output` is not used.
+    #[inline]
+    pub fn gather<T: Element>(output: &'a mut [T], input: &'a [T], root: usize) -> Self {
+        Self {
+            root,
+            ..Self::new(Operation::Gather, output, input)
+        }
+    }
+
+    /// Fills `output` with this rank's block of the root's `input`. Other ranks' `input` is not
+    /// used.
+    #[inline]
+    pub fn scatter<T: Element>(output: &'a mut [T], input: &'a [T], root: usize) -> Self {
+        Self {
+            root,
+            ..Self::new(Operation::Scatter, output, input)
+        }
+    }
+
+    /// Fills `output` with every rank's `input`.
+    #[inline]
+    pub fn all_gather<T: Element>(output: &'a mut [T], input: &'a [T]) -> Self {
+        Self::new(Operation::AllGather, output, input)
+    }
+
+    /// An all_gather whose input is this rank's block of `buffer`.
+    #[inline]
+    pub fn all_gather_in_place<T: Element>(buffer: &'a mut [T]) -> Self {
+        Self::on(Operation::AllGather, buffer)
+    }
+
+    /// An all_gather to which rank `r` gives `counts[r]` elements.
+    pub fn all_gather_uneven<T: Element>(
+        output: &'a mut [T],
+        input: &'a [T],
+        counts: &'a [usize],
+    ) -> Self {
+        Self {
+            output_counts: Some(counts),
+            ..Self::all_gather(output, input)
+        }
+    }
+
+    /// Fills `output` with this rank's block of the reduction of every rank's `input`.
+    #[inline]
+    pub fn reduce_scatter<T: Element>(output: &'a mut [T], input: &'a [T], op: ReduceOp) -> Self {
+        Self::new(Operation::ReduceScatter, output, input).reducing::<T>(op)
+    }
+
+    /// A reduce_scatter into this rank's block of `buffer`. The other blocks stay as they are.
+    #[inline]
+    pub fn reduce_scatter_in_place<T: Element>(buffer: &'a mut [T], op: ReduceOp) -> Self {
+        Self::on(Operation::ReduceScatter, buffer).reducing::<T>(op)
+    }
+
+    /// A reduce_scatter from which rank `r` gets `counts[r]` elements.
+    pub fn reduce_scatter_uneven<T: Element>(
+        output: &'a mut [T],
+        input: &'a [T],
+        counts: &'a [usize],
+        op: ReduceOp,
+    ) -> Self {
+        Self {
+            input_counts: Some(counts),
+            ..Self::reduce_scatter(output, input, op)
+        }
+    }
+
+    /// Fills block `r` of `output` with this rank's block of rank `r`'s `input`.
+    #[inline]
+    pub fn all_to_all<T: Element>(output: &'a mut [T], input: &'a [T]) -> Self {
+        Self::new(Operation::AllToAll, output, input)
+    }
+
+    /// An all_to_all that gets `output_counts[r]` elements from rank `r`, and sends it
+    /// `input_counts[r]`.
+    pub fn all_to_all_uneven<T: Element>(
+        output: &'a mut [T],
+        output_counts: &'a [usize],
+        input: &'a [T],
+        input_counts: &'a [usize],
+    ) -> Self {
+        let (output_counts, input_counts) = (Some(output_counts), Some(input_counts));
+        Self {
+            output_counts,
+            input_counts,
+            ..Self::all_to_all(output, input)
+        }
+    }
+
+    /// Runs the call with `algorithm`, where the default would ask the cost model.
+    ///
+    /// A reproducible reduction and an integer mean run in rank order whatever is named.
+    #[inline]
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self {
+            algorithm: Some(algorithm),
+            ..self
+        }
+    }
+
+    /// Reduces in rank order, f16 and bf16 in f32, so that each element's bits depend on nothing
+    /// but the values that the ranks gave for it.
+    #[inline]
+    pub fn reproducible(self, reproducible: bool) -> Self {
+        Self {
+            reproducible,
+            ..self
+        }
+    }
+
+    /// Marks the call as part of `purpose`, with a digest of what else the ranks must agree on.
+    #[doc(hidden)]
+    pub fn serving(self, purpose: Purpose, detail: u32) -> Self {
+        Self {
+            purpose,
+            detail,
+            ..self
+        }
+    }
+}
+
+/// What an implementation of [`Collective`](crate::Collective) reads.
+impl<'a> Call<'a> {
+    /// The name under which the caller knows it.
+    pub fn name(&self) -> &'static str {
+        self.purpose.name(self.operation)
+    }
+
+    /// The operation.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The type of the elements.
+    pub fn data_type(&self) -> DataType {
+        self.data_type
+    }
+
+    /// The reduction, if the operation has one.
+    pub fn reduction(&self) -> Option<ReduceOp> {
+        self.operation.reduces().then_some(self.op)
+    }
+
+    /// The root, if the operation has one.
+    pub fn root(&self) -> Option<usize> {
+        self.operation.has_root().then_some(self.root)
+    }
+
+    /// The bytes of the output, and of the input unless the output holds it.
+    pub fn buffers(&mut self) -> (&mut [u8], Option<&'a [u8]>) {
+        (self.output, (!self.in_place).then_some(self.input))
+    }
+
+    /// The elements in each block of the output and of the input, where those are uneven.
+    pub fn counts(&self) -> (Option<&'a [usize]>, Option<&'a [usize]>) {
+        (self.output_counts, self.input_counts)
+    }
+
+    /// Checks the arguments for rank `rank` of `size`.
+    pub fn check(&self, rank: usize, size: usize) -> Result<(), Error> {
+        self.checked_count(rank, size)?;
+        Ok(())
+    }
+
+    /// Checks the arguments, and returns the signature's count.
+    #[inline]
+    pub(crate) fn checked_count(&self, rank: usize, size: usize) -> Result<usize, Problem> {
+        if rank >= size || size > MAX_RANKS {
+            return Err(Problem::Place { rank, size });
+        }
+        if self.root >= size {
+            return Err(Problem::Root {
+                root: self.root,
+                size,
+            });
+        }
+        if self.kernel.is_none() && self.operation.reduces() {
+            return Err(Problem::Bitwise(self.op, self.data_type));
+        }
+        if let Some(algorithm) = self.algorithm
+            && !self.operation.algorithms().contains(&algorithm)
+        {
+            return Err(Problem::Algorithm(algorithm, self.operation));
+        }
+        let shift = self.data_type.size().trailing_zeros();
+        let output = ("output", self.output.len() >> shift);
+        let input = ("input", self.input.len() >> shift);
+        let blocks = |whole, (_, block): Length| {
+            require(whole, block.saturating_mul(size), "one block for each rank").map(|()| block)
+        };
+        match self.operation {
+            Operation::Barrier
+            | Operation::Broadcast
+            | Operation::Reduce
+            | Operation::AllReduce => Ok(output.1),
+            _ if self.is_uneven() => self.check_uneven(rank, size, output, input),
+            Operation::Gather if rank != self.root => Ok(input.1),
+            Operation::Scatter if rank != self.root => Ok(output.1),
+            Operation::AllToAll => {
+                require(output, input.1, "as many as the input")?;
+                equal_blocks(input.1, size)
+            }
+            _ if self.in_place => equal_blocks(output.1, size),
+            Operation::Gather | Operation::AllGather => blocks(output, input),
+            Operation::Scatter | Operation::ReduceScatter => blocks(input, output),
+        }
+    }
+
+    fn check_uneven(
+        &self,
+        rank: usize,
+        size: usize,
+        output: Length,
+        input: Length,
+    ) -> Result<usize, Problem> {
+        let own_count = |buffer, counts: &[usize]| {
+            if counts.len() != size {
+                return Err(Problem::Counts {
+                    given: counts.len(),
+                    size,
+                });
+            }
+            let total = counts
+                .iter()
+                .fold(0usize, |total, &count| total.saturating_add(count));
+            require(buffer, total, "the sum of its counts").map(|()| counts[rank])
+        };
+        let received = self
+            .output_counts
+            .map(|counts| own_count(output, counts))
+            .transpose()?;
+        let sent = self
+            .input_counts
+            .map(|counts| own_count(input, counts))
+            .transpose()?;
+        match (sent, received) {
+            (Some(sent), Some(received)) if sent != received => {
+                Err(Problem::OwnCount { sent, received })
+            }
+            (None, Some(own)) => require(input, own, "this rank's count").map(|()| output.1),
+            (Some(own), None) => require(output, own, "this rank's count").map(|()| input.1),
+            _ => Ok(0),
+        }
+    }
+
+    #[inline]
+    fn is_uneven(&self) -> bool {
+        self.output_counts.is_some() || self.input_counts.is_some()
+    }
+
+    /// The signature as the caller asked for it: the algorithm's bits are all ones if it is left
+    /// to the model.
+    #[inline]
+    pub(crate) fn request(&self, count: usize) -> Signature {
+        let mut kind = self.operation as u32
+            | (self.data_type as u32) << 4
+            | (self.op as u32) << 8
+            | (self.purpose as u32) << 12
+            | self.algorithm.map_or(0xff, |named| named as u32) << Signature::ALGORITHM_SHIFT;
+        // Other reductions give the same bits in any order.
+        let in_rank_order = match (self.op, self.data_type.is_float()) {
+            (ReduceOp::Mean, false) => true,
+            (ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product, true) => self.reproducible,
+            _ => false,
+        };
+        if in_rank_order && self.operation.reduces() {
+            kind |= Signature::IN_RANK_ORDER;
+        }
+        if self.is_uneven() {
+            kind |= Signature::UNEVEN;
+        }
+        // An all_to_all's counts differ from rank to rank; its messages' lengths are checked.
+        let detail = match self.counts() {
+            (Some(counts), None) | (None, Some(counts)) => counts
+                .iter()
+                .fold(self.detail, |digest, &count| mix(digest, count as u64)),
+            _ => self.detail,
+        };
+        Signature {
+            kind,
+            detail,
+            count: count as u64,
+            root: self.root as u16,
+        }
+    }
+}
+
+/// A buffer's name and its number of elements.
+type Length = (&'static str, usize);
+
+#[inline]
+fn require((buffer, given): Length, needed: usize, rule: &'static str) -> Result<(), Problem> {
+    if given == needed {
+        Ok(())
+    } else {
+        Err(Problem::Length {
+            buffer,
+            given,
+            needed,
+            rule,
+        })
+    }
+}
+
+#[inline]
+fn equal_blocks(given: usize, size: usize) -> Result<usize, Problem> {
+    match given % size {
+        0 => Ok(given / size),
+        _ => Err(Problem::Indivisible { given, size }),
+    }
+}

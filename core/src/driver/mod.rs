@@ -1,0 +1,237 @@
+//! Runs any schedule over any transport.
+
+mod memory;
+mod transfer;
+
+use crate::error::Problem;
+use crate::fingerprint::{Fingerprint, Signature, mix};
+use crate::schedule::{Plan, Schedule, Shape, Sizes};
+use crate::{Algorithm, Call, Collective, Error, Operation, Transport};
+use core::task::{Context, Poll};
+use memory::Memory;
+use transfer::{Progress, Transfer};
+
+/// Scratch space of this many bytes is enough for any call that names no algorithm.
+pub const MIN_SCRATCH: usize = 16;
+/// An output of this many bytes would only push other data out of the cache.
+const STREAMED_BYTES: usize = 8 << 20;
+const REMEMBERED_PLANS: usize = 4;
+
+/// The [`Collective`] that runs this crate's algorithms over a [`Transport`].
+///
+/// `S` is scratch space, such as an array or a borrowed slice. Any length from [`MIN_SCRATCH`]
+/// works, and more makes fewer passes. It shapes the messages, so every rank must have the same.
+pub struct Driver<T, S> {
+    transport: T,
+    scratch: S,
+    state: State,
+    /// The call that runs, or the number and history of the next one.
+    fingerprint: Fingerprint,
+    plan: Plan,
+    progress: Progress,
+    /// Training repeats a few calls, and pricing the algorithms takes as long as a small call.
+    plans: [Option<Remembered>; REMEMBERED_PLANS],
+    oldest_plan: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Idle,
+    Running,
+    Poisoned,
+}
+
+#[derive(Clone, Copy)]
+struct Remembered {
+    request: Signature,
+    plan: Plan,
+    detail: u32,
+}
+
+impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
+    /// A driver that has made no call yet.
+    pub fn new(transport: T, scratch: S) -> Self {
+        Self {
+            transport,
+            scratch,
+            state: State::Idle,
+            fingerprint: Fingerprint::default(),
+            plan: Plan {
+                algorithm: Algorithm::Naive,
+                segment: 1,
+                passes: 0,
+                long: false,
+            },
+            progress: Progress::default(),
+            plans: [None; REMEMBERED_PLANS],
+            oldest_plan: 0,
+        }
+    }
+
+    /// The transport.
+    pub fn transport(&self) -> &T {
+        &self.transport
+    }
+
+    /// The transport. Bytes that are sent or received through it break the order of calls.
+    pub fn transport_mut(&mut self) -> &mut T {
+        &mut self.transport
+    }
+
+    /// The call that was started last.
+    #[doc(hidden)]
+    #[inline]
+    pub fn signature(&self) -> Signature {
+        self.fingerprint.signature
+    }
+
+    #[inline]
+    fn recall(&self, request: Signature) -> Option<Remembered> {
+        // The digest of uneven counts is not proof that they are the same.
+        let same = |known: &&Remembered| known.request == request;
+        self.plans
+            .iter()
+            .flatten()
+            .find(same)
+            .filter(|_| request.kind & Signature::UNEVEN == 0)
+            .copied()
+    }
+
+    #[cold]
+    fn make_plan(&mut self, call: &Call<'_>, request: Signature) -> Result<Remembered, Error> {
+        let topology = self.transport.topology();
+        let shape = Shape {
+            hosts: topology.hosts,
+            ..shape(call, &self.transport, request.count as usize)
+        };
+        let sizes = Sizes {
+            element: call.data_type.size(),
+            wide: call.kernel.map_or(1, |kernel| kernel.wide_size()),
+            scratch: self.scratch.as_mut().len(),
+        };
+        let in_rank_order = request.kind & Signature::IN_RANK_ORDER != 0;
+        let plan = Plan::choose(&shape, sizes, &topology, call.algorithm, in_rank_order)?;
+        let segment = if plan.passes > 1 {
+            plan.segment as u64
+        } else {
+            0
+        };
+        let detail = mix(request.detail, segment << 1 | u64::from(plan.long));
+        let remembered = Remembered {
+            request,
+            plan,
+            detail,
+        };
+        self.plans[self.oldest_plan] = Some(remembered);
+        self.oldest_plan = (self.oldest_plan + 1) % REMEMBERED_PLANS;
+        Ok(remembered)
+    }
+}
+
+#[inline]
+fn shape<'a>(call: &Call<'a>, transport: &impl Transport, count: usize) -> Shape<'a> {
+    Shape {
+        operation: call.operation,
+        rank: transport.rank(),
+        size: transport.size(),
+        root: call.root,
+        count,
+        output_counts: call.output_counts,
+        input_counts: call.input_counts,
+        in_place: call.in_place,
+        hosts: None,
+    }
+}
+
+impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
+    fn rank(&self) -> usize {
+        self.transport.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.transport.size()
+    }
+
+    #[inline]
+    fn start(&mut self, call: &mut Call<'_>) -> Result<(), Error> {
+        if self.state != State::Idle {
+            // A call that is still running was leaked.
+            self.cancel();
+            return Err(Error::Poisoned);
+        }
+        let asked = call.request(call.checked_count(self.rank(), self.size())?);
+        let request = Signature { root: 0, ..asked };
+        let Remembered { plan, detail, .. } = match self.recall(request) {
+            Some(remembered) => remembered,
+            None => self.make_plan(call, request)?,
+        };
+        let algorithm = (plan.algorithm as u32) << Signature::ALGORITHM_SHIFT;
+        let kind = asked.kind & !Signature::ALGORITHM | algorithm;
+        self.fingerprint.signature = Signature {
+            kind,
+            detail,
+            ..asked
+        };
+        self.plan = plan;
+        self.progress.restart();
+        self.state = State::Running;
+        call.started = Some(self.fingerprint.sequence);
+        Ok(())
+    }
+
+    #[inline]
+    fn poll_call(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
+        if self.state == State::Poisoned {
+            return Poll::Ready(Err(Error::Poisoned));
+        }
+        if self.state == State::Idle || call.started != Some(self.fingerprint.sequence) {
+            return Poll::Ready(Err(Problem::NotStarted.into()));
+        }
+        let shape = shape(
+            call,
+            &self.transport,
+            self.fingerprint.signature.count as usize,
+        );
+        // The hosts are borrowed from the transport, so each step that needs them asks again.
+        let schedule = match self.plan.algorithm {
+            Algorithm::TwoLevel => {
+                let hosts = self.transport.topology().hosts;
+                Schedule::new(Shape { hosts, ..shape }, self.plan).on(shape)
+            }
+            _ => Schedule::new(shape, self.plan),
+        };
+        // What is passed on, or was just read, is better kept in the cache.
+        let streamed = call.output.len() >= STREAMED_BYTES
+            && self.transport.topology().lends_in_place
+            && call.operation != Operation::AllReduce
+            && (shape.size == 2
+                || matches!(
+                    self.plan.algorithm,
+                    Algorithm::Naive | Algorithm::Direct | Algorithm::Pairwise
+                ));
+        let outcome = core::task::ready!(
+            Transfer {
+                transport: &mut self.transport,
+                memory: Memory::new(call, self.scratch.as_mut(), shape.size, streamed),
+                schedule,
+                fingerprint: &self.fingerprint,
+                progress: &mut self.progress,
+            }
+            .poll(cx)
+        );
+        if outcome.is_ok() {
+            self.fingerprint.advance();
+            self.state = State::Idle;
+        } else {
+            self.cancel();
+        }
+        Poll::Ready(outcome)
+    }
+
+    fn cancel(&mut self) {
+        if self.state == State::Running {
+            self.state = State::Poisoned;
+            self.transport.abort();
+        }
+    }
+}

@@ -1,0 +1,361 @@
+//! Moves the bytes of a schedule's steps: sending and receiving together, a piece at a time.
+
+use super::memory::Memory;
+use crate::error::Mismatch;
+use crate::fingerprint::{Fingerprint, HEADER_BYTES};
+use crate::schedule::{Action, Outgoing, Schedule, Shape, Source, Span, Step, Work};
+use crate::{Error, Interest, LinkError, Transport};
+use core::task::{Context, Poll, ready};
+
+/// After moving this many bytes without waiting, the driver lets other tasks run.
+const TURN_BYTES: usize = 8 << 20;
+/// What a call counts toward that, so that a loop of tiny calls takes turns too.
+const CALL_BYTES: usize = 16 << 10;
+/// The most elements of local work that are done at once.
+const LOCAL_PIECE: usize = 128 << 10;
+/// From this many bytes on, a copy is received straight into its destination.
+const DIRECT_BYTES: usize = 16 << 10;
+
+/// How far the running call has come.
+#[derive(Default)]
+pub(super) struct Progress {
+    /// The step whose work is under way.
+    step: usize,
+    /// Bytes of that work's message, header included, or elements if the work is local.
+    worked: usize,
+    work_done: bool,
+    /// The step whose send is under way: `step`, or a later one.
+    send_step: usize,
+    /// Bytes of that send, header included.
+    sent: usize,
+    /// A header or an element that is arriving in parts.
+    partial: [u8; HEADER_BYTES],
+    /// Bytes since other tasks last had a turn.
+    turn: usize,
+}
+
+impl Progress {
+    #[inline]
+    pub fn restart(&mut self) {
+        (self.step, self.worked, self.work_done) = (0, 0, false);
+        (self.send_step, self.sent) = (0, 0);
+        self.turn += CALL_BYTES;
+    }
+}
+
+pub(super) struct Transfer<'a, T> {
+    pub transport: &'a mut T,
+    pub memory: Memory<'a>,
+    pub schedule: Schedule<'a>,
+    pub fingerprint: &'a Fingerprint,
+    pub progress: &'a mut Progress,
+}
+
+impl<T: Transport> Transfer<'_, T> {
+    #[inline]
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let steps = self.schedule.steps();
+        while self.progress.step < steps {
+            let step = self.step(self.progress.step);
+            loop {
+                if self.progress.turn >= TURN_BYTES {
+                    self.flush()?;
+                    self.progress.turn = 0;
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+                let before = self.progress.turn;
+                if self.progress.send_step == self.progress.step {
+                    self.push(step.send.as_ref())?;
+                }
+                let sending = self.progress.send_step == self.progress.step;
+                if !self.progress.work_done {
+                    self.work(&step, sending)?;
+                }
+                if self.progress.work_done && !sending {
+                    break;
+                }
+                if self.progress.turn == before {
+                    ready!(self.wait(cx, &step, sending))?;
+                }
+            }
+            let progress = &mut *self.progress;
+            (progress.step, progress.worked, progress.work_done) = (progress.step + 1, 0, false);
+        }
+        while !self.flush()? {
+            ready!(self.poll_transport(
+                cx,
+                Interest {
+                    flush: true,
+                    ..Interest::default()
+                }
+            ))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline(always)]
+    fn step(&self, index: usize) -> Step {
+        if self.schedule.needs_hosts() {
+            return self.step_on_hosts(index);
+        }
+        self.schedule.step(index)
+    }
+
+    #[inline(never)]
+    fn step_on_hosts(&self, index: usize) -> Step {
+        let hosts = self.transport.topology().hosts;
+        self.schedule
+            .on(Shape {
+                hosts,
+                ..self.schedule.shape()
+            })
+            .step(index)
+    }
+
+    #[inline]
+    fn flush(&mut self) -> Result<bool, Error> {
+        self.transport
+            .try_flush()
+            .map_err(|cause| Error::Link { peer: None, cause })
+    }
+
+    /// The step can go no further. Sends ahead if any may, and otherwise waits.
+    #[inline]
+    fn wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        step: &Step,
+        sending: bool,
+    ) -> Poll<Result<(), Error>> {
+        let mut interest = Interest::default();
+        if sending {
+            interest.send = step.send.map(|send| send.to);
+        } else if self.progress.send_step < self.schedule.steps() {
+            let before = self.progress.turn;
+            interest.send = self.run_ahead()?;
+            if self.progress.turn != before {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        if let Some(
+            work @ Work {
+                source: Source::Peer(peer),
+                ..
+            },
+        ) = &step.work
+            && !self.progress.work_done
+            && self.progress.worked < self.receivable(step, work, sending)
+        {
+            interest.recv = Some(*peer);
+        }
+        interest.flush = !self.flush()?;
+        self.poll_transport(cx, interest)
+    }
+
+    #[inline]
+    fn poll_transport(
+        &mut self,
+        cx: &mut Context<'_>,
+        interest: Interest,
+    ) -> Poll<Result<(), Error>> {
+        let peer = interest.recv.or(interest.send);
+        let waited = self.transport.poll_wait(cx, interest);
+        if waited.is_pending() {
+            self.progress.turn = 0;
+        }
+        waited.map_err(|cause| Error::Link { peer, cause })
+    }
+
+    /// Pushes the sends of later steps that need none of the work still to do. Returns the peer
+    /// of one that is left unfinished.
+    #[inline(never)]
+    fn run_ahead(&mut self) -> Result<Option<usize>, Error> {
+        while self.progress.send_step < self.schedule.steps() {
+            let index = self.progress.send_step;
+            let send = self.step(index).send;
+            if send.is_some_and(|send| send.lead < index - self.progress.step) {
+                break;
+            }
+            self.push(send.as_ref())?;
+            if self.progress.send_step == index {
+                return Ok(send.map(|send| send.to));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Offers the transport the rest of the send that is under way.
+    #[inline(always)]
+    fn push(&mut self, send: Option<&Outgoing>) -> Result<(), Error> {
+        let progress = &mut *self.progress;
+        if let Some(send) = send {
+            let payload = self.memory.read(send.from);
+            let header = self.fingerprint.encode(payload.len());
+            let head = &header[progress.sent.min(HEADER_BYTES)..];
+            let body = &payload[progress.sent.saturating_sub(HEADER_BYTES)..];
+            let taken = self
+                .transport
+                .try_send(send.to, head, body)
+                .map_err(lost(send.to))?;
+            progress.turn += taken;
+            if taken < head.len() + body.len() {
+                progress.sent += taken;
+                return Ok(());
+            }
+        }
+        (progress.send_step, progress.sent) = (progress.send_step + 1, 0);
+        Ok(())
+    }
+
+    /// How much of the work's message may be taken yet, header included: nothing that would
+    /// overwrite bytes still to be sent.
+    #[inline]
+    fn receivable(&self, step: &Step, work: &Work, sending: bool) -> usize {
+        match sending && step.send.is_some_and(|send| send.from == work.into) {
+            true => self.progress.sent.max(HEADER_BYTES),
+            false => HEADER_BYTES + (work.into.len << self.memory.shift),
+        }
+    }
+
+    #[inline(always)]
+    fn work(&mut self, step: &Step, sending: bool) -> Result<(), Error> {
+        match &step.work {
+            None => self.progress.work_done = true,
+            Some(
+                work @ Work {
+                    source: Source::Local(from),
+                    ..
+                },
+            ) => self.work_locally(work, *from),
+            Some(
+                work @ Work {
+                    source: Source::Peer(peer),
+                    ..
+                },
+            ) => {
+                let bytes = work.into.len << self.memory.shift;
+                let limit = self.receivable(step, work, sending);
+                let taken = self.pull(work, *peer, bytes, limit)?;
+                self.progress.turn += taken;
+                self.progress.worked += taken;
+                self.progress.work_done = self.progress.worked == HEADER_BYTES + bytes;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn work_locally(&mut self, work: &Work, from: Span) {
+        let progress = &mut *self.progress;
+        let count = (work.into.len - progress.worked).min(LOCAL_PIECE);
+        if count > 0 {
+            self.memory.work_locally(work, from, progress.worked, count);
+        }
+        progress.turn += count << self.memory.shift;
+        progress.worked += count;
+        progress.work_done = progress.worked == work.into.len;
+    }
+
+    /// Takes the next piece of a message with `bytes` of payload, up to its byte `limit`.
+    #[inline(always)]
+    fn pull(
+        &mut self,
+        work: &Work,
+        peer: usize,
+        bytes: usize,
+        limit: usize,
+    ) -> Result<usize, Error> {
+        let at = self.progress.worked;
+        if at == limit {
+            return Ok(0);
+        }
+        let direct = bytes >= DIRECT_BYTES && work.action == Action::Copy && !self.memory.streamed;
+        if direct && at >= HEADER_BYTES {
+            let into = &mut self.memory.write(work.into)[at - HEADER_BYTES..limit - HEADER_BYTES];
+            return self.transport.try_recv(peer, into).map_err(lost(peer));
+        }
+        let wanted = if direct { HEADER_BYTES } else { limit } - at;
+        let arrived = self.transport.peek(peer, wanted).map_err(lost(peer))?;
+        let arrived = &arrived[..arrived.len().min(limit - at)];
+        if arrived.is_empty() {
+            return Ok(0);
+        }
+        let expected = self.fingerprint.encode(bytes);
+        let element = 1 << self.memory.shift;
+        match arrived.split_first_chunk() {
+            // Most messages start with their whole header, and hold whole elements.
+            Some((header, payload)) if at == 0 && payload.len() & (element - 1) == 0 => {
+                check(peer, expected, *header)?;
+                if !payload.is_empty() {
+                    self.memory.land(work, 0, payload);
+                }
+            }
+            _ => {
+                let partial = &mut self.progress.partial;
+                let (header, payload) =
+                    arrived.split_at(HEADER_BYTES.saturating_sub(at).min(arrived.len()));
+                if !header.is_empty() {
+                    partial[at..at + header.len()].copy_from_slice(header);
+                    if at + header.len() == HEADER_BYTES {
+                        check(peer, expected, *partial)?;
+                    }
+                }
+                let offset = at.saturating_sub(HEADER_BYTES);
+                land_split(&mut self.memory, work, offset, payload, partial, direct);
+            }
+        }
+        let taken = arrived.len();
+        self.transport.consume(peer, taken);
+        Ok(taken)
+    }
+}
+
+/// Lands payload that may start or end inside an element, from byte `offset` of the work on.
+#[inline(never)]
+fn land_split(
+    memory: &mut Memory<'_>,
+    work: &Work,
+    mut offset: usize,
+    mut payload: &[u8],
+    partial: &mut [u8; HEADER_BYTES],
+    direct: bool,
+) {
+    if direct {
+        // The rest will go straight to the destination, so no element can be held back.
+        return memory.write(work.into)[offset..][..payload.len()].copy_from_slice(payload);
+    }
+    let (shift, element) = (memory.shift, 1 << memory.shift);
+    while !payload.is_empty() {
+        let held = offset & (element - 1);
+        let piece;
+        if held == 0 && payload.len() >= element {
+            (piece, payload) = payload.split_at(payload.len() & !(element - 1));
+            memory.land(work, offset >> shift, piece);
+        } else {
+            (piece, payload) = payload.split_at(payload.len().min(element - held));
+            partial[held..held + piece.len()].copy_from_slice(piece);
+            if held + piece.len() == element {
+                memory.land(work, offset >> shift, &partial[..element]);
+            }
+        }
+        offset += piece.len();
+    }
+}
+
+#[inline]
+fn check(peer: usize, ours: [u8; HEADER_BYTES], theirs: [u8; HEADER_BYTES]) -> Result<(), Error> {
+    if ours == theirs {
+        return Ok(());
+    }
+    let (ours, theirs) = (Fingerprint::decode(ours), Fingerprint::decode(theirs));
+    Err(Error::Mismatch(Mismatch { peer, ours, theirs }))
+}
+
+#[inline]
+fn lost(peer: usize) -> impl Fn(LinkError) -> Error {
+    move |cause| Error::Link {
+        peer: Some(peer),
+        cause,
+    }
+}

@@ -1,0 +1,210 @@
+//! The bytes that say which call a message belongs to.
+
+use crate::{Algorithm, DataType, Operation, ReduceOp};
+use core::fmt;
+
+/// The length of the fingerprint that leads every message.
+pub const HEADER_BYTES: usize = 32;
+
+/// What a call is for, where it is a part of something that the caller knows by another name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+#[allow(missing_docs)]
+pub enum Purpose {
+    Plain,
+    Close,
+    CreateGang,
+    Split,
+    Shrink,
+    MonitoredBarrier,
+    BroadcastObjects,
+    AllGatherObjects,
+}
+
+const PURPOSES: [&str; 7] = [
+    "close",
+    "create_gang",
+    "split",
+    "shrink",
+    "monitored_barrier",
+    "broadcast_objects",
+    "all_gather_objects",
+];
+
+impl Purpose {
+    /// The name under which the caller knows an `operation` with this purpose.
+    pub fn name(self, operation: Operation) -> &'static str {
+        (self as usize)
+            .checked_sub(1)
+            .map_or(operation.name(), |index| PURPOSES[index])
+    }
+}
+
+/// All that the ranks must agree on about one call. A peer's may hold any bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Signature {
+    /// Four bits each for operation, type, reduction and purpose, then the algorithm and flags.
+    pub kind: u32,
+    /// A digest of the arguments that have no field, such as counts.
+    pub detail: u32,
+    /// The elements of the buffer, or of each block where there are equal blocks.
+    pub count: u64,
+    /// The root, or 0.
+    pub root: u16,
+}
+
+impl Signature {
+    pub(crate) const ALGORITHM_SHIFT: u32 = 16;
+    pub(crate) const ALGORITHM: u32 = 0xff << Self::ALGORITHM_SHIFT;
+    pub(crate) const UNEVEN: u32 = 1 << 24;
+    pub(crate) const IN_RANK_ORDER: u32 = 1 << 25;
+
+    fn field<T: Copy>(self, index: u32, values: &[T]) -> Option<T> {
+        values
+            .get((self.kind >> (4 * index) & 0xf) as usize)
+            .copied()
+    }
+
+    fn purpose(self) -> Option<&'static str> {
+        PURPOSES
+            .get(((self.kind >> 12 & 0xf) as usize).checked_sub(1)?)
+            .copied()
+    }
+
+    /// The name under which the caller knows the call.
+    pub fn name(self) -> &'static str {
+        let operation = self.field(0, Operation::ALL).map(Operation::name);
+        self.purpose().or(operation).unwrap_or("an unknown call")
+    }
+
+    /// The algorithm that runs the call.
+    pub fn algorithm(self) -> Option<Algorithm> {
+        Algorithm::ALL
+            .get((self.kind >> Self::ALGORITHM_SHIFT & 0xff) as usize)
+            .copied()
+    }
+
+    /// What tells two signatures apart, if their texts are alike.
+    pub fn hidden_difference(self, other: Self) -> Option<&'static str> {
+        let shown = |each: Self| (each.kind & (0xffff | Self::UNEVEN), each.count, each.root);
+        let flags = self.kind ^ other.kind;
+        if self == other || shown(self) != shown(other) {
+            None
+        } else if flags & Self::IN_RANK_ORDER != 0 {
+            Some("the reproducible option")
+        } else if self.purpose().is_some() {
+            Some("their lists of ranks or their options")
+        } else if flags & Self::ALGORITHM != 0 {
+            Some("the algorithm")
+        } else if self.kind & Self::UNEVEN != 0 {
+            Some("their counts")
+        } else {
+            Some("their scratch sizes or topologies")
+        }
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
+        let (Some(operation), Some(data_type)) =
+            (self.field(0, Operation::ALL), self.field(1, DataType::ALL))
+        else {
+            return Ok(());
+        };
+        if operation != Operation::Barrier && self.purpose().is_none() {
+            if let Some(op) = self.field(2, ReduceOp::ALL).filter(|_| operation.reduces()) {
+                write!(f, "({op})")?;
+            }
+            let count = self.count;
+            match (operation, self.kind & Self::UNEVEN != 0) {
+                (Operation::AllToAll, true) => write!(f, " of uneven blocks of {data_type}"),
+                (_, true) => write!(f, " of {count} {data_type} in uneven blocks"),
+                (Operation::Broadcast | Operation::Reduce | Operation::AllReduce, _) => {
+                    write!(f, " of {count} {data_type}")
+                }
+                _ => write!(f, " of {count} {data_type} a rank"),
+            }?;
+        }
+        if operation.has_root() {
+            write!(f, " with root {}", self.root)?;
+        }
+        Ok(())
+    }
+}
+
+/// Identifies one message of one call.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fingerprint {
+    /// How many calls came before, wrapping.
+    pub sequence: u32,
+    /// A rolling hash of those calls. It catches a mismatch in a call that only sent.
+    pub history: u32,
+    /// The call.
+    pub signature: Signature,
+    /// The length of the payload that follows, below 2^48.
+    pub bytes: u64,
+}
+
+impl Fingerprint {
+    #[inline]
+    pub(crate) fn words(&self, bytes: usize) -> [u64; 4] {
+        let Signature {
+            kind,
+            detail,
+            count,
+            root,
+        } = self.signature;
+        [
+            u64::from(self.sequence) | u64::from(kind) << 32,
+            u64::from(self.history) | u64::from(detail) << 32,
+            count,
+            (bytes as u64) << 16 | u64::from(root),
+        ]
+    }
+
+    /// The header of this call's message of `bytes` bytes.
+    #[inline]
+    pub fn encode(&self, bytes: usize) -> [u8; HEADER_BYTES] {
+        bytemuck::cast(self.words(bytes).map(u64::to_le))
+    }
+
+    /// Reads a header. Any bytes are some fingerprint.
+    pub fn decode(header: [u8; HEADER_BYTES]) -> Self {
+        let [first, second, count, last] = bytemuck::cast::<_, [u64; 4]>(header).map(u64::from_le);
+        let (kind, detail) = ((first >> 32) as u32, (second >> 32) as u32);
+        Self {
+            sequence: first as u32,
+            history: second as u32,
+            signature: Signature {
+                kind,
+                detail,
+                count,
+                root: last as u16,
+            },
+            bytes: last >> 16,
+        }
+    }
+
+    /// Moves on to the next call.
+    #[inline]
+    pub(crate) fn advance(&mut self) {
+        let Signature {
+            kind,
+            detail,
+            count,
+            root,
+        } = self.signature;
+        let small = u64::from(kind) << 32 | u64::from(root);
+        self.history = mix(mix(self.history ^ detail, small), count);
+        self.sequence = self.sequence.wrapping_add(1);
+    }
+}
+
+/// Adds `value` to a digest. It guards against mistakes, not against attackers.
+#[inline]
+pub fn mix(digest: u32, value: u64) -> u32 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let spread = (value ^ u64::from(digest).wrapping_add(1).wrapping_mul(ODD)).wrapping_mul(ODD);
+    ((spread ^ spread >> 29).wrapping_mul(ODD) >> 32) as u32
+}

@@ -1,0 +1,44 @@
+//! Recursive doubling all_reduce: ⌊log₂p⌋(a + mb), and 2(a + mb) more unless p is a power of two.
+//!
+//! Pairs swap whole buffers at doubling distances. Beyond a power of two, the first ranks merge
+//! in pairs beforehand, and the odd ones are told the result.
+
+use super::{Span, Step, Team};
+
+#[inline]
+pub(super) fn steps(size: usize) -> usize {
+    size.ilog2() as usize + if size.is_power_of_two() { 0 } else { 2 }
+}
+
+#[inline]
+pub(super) fn step(team: &Team, data: Span, index: usize) -> Step {
+    let (me, rounds) = (team.me, team.size.ilog2() as usize);
+    let pairs = team.size - (1 << rounds);
+    let (paired, sits_out) = (me < 2 * pairs, me < 2 * pairs && me % 2 == 1);
+    let round = index.wrapping_sub(usize::from(pairs > 0));
+    if round >= rounds {
+        return match (paired, sits_out, index == 0) {
+            (false, ..) => Step::NONE,
+            (_, true, true) => Step::NONE.send(team.rank(me - 1), data),
+            (_, true, false) => Step::NONE.recv(team.rank(me - 1), data),
+            (_, false, true) => {
+                let scale = team.scale(team.weight(me, 1), team.weight(me + 1, 1));
+                Step::NONE.reduce(team.rank(me + 1), data, data, scale)
+            }
+            (_, false, false) => Step::NONE.send(team.rank(me + 1), data),
+        };
+    }
+    if sits_out {
+        return Step::NONE;
+    }
+    // Seats number the ranks that are left after the merging.
+    let number = |seat: usize| seat + seat.min(pairs);
+    let (seat, distance) = (if paired { me / 2 } else { me - pairs }, 1 << round);
+    let weight = |seat: usize| {
+        let first = seat & !(distance - 1);
+        team.weight(number(first), number(first + distance) - number(first))
+    };
+    let peer = team.rank(number(seat ^ distance));
+    let scale = team.scale(weight(seat), weight(seat ^ distance));
+    Step::NONE.send(peer, data).reduce(peer, data, data, scale)
+}
