@@ -51,7 +51,7 @@ pub use half::{bf16, f16};
 pub use self::call::Call;
 pub use self::collective::{Collective, Running};
 pub use self::driver::{Driver, MIN_SCRATCH};
-pub use self::element::{DataType, Element, ParseDataTypeError, ParseReduceOpError, ReduceOp};
+pub use self::element::{DataType, Element, ReduceOp};
 pub use self::error::{Error, Invalid, Mismatch};
 pub use self::names::{Algorithm, Operation, UnknownName};
 #[doc(hidden)]

@@ -1,7 +1,6 @@
 //! The operations and the algorithms, by name.
 
 use core::fmt;
-use core::str::FromStr;
 
 /// A name that is none of a type's. Its text lists those that there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +34,7 @@ pub(crate) fn find(known: &'static [&'static str], text: &str) -> Result<usize, 
 }
 
 macro_rules! named {
-    ($(#[$doc:meta])* $type:ident { $($(#[$each:meta])* $variant:ident = $name:literal,)* }) => {
+    ($(#[$doc:meta])* $type:ident { $($(#[$each:meta])* $variant:ident = $name:expr,)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -45,7 +44,7 @@ macro_rules! named {
         }
 
         impl $type {
-            /// Every value.
+            /// Every value, in the order of the discriminants, which start at 0.
             pub const ALL: &'static [Self] = &[$(Self::$variant),*];
             const NAMES: &'static [&'static str] = &[$($name),*];
 
@@ -55,21 +54,22 @@ macro_rules! named {
             }
         }
 
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl core::fmt::Display for $type {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
                 f.pad(self.name())
             }
         }
 
-        impl FromStr for $type {
-            type Err = UnknownName;
+        impl core::str::FromStr for $type {
+            type Err = crate::UnknownName;
 
-            fn from_str(text: &str) -> Result<Self, UnknownName> {
-                find(Self::NAMES, text).map(|index| Self::ALL[index])
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                crate::names::find(Self::NAMES, text).map(|index| Self::ALL[index])
             }
         }
     };
 }
+pub(crate) use named;
 
 named! {
     /// The collective operations.

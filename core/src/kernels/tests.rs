@@ -318,7 +318,7 @@ fn names_parse_in_any_case_and_lists_follow_the_discriminants() {
     }
     let error = "avg".parse::<ReduceOp>().unwrap_err().to_string();
     assert!(
-        error.starts_with("unknown reduction; use one of Sum, Mean, "),
+        error.starts_with("expected one of Sum, Mean, "),
         "{error}"
     );
 }

@@ -1,4 +1,10 @@
-//! Bruck's all_to_all: ⌈log₂p⌉ messages of at most ⌊p/2⌋ blocks, so about ⌈log₂p⌉(a + mb/2).
+//! Bruck's all_to_all, which bundles and forwards blocks to send few messages.
+//!
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | bruck | all_to_all | ⌈log₂p⌉a + wmb/p |
+//!
+//! Here w is the number of one bits in the numbers below p: about (p/2)log₂p.
 //!
 //! Slot i of the scratch starts with the block for the rank i ahead. Round k moves every slot
 //! whose number has bit k set 2ᵏ ranks on, so slot i ends with the block from the rank i behind.

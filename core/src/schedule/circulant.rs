@@ -1,5 +1,9 @@
-//! Träff's circulant reduce_scatter and all_gather: ⌈log₂p⌉a + (p−1)mb/p for any p.
-//! all_reduce: twice that.
+//! Träff's circulant reduce_scatter and all_gather: the fewest rounds and bytes for any p.
+//!
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | circulant | all_gather, reduce_scatter | ⌈log₂p⌉a + (p−1)mb/p |
+//! | circulant | all_reduce | 2⌈log₂p⌉a + 2(p−1)mb/p |
 //!
 //! Block i of rank r is the gang's block (r+i) mod p, and the scratch holds them in that order,
 //! so that every message is contiguous. From s = p, each round of the reduce_scatter sets s′ = s

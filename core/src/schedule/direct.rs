@@ -1,7 +1,12 @@
 //! Each block goes straight to the rank that needs it.
 //!
-//! all_gather, reduce_scatter and (as "pairwise") all_to_all: (p−1)(a + mb/p). all_reduce: twice
-//! that. No send of a phase waits for a receive, so the delays of the links overlap.
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | direct | all_gather, reduce_scatter | (p−1)(a + mb/p) |
+//! | direct | all_reduce | 2(p−1)(a + mb/p) |
+//! | pairwise | all_to_all | (p−1)(a + mb/p) |
+//!
+//! No send of a phase waits for a receive, so the delays of the links overlap.
 
 use super::{Pass, Shape, Span, Step, Team};
 use crate::Operation;

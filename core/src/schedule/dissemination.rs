@@ -1,4 +1,8 @@
-//! Dissemination barrier: ⌈log₂p⌉a.
+//! The dissemination barrier.
+//!
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | dissemination | barrier | ⌈log₂p⌉a |
 //!
 //! In round k each rank signals the rank 2ᵏ after it, so by the end all have heard from all.
 

@@ -1,7 +1,11 @@
-//! Recursive doubling all_reduce: ⌊log₂p⌋(a + mb), and 2(a + mb) more unless p is a power of two.
+//! Recursive doubling: pairs swap whole buffers at doubling distances.
 //!
-//! Pairs swap whole buffers at doubling distances. Beyond a power of two, the first ranks merge
-//! in pairs beforehand, and the odd ones are told the result.
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | recursive_doubling | all_reduce | (2⌈log₂p⌉ − ⌊log₂p⌋)(a + mb) |
+//!
+//! Beyond a power of two, the first ranks merge in pairs beforehand, and the odd ones are told
+//! the result. That is two rounds more.
 
 use super::{Span, Step, Team};
 

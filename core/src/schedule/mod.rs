@@ -6,6 +6,7 @@
 //!
 //! Each algorithm's file starts with its cost for one pass. There p is the number of ranks, m
 //! the bytes of a rank's largest buffer, a the time of a message and b the time of a byte.
+//! The symbolic check in `tests/simulator` reads those tables, and holds each algorithm to them.
 
 mod bruck;
 mod circulant;

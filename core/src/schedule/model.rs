@@ -51,39 +51,29 @@ impl Plan {
         let named = named
             .filter(|&named| !in_rank_order || keeps_order(named))
             .filter(|&named| named != Algorithm::TwoLevel || shape.hosts.is_some());
-        let model = Model {
-            shape,
-            sizes,
-            topology,
+        let allowed = |algorithm| {
+            named.is_none_or(|named| named == algorithm) && (!in_rank_order || keeps_order(algorithm))
         };
+        let model = Model { shape, sizes, topology };
         let mut best = Err(Problem::NotStarted);
-        for &algorithm in shape.operation.algorithms() {
-            if named.is_some_and(|named| named != algorithm)
-                || in_rank_order && !keeps_order(algorithm)
-                || algorithm == Algorithm::TwoLevel && shape.hosts.is_none()
-            {
-                continue;
-            }
-            let variants = if algorithm == Algorithm::TwoLevel {
-                2
-            } else {
-                1
+        for plan in model.plans(allowed) {
+            let priced = plan.map(|plan| (plan, model.price(&plan)));
+            best = match (best, priced) {
+                (Ok((_, least)), Ok((_, price))) if price < least => priced,
+                (Ok(_), _) => best,
+                (Err(_), _) => priced,
             };
-            for long in [false, true].into_iter().take(variants) {
-                let priced = model
-                    .plan(algorithm, long)
-                    .map(|plan| (plan, model.price(&plan)));
-                best = match (best, priced) {
-                    (Ok((_, least)), Ok((_, price))) if price < least => priced,
-                    (Ok(_), _) => best,
-                    (Err(_), _) => priced,
-                };
-            }
         }
         Ok(best?.0)
     }
+
+    /// Every plan that [`choose`](Self::choose) could return for `shape`.
+    pub fn candidates<'a>(shape: &'a Shape<'a>, sizes: Sizes, topology: &'a Topology<'a>) -> impl Iterator<Item = Self> {
+        Model { shape, sizes, topology }.plans(|_| true).flatten()
+    }
 }
 
+#[derive(Clone, Copy)]
 struct Model<'a> {
     shape: &'a Shape<'a>,
     sizes: Sizes,
@@ -91,6 +81,19 @@ struct Model<'a> {
 }
 
 impl Model<'_> {
+    /// Each variant of each `allowed` algorithm: its plan, or why it has none.
+    fn plans(self, allowed: impl Fn(Algorithm) -> bool) -> impl Iterator<Item = Result<Plan, Problem>> {
+        let algorithms = self.shape.operation.algorithms().iter();
+        algorithms.filter(move |&&algorithm| allowed(algorithm)).flat_map(move |&algorithm| {
+            let variants: &[bool] = match algorithm {
+                Algorithm::TwoLevel if self.shape.hosts.is_none() => &[],
+                Algorithm::TwoLevel => &[false, true],
+                _ => &[false],
+            };
+            variants.iter().map(move |&long| self.plan(algorithm, long))
+        })
+    }
+
     /// The elements that passes must cover: of the buffer, or of the longest block.
     fn extent(&self) -> usize {
         match (self.shape.output_counts, self.shape.input_counts) {
@@ -139,13 +142,15 @@ impl Model<'_> {
             (_, Barrier) | (TwoLevel, AllGather) => (WHOLE, 0),
             (Naive | ScatterGather | RecursiveDoubling | Pairwise | Dissemination, _) => (WHOLE, 0),
             (BinomialTree, Broadcast) => (WHOLE, 0),
+            (TwoLevel, Reduce) if long => (chunk(leaders).min(cached), element),
             (BinomialTree | TwoLevel, Reduce) => (cached, element),
             (BinomialTree, AllReduce) => (cached, 0),
             (Circulant, AllReduce) => (WHOLE, element),
             (BinomialTree | Circulant, _) | (TwoLevel, ReduceScatter) => (WHOLE, size * element),
             (LinearPipeline, Broadcast) => (chunk(size), 0),
             (LinearPipeline, _) => (chunk(size), element),
-            (TwoLevel, Broadcast) => (chunk(leaders + 2), 0),
+            (TwoLevel, Broadcast) if long => (chunk(leaders).min(cached), 0),
+            (TwoLevel, Broadcast) => (cached, 0),
             (TwoLevel, _) => (cached.saturating_mul(leaders), 0),
             (Direct | Ring, AllReduce) => (cached.saturating_mul(size), 0),
             (Ring, ReduceScatter) if size > 2 => (cached, 2 * element),

@@ -1,6 +1,9 @@
 //! The root talks to each rank in turn.
 //!
-//! Broadcast: (p−1)(a + mb). Gather and scatter: (p−1)(a + mb/p).
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | naive | broadcast | (p−1)(a + mb) |
+//! | naive | gather, scatter | (p−1)(a + mb/p) |
 
 use super::{Pass, Shape, Step};
 use crate::Operation;

@@ -1,7 +1,11 @@
-//! Linear pipeline broadcast and reduce, in k chunks: (p+k−2)(a + mb/k) in all.
+//! The linear pipeline: k chunks flow along a chain of ranks.
 //!
-//! That is least near k = √((p−2)mb/a). Each chunk is a pass. A broadcast receives one chunk
-//! while it sends the last, and so makes one pass more.
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | linear_pipeline | broadcast, reduce | (p+k−2)(a + mb/k) |
+//!
+//! That is the cost of all passes, and least near k = √((p−2)mb/a). Each chunk is a pass. A
+//! broadcast receives one chunk while it sends the last, and so makes one pass more.
 
 use super::{Pass, Shape, Span, Step, Team, tree};
 use crate::Operation;

@@ -1,10 +1,14 @@
 //! Reductions in rank order, in wide accumulators: reproducible, and exact for integer means.
 //!
-//! reduce_scatter: (p−1)(a + mb/p). all_reduce: twice that. Reduce, and the one-shot all_reduce
-//! and barrier, in which every rank reduces everything: (p−1)(a + mb).
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | rank_order | reduce_scatter | (p−1)(a + mb/p) |
+//! | rank_order | all_reduce | 2(p−1)(a + mb/p) |
+//! | rank_order | reduce | (p−1)(a + mb) |
+//! | one_shot | all_reduce, barrier | (p−1)(a + mb) |
 //!
-//! Each rank meets its peers in ascending order. That orders all pairs by the sum of their
-//! ranks, so none can wait in a cycle.
+//! In one_shot every rank reduces everything. Each rank meets its peers in ascending order. That
+//! orders all pairs by the sum of their ranks, so none can wait in a cycle.
 
 use super::{Action, Buffer, Pass, Plan, Shape, Source, Span, Step, direct, locate};
 use crate::{Algorithm, Operation};

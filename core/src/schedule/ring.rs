@@ -1,6 +1,9 @@
 //! Blocks travel round a ring, so each rank needs only two links.
 //!
-//! all_gather and reduce_scatter: (p−1)(a + mb/p). all_reduce: twice that.
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | ring | all_gather, reduce_scatter | (p−1)(a + mb/p) |
+//! | ring | all_reduce | 2(p−1)(a + mb/p) |
 
 use super::{Pass, Scale, Shape, Span, Step, Team};
 use crate::Operation;

@@ -1,5 +1,8 @@
-//! Broadcast as a scatter down the tree and an all_gather round the ring:
-//! (⌈log₂p⌉ + p−1)a + 2(p−1)mb/p.
+//! Broadcast as a scatter down the tree and an all_gather round the ring.
+//!
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | scatter_gather | broadcast | (⌈log₂p⌉ + p−1)a + 2(p−1)mb/p |
 
 use super::{Pass, Step, log2_ceil, ring, tree};
 

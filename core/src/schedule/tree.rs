@@ -1,7 +1,10 @@
 //! The binomial tree, in which data going down reaches the farthest child first.
 //!
-//! Broadcast and reduce: ⌈log₂p⌉(a + mb). all_reduce and barrier: twice that. Gather and
-//! scatter: ⌈log₂p⌉a + (p−1)mb/p.
+//! | Algorithm | Operations | Cost |
+//! |---|---|---|
+//! | binomial_tree | broadcast, reduce | ⌈log₂p⌉(a + mb) |
+//! | binomial_tree | all_reduce, barrier | 2⌈log₂p⌉(a + mb) |
+//! | binomial_tree | gather, scatter | ⌈log₂p⌉a + (p−1)mb/p |
 
 use super::{Pass, Shape, Span, Step, Team, locate, log2_ceil};
 use crate::Operation;

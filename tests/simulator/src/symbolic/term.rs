@@ -1,0 +1,117 @@
+//! An element as a formula: whose contributions it holds, and how they were combined.
+
+use rallier_core::schedule::Scale;
+
+use super::{Verdict, ensure};
+use crate::case::Origin;
+use crate::values::hash;
+
+/// The exponent of a mean that has been divided by the number of ranks.
+const DIVIDED: u8 = u8::MAX;
+
+/// The default is memory that nobody has written.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Term {
+    /// The sum of the contributors' tags, and how many there are.
+    tags: u64,
+    ranks: u16,
+    /// Which element of their inputs they gave.
+    index: u32,
+    /// A digest of the order of combination, in which operands commute but do not associate.
+    pub order: u32,
+    /// A mean holds the sum divided by 2^exponent.
+    exponent: u8,
+    /// How many of its rank's steps had begun when it was written.
+    pub written: u32,
+}
+
+/// The terms of a gang of one size.
+#[derive(Clone, Copy)]
+pub struct Algebra {
+    size: usize,
+    all_tags: u64,
+}
+
+impl Algebra {
+    pub fn new(size: usize) -> Self {
+        let mut algebra = Self { size, all_tags: 0 };
+        algebra.all_tags = (0..size).map(|rank| algebra.tag(rank)).fold(0, u64::wrapping_add);
+        algebra
+    }
+
+    /// Only p distinct powers of two have a sum with p bits set, so up to 64 ranks the check is
+    /// exact. Above that, tags are random, and a wrong set passes with a chance of 2⁻⁶⁴.
+    fn tag(self, rank: usize) -> u64 {
+        if self.size <= 64 { 1 << rank } else { hash(1, rank as u64) }
+    }
+
+    /// Element `index` of what `rank` gives.
+    pub fn given(self, rank: usize, index: usize) -> Term {
+        Term { tags: self.tag(rank), ranks: 1, index: index as u32, order: rank as u32, ..Term::default() }
+    }
+
+    pub fn satisfies(self, term: Term, origin: Origin) -> bool {
+        let found = (term.tags, term.ranks as usize, term.index as usize, term.exponent);
+        found
+            == match origin {
+                Origin::One { rank, index } => (self.tag(rank), 1, index, 0),
+                Origin::All { index } if self.size == 1 => (self.all_tags, 1, index, 0),
+                Origin::All { index } => (self.all_tags, self.size, index, DIVIDED),
+            }
+    }
+
+    pub fn reduce(self, own: Term, incoming: Term, scale: Scale) -> Verdict<Term> {
+        let sum = self.add(own, incoming)?;
+        let is_last = sum.ranks as usize == self.size;
+        ensure!(
+            (scale.own, scale.incoming) == (own.exponent, incoming.exponent),
+            "{scale:?} misreads {own:?} or {incoming:?}"
+        );
+        ensure!(
+            (scale.own.max(scale.incoming)..32).contains(&scale.result)
+                && u32::from(sum.ranks) <= 1 << scale.result,
+            "{scale:?} could overflow with {} ranks",
+            sum.ranks
+        );
+        ensure!(
+            scale.mean_of as usize == if is_last { self.size } else { 0 },
+            "{scale:?} is applied to {} ranks",
+            sum.ranks
+        );
+        Ok(Term { exponent: if is_last { DIVIDED } else { scale.result }, ..sum })
+    }
+
+    pub fn halve(self, term: Term) -> Verdict<Term> {
+        ensure!(term.exponent != DIVIDED, "a finished mean is halved");
+        Ok(Term { exponent: term.exponent + 1, ..term })
+    }
+
+    pub fn fold(self, wide: Term, incoming: Term, folded: u32) -> Verdict<Term> {
+        let next = Origin::One { rank: folded as usize, index: incoming.index as usize };
+        ensure!(self.satisfies(incoming, next), "{incoming:?} is folded in place of rank {folded}");
+        if folded == 0 {
+            return Ok(incoming);
+        }
+        ensure!(u32::from(wide.ranks) == folded, "{wide:?} does not hold {folded} ranks");
+        self.add(wide, incoming)
+    }
+
+    pub fn narrow(self, wide: Term) -> Verdict<Term> {
+        ensure!(wide.ranks as usize == self.size, "{wide:?} is narrowed early");
+        Ok(Term { exponent: DIVIDED, ..wide })
+    }
+
+    fn add(self, a: Term, b: Term) -> Verdict<Term> {
+        let ranks = a.ranks + b.ranks;
+        ensure!(a.index == b.index, "elements {} and {} are combined", a.index, b.index);
+        ensure!(ranks as usize <= self.size, "{a:?} and {b:?} count a rank twice");
+        let order = hash(a.order.min(b.order).into(), a.order.max(b.order).into()) as u32;
+        Ok(Term { tags: a.tags.wrapping_add(b.tags), ranks, order, ..a })
+    }
+}
+
+impl Term {
+    pub fn is_defined(&self) -> bool {
+        self.ranks > 0
+    }
+}
