@@ -317,8 +317,5 @@ fn names_parse_in_any_case_and_lists_follow_the_discriminants() {
         assert_eq!(format!("{op}").to_lowercase().parse(), Ok(op));
     }
     let error = "avg".parse::<ReduceOp>().unwrap_err().to_string();
-    assert!(
-        error.starts_with("expected one of Sum, Mean, "),
-        "{error}"
-    );
+    assert!(error.starts_with("expected one of Sum, Mean, "), "{error}");
 }

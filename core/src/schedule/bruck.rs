@@ -16,6 +16,11 @@ fn runs(size: usize, distance: usize) -> usize {
     (size - distance).div_ceil(2 * distance)
 }
 
+/// How many slots have the bit `distance` set.
+pub(super) fn blocks_sent(size: usize, distance: usize) -> usize {
+    size / (2 * distance) * distance + (size % (2 * distance)).saturating_sub(distance)
+}
+
 pub(super) fn steps(size: usize) -> usize {
     2 * size
         + (0..log2_ceil(size))

@@ -8,7 +8,8 @@
 //! | one_shot | all_reduce, barrier | (p−1)(a + mb) |
 //!
 //! In one_shot every rank reduces everything. Each rank meets its peers in ascending order. That
-//! orders all pairs by the sum of their ranks, so none can wait in a cycle.
+//! orders all pairs by the sum of their ranks, so none can wait in a cycle. It also makes the last
+//! rank's messages come last, so where they cannot arrive side by side, p−2 rounds are added.
 
 use super::{Action, Buffer, Pass, Plan, Shape, Source, Span, Step, direct, locate};
 use crate::{Algorithm, Operation};

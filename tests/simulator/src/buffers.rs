@@ -16,7 +16,11 @@ struct Elements {
 impl Elements {
     fn new(data_type: DataType, len: usize) -> Self {
         let size = data_type.size();
-        Self { words: vec![0; (len * size).div_ceil(8)], len, size }
+        Self {
+            words: vec![0; (len * size).div_ceil(8)],
+            len,
+            size,
+        }
     }
 
     fn fill(&mut self, bits: impl Fn(usize) -> u64) {
@@ -28,7 +32,8 @@ impl Elements {
 
     fn get(&self, index: usize) -> u64 {
         let mut bits = [0; 8];
-        bits[..self.size].copy_from_slice(&cast_slice(&self.words)[index * self.size..][..self.size]);
+        bits[..self.size]
+            .copy_from_slice(&cast_slice(&self.words)[index * self.size..][..self.size]);
         u64::from_le_bytes(bits)
     }
 }
@@ -61,14 +66,21 @@ impl<'a> Buffers<'a> {
         buffers.input.fill(given);
         match case.in_place() {
             true => buffers.output.fill(given),
-            false => buffers.output.fill(|index| values::hash(!case.seed, index as u64)),
+            false => buffers
+                .output
+                .fill(|index| values::hash(!case.seed, index as u64)),
         }
         buffers
     }
 
     /// The call on these buffers.
     pub fn call(&mut self) -> Call<'_> {
-        let Case { data_type, algorithm, reproducible, .. } = *self.case;
+        let Case {
+            data_type,
+            algorithm,
+            reproducible,
+            ..
+        } = *self.case;
         let call = match data_type {
             DataType::I8 => self.typed_call::<i8>(),
             DataType::I16 => self.typed_call::<i16>(),
@@ -84,15 +96,26 @@ impl<'a> Buffers<'a> {
             DataType::F64 => self.typed_call::<f64>(),
             other => panic!("{other} has no calls"),
         };
-        algorithm.into_iter().fold(call.reproducible(reproducible), Call::algorithm)
+        algorithm
+            .into_iter()
+            .fold(call.reproducible(reproducible), Call::algorithm)
     }
 
     fn typed_call<T: Element>(&mut self) -> Call<'_> {
         use {Layout::*, Operation::*};
-        let Case { operation, ref layout, op, root, .. } = *self.case;
+        let Case {
+            operation,
+            ref layout,
+            op,
+            root,
+            ..
+        } = *self.case;
         let output = &mut cast_slice_mut::<_, T>(&mut self.output.words)[..self.output.len];
         let input = &cast_slice::<_, T>(&self.input.words)[..self.input.len];
-        let [received, sent] = self.counts.each_ref().map(|counts| counts.as_deref().unwrap_or(&[]));
+        let [received, sent] = self
+            .counts
+            .each_ref()
+            .map(|counts| counts.as_deref().unwrap_or(&[]));
         match (operation, layout) {
             (Barrier, _) => Call::barrier(),
             (Broadcast, _) => Call::broadcast(output, root),

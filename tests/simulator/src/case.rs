@@ -49,7 +49,11 @@ impl Case {
             operation,
             size,
             root: 0,
-            count: if operation == Operation::Barrier { 0 } else { count },
+            count: if operation == Operation::Barrier {
+                0
+            } else {
+                count
+            },
             layout: Layout::Even,
             data_type: DataType::F32,
             op: ReduceOp::Sum,
@@ -114,7 +118,9 @@ impl Case {
         match self.operation {
             _ if !self.has_blocks() => self.count,
             Operation::Gather if rank != self.root => 0,
-            Operation::Scatter | Operation::ReduceScatter if !self.in_place() => self.block(rank, rank),
+            Operation::Scatter | Operation::ReduceScatter if !self.in_place() => {
+                self.block(rank, rank)
+            }
             _ => (0..self.size).map(|from| self.block(from, rank)).sum(),
         }
     }
@@ -122,7 +128,8 @@ impl Case {
     /// The specification: where each element of the output of `rank` comes from.
     pub fn origins(&self, rank: usize) -> Vec<Origin> {
         use Operation::*;
-        let one = |rank, start, len| (start..start + len).map(move |index| Origin::One { rank, index });
+        let one =
+            |rank, start, len| (start..start + len).map(move |index| Origin::One { rank, index });
         let all = |start, len| (start..start + len).map(|index| Origin::All { index });
         let (ranks, count, root) = (0..self.size, self.count, self.root);
         match self.operation {
@@ -130,8 +137,12 @@ impl Case {
             Reduce if rank != root => one(rank, 0, count).collect(),
             Reduce | AllReduce => all(0, count).collect(),
             Gather if rank != root => Vec::new(),
-            AllGather if self.in_place() => ranks.flat_map(|from| one(from, from * count, count)).collect(),
-            Gather | AllGather => ranks.flat_map(|from| one(from, 0, self.block(from, rank))).collect(),
+            AllGather if self.in_place() => ranks
+                .flat_map(|from| one(from, from * count, count))
+                .collect(),
+            Gather | AllGather => ranks
+                .flat_map(|from| one(from, 0, self.block(from, rank)))
+                .collect(),
             Scatter => one(root, rank * count, count).collect(),
             ReduceScatter if self.in_place() => {
                 let mut buffer: Vec<_> = one(rank, 0, self.size * count).collect();

@@ -21,7 +21,14 @@ pub struct Cluster {
 impl Cluster {
     /// `size` ranks whose links all cost the same.
     pub fn uniform(size: usize, cost: LinkCost) -> Self {
-        Self { size, near: cost, far: cost, shared_memory: false, host_of: Vec::new(), table: Vec::new() }
+        Self {
+            size,
+            near: cost,
+            far: cost,
+            shared_memory: false,
+            host_of: Vec::new(),
+            table: Vec::new(),
+        }
     }
 
     /// One rank for each label. Ranks with the same label share a host.
@@ -34,7 +41,14 @@ impl Cluster {
         let mut table = vec![0; 3 * labels.len() + 1];
         let used = Hosts::arrange(&host_of, &mut table);
         table.truncate(used);
-        Self { size: labels.len(), near, far, shared_memory: false, host_of, table }
+        Self {
+            size: labels.len(),
+            near,
+            far,
+            shared_memory: false,
+            host_of,
+            table,
+        }
     }
 
     /// The hosts, if there are any.

@@ -23,7 +23,9 @@ fn seeds(first: usize, count: usize) -> Verdict {
             println!("{scenario:#?}");
         }
         let verdict = std::panic::catch_unwind(|| scenario.simulate());
-        let outcome = verdict.unwrap_or(Err("it panicked".into())).map_err(|problem| format!("seed {seed}: {problem}"))?;
+        let outcome = verdict
+            .unwrap_or(Err("it panicked".into()))
+            .map_err(|problem| format!("seed {seed}: {problem}"))?;
         if count == 1 {
             println!("{outcome:?}");
         }
@@ -51,16 +53,24 @@ fn schedules(size: usize) -> Verdict {
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let command = arguments.first().map_or("", String::as_str);
-    let numbers: Option<Vec<usize>> = arguments.iter().skip(1).map(|word| word.parse().ok()).collect();
+    let numbers: Option<Vec<usize>> = arguments
+        .iter()
+        .skip(1)
+        .map(|word| word.parse().ok())
+        .collect();
     let are_sizes = |sizes: &[usize]| sizes.iter().all(|size| (2..=4096).contains(size));
     let verdict = match (command, numbers.as_deref()) {
         ("seeds", Some(&[first])) => seeds(first, 1),
         ("seeds", Some(&[first, count])) => seeds(first, count),
-        ("schedules" | "model", Some(sizes)) if !are_sizes(sizes) => Err("RANKS must be from 2 to 4096".into()),
+        ("schedules" | "model", Some(sizes)) if !are_sizes(sizes) => {
+            Err("RANKS must be from 2 to 4096".into())
+        }
         ("schedules", Some(sizes @ [_, ..])) => sizes.iter().copied().try_for_each(schedules),
         ("model", Some(sizes @ [_, ..])) => model::on_one_network(sizes),
         ("hosts", Some([])) => model::on_hosts(),
-        ("plot", Some([])) => plot::broadcasts().map(|svg| println!("{svg}")).map_err(|error| error.to_string()),
+        ("plot", Some([])) => plot::broadcasts()
+            .map(|svg| println!("{svg}"))
+            .map_err(|error| error.to_string()),
         _ => Err(USAGE.into()),
     };
     verdict.map_or_else(

@@ -12,18 +12,25 @@ const NEAR: LinkCost = LinkCost::new(200.0, 0.1, 0.0);
 /// The lengths that are tried. All ranks' buffers must fit in this process together.
 fn lengths(size: usize) -> impl Iterator<Item = usize> {
     let all = [8, 512, 4 << 10, 32 << 10, 256 << 10, 2 << 20];
-    all.into_iter().filter(move |bytes| bytes * size <= 256 << 20)
+    all.into_iter()
+        .filter(move |bytes| bytes * size <= 256 << 20)
 }
 
 /// One row for each operation and one column for each cluster, with the worst of all lengths.
 fn table(columns: &[(String, Cluster)]) -> Verdict {
     let names: Vec<_> = columns.iter().map(|(name, _)| name.as_str()).collect();
-    println!("| | {} |\n|---|{}", names.join(" | "), "--:|".repeat(names.len()));
+    println!(
+        "| | {} |\n|---|{}",
+        names.join(" | "),
+        "--:|".repeat(names.len())
+    );
     let mut misses = String::new();
     for &operation in Operation::ALL {
         let mut row = format!("| {operation} |");
         for (name, cluster) in columns {
-            let mut cases: Vec<_> = lengths(cluster.size).map(|bytes| case(operation, cluster.size, bytes)).collect();
+            let mut cases: Vec<_> = lengths(cluster.size)
+                .map(|bytes| case(operation, cluster.size, bytes))
+                .collect();
             cases.dedup();
             let mut worst = 1f64;
             for case in cases {
@@ -31,14 +38,20 @@ fn table(columns: &[(String, Cluster)]) -> Verdict {
                 worst = worst.max(ratio);
                 if ratio > TOLERANCE {
                     let (chosen, count) = (chosen(cluster, &case), case.count);
-                    misses += &format!("{operation} of {count} on {name}: {chosen} takes {ratio:.2} times as long as {best}\n");
+                    misses += &format!(
+                        "{operation} of {count} on {name}: {chosen} takes {ratio:.2} times as long as {best}\n"
+                    );
                 }
             }
             row += &format!(" {worst:.2} |");
         }
         println!("{row}");
     }
-    if misses.is_empty() { Ok(()) } else { Err(misses) }
+    if misses.is_empty() {
+        Ok(())
+    } else {
+        Err(misses)
+    }
 }
 
 pub fn on_one_network(sizes: &[usize]) -> Verdict {
@@ -48,7 +61,10 @@ pub fn on_one_network(sizes: &[usize]) -> Verdict {
 
 pub fn on_hosts() -> Verdict {
     let column = |name: &str, size: usize, host: fn(usize) -> usize| {
-        (name.to_string(), Cluster::on_hosts(&Vec::from_iter((0..size).map(host)), NEAR, LINK))
+        (
+            name.to_string(),
+            Cluster::on_hosts(&Vec::from_iter((0..size).map(host)), NEAR, LINK),
+        )
     };
     table(&[
         column("2×2", 4, |rank| rank / 2),

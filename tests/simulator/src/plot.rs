@@ -26,7 +26,13 @@ pub fn broadcasts() -> Result<String, Box<dyn Error>> {
         .x_label_area_size(45)
         .y_label_area_size(60)
         .build_cartesian_2d(5i32..24, (0.05..10_000.0).log_scale())?;
-    let bytes = |power: &i32| format!("{} {}", 1 << (power % 10), ["B", "KiB", "MiB"][*power as usize / 10]);
+    let bytes = |power: &i32| {
+        format!(
+            "{} {}",
+            1 << (power % 10),
+            ["B", "KiB", "MiB"][*power as usize / 10]
+        )
+    };
     chart
         .configure_mesh()
         .light_line_style(TRANSPARENT)
@@ -37,21 +43,34 @@ pub fn broadcasts() -> Result<String, Box<dyn Error>> {
         .y_label_formatter(&|time: &f64| time.to_string())
         .draw()?;
     for (algorithm, colour) in ALGORITHMS {
-        let times: Vec<_> = (5..=24).map(|power| (power, broadcast(algorithm, RANKS, 1 << power))).collect();
-        let stated = times.iter().map(|&(power, (_, stated))| (power, stated / 1e6));
+        let times: Vec<_> = (5..=24)
+            .map(|power| (power, broadcast(algorithm, RANKS, 1 << power)))
+            .collect();
+        let stated = times
+            .iter()
+            .map(|&(power, (_, stated))| (power, stated / 1e6));
         chart
             .draw_series(LineSeries::new(stated, colour.stroke_width(2)))?
             .label(algorithm.name())
             .legend(move |(x, y)| Circle::new((x + 10, y), 3, colour.filled()));
-        let dot = |&(power, (simulated, _)): &(i32, (f64, f64))| Circle::new((power, simulated / 1e6), 3, colour.filled());
+        let dot = |&(power, (simulated, _)): &(i32, (f64, f64))| {
+            Circle::new((power, simulated / 1e6), 3, colour.filled())
+        };
         chart.draw_series(times.iter().map(dot))?;
     }
     let cluster = Cluster::uniform(RANKS, LINK);
     let ring = |power: i32| {
-        let default = time(&cluster, &case(Operation::Broadcast, RANKS, 1 << power), u64::MAX)?;
+        let default = time(
+            &cluster,
+            &case(Operation::Broadcast, RANKS, 1 << power),
+            u64::MAX,
+        )?;
         Some(Circle::new((power, default as f64 / 1e6), 7, BLACK))
     };
-    chart.draw_series((5..=24).filter_map(ring))?.label("the default").legend(|(x, y)| Circle::new((x + 10, y), 7, BLACK));
+    chart
+        .draw_series((5..=24).filter_map(ring))?
+        .label("the default")
+        .legend(|(x, y)| Circle::new((x + 10, y), 7, BLACK));
     chart
         .configure_series_labels()
         .position(SeriesLabelPosition::UpperLeft)

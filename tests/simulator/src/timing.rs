@@ -13,7 +13,10 @@ const SCRATCH: usize = 1 << 20;
 
 /// A Sum of bytes, in which a rank's largest buffer has `bytes`, or a byte for each rank.
 pub fn case(operation: Operation, size: usize, bytes: usize) -> Case {
-    let mut case = Case { data_type: DataType::U8, ..Case::new(operation, size, bytes) };
+    let mut case = Case {
+        data_type: DataType::U8,
+        ..Case::new(operation, size, bytes)
+    };
     if case.has_blocks() {
         case.count = bytes.div_ceil(size);
     }
@@ -22,12 +25,21 @@ pub fn case(operation: Operation, size: usize, bytes: usize) -> Case {
 
 /// The simulated nanoseconds of `case`, unless they are more than `deadline`.
 pub fn time(cluster: &Cluster, case: &Case, deadline: u64) -> Option<u64> {
-    let network = Network::new(cluster, Conditions { deadline, ..Conditions::IDEAL });
+    let network = Network::new(
+        cluster,
+        Conditions {
+            deadline,
+            ..Conditions::IDEAL
+        },
+    );
     let run = network.run(|endpoint| {
         Box::pin(async move {
             let mut buffers = Buffers::zeroed(case, endpoint.rank());
             let mut driver = Driver::new(endpoint, vec![0; SCRATCH]);
-            driver.run(buffers.call()).await.unwrap_or_else(|error| panic!("{error}: {case:?}"));
+            driver
+                .run(buffers.call())
+                .await
+                .unwrap_or_else(|error| panic!("{error}: {case:?}"));
         })
     });
     run.time
@@ -37,8 +49,14 @@ pub fn time(cluster: &Cluster, case: &Case, deadline: u64) -> Option<u64> {
 pub fn chosen(cluster: &Cluster, case: &Case) -> Algorithm {
     use rallier_core::schedule::{Plan, Sizes};
     let shape = case.shape(0, &[None, None], cluster.hosts());
-    let sizes = Sizes { element: 1, wide: 1, scratch: SCRATCH };
-    Plan::choose(&shape, sizes, &cluster.topology(), None, false).expect("there is room").algorithm
+    let sizes = Sizes {
+        element: 1,
+        wide: 1,
+        scratch: SCRATCH,
+    };
+    Plan::choose(&shape, sizes, &cluster.topology(), None, false)
+        .expect("there is room")
+        .algorithm
 }
 
 /// The default's time over that of the fastest algorithm, and that algorithm.
@@ -46,8 +64,12 @@ pub fn regret(cluster: &Cluster, case: &Case) -> (f64, Algorithm) {
     let default = time(cluster, case, u64::MAX).expect("it has no deadline");
     let mut best = (default, chosen(cluster, case));
     for &algorithm in case.operation.algorithms() {
-        let skipped = algorithm == best.1 || algorithm == Algorithm::TwoLevel && cluster.hosts().is_none();
-        let named = Case { algorithm: Some(algorithm), ..case.clone() };
+        let skipped =
+            algorithm == best.1 || algorithm == Algorithm::TwoLevel && cluster.hosts().is_none();
+        let named = Case {
+            algorithm: Some(algorithm),
+            ..case.clone()
+        };
         if !skipped && let Some(time) = time(cluster, &named, best.0 - 1) {
             best = (time, algorithm);
         }
@@ -60,9 +82,21 @@ pub fn broadcast(algorithm: Algorithm, p: usize, m: usize) -> (f64, f64) {
     let (a, b) = (f64::from(LINK.per_message), f64::from(LINK.per_byte));
     let k = (((p - 2) * m) as f64 * b / a).sqrt().round().max(1.0) as usize;
     let formula = Formula::stated(algorithm, Operation::Broadcast).expect("it broadcasts");
-    let case = Case { algorithm: Some(algorithm), ..case(Operation::Broadcast, p, m) };
+    let case = Case {
+        algorithm: Some(algorithm),
+        ..case(Operation::Broadcast, p, m)
+    };
     let simulated = time(&Cluster::uniform(p, LINK), &case, u64::MAX).expect("it has no deadline");
-    (simulated as f64, formula.evaluate(Letters { p, k: k.min(m), m, a, b }))
+    (
+        simulated as f64,
+        formula.evaluate(Letters {
+            p,
+            k: k.min(m),
+            m,
+            a,
+            b,
+        }),
+    )
 }
 
 #[cfg(test)]
@@ -71,12 +105,19 @@ mod tests {
 
     #[test]
     fn broadcasts_take_their_stated_time_within_5_percent() {
-        for algorithm in [Algorithm::Naive, Algorithm::BinomialTree, Algorithm::LinearPipeline] {
+        for algorithm in [
+            Algorithm::Naive,
+            Algorithm::BinomialTree,
+            Algorithm::LinearPipeline,
+        ] {
             for size in [2, 3, 6, 16, 50] {
                 for bytes in [8, 1000, 30_000, 1 << 18] {
                     let (simulated, stated) = broadcast(algorithm, size, bytes);
                     let error = simulated / stated - 1.0;
-                    assert!(error.abs() < 0.05, "{algorithm}, {size} ranks, {bytes} bytes: {error}");
+                    assert!(
+                        error.abs() < 0.05,
+                        "{algorithm}, {size} ranks, {bytes} bytes: {error}"
+                    );
                 }
             }
         }
@@ -87,7 +128,8 @@ mod tests {
         for &operation in Operation::ALL {
             for size in [2, 3, 5, 8, 13, 32] {
                 for bytes in [8, 2048, 16_384, 1 << 17] {
-                    let (cluster, case) = (Cluster::uniform(size, LINK), case(operation, size, bytes));
+                    let (cluster, case) =
+                        (Cluster::uniform(size, LINK), case(operation, size, bytes));
                     let (ratio, best) = regret(&cluster, &case);
                     assert!(ratio < 1.15, "{best} is {ratio} times as fast on {case:?}");
                 }

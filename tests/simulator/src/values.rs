@@ -14,7 +14,10 @@ pub(crate) fn hash(a: u64, b: u64) -> u64 {
 /// Where the order of a reduction is free, floats are chosen so that it cannot matter.
 pub(crate) fn given(case: &Case, rank: usize, index: usize) -> u64 {
     let random = hash(case.seed, (rank as u64) << 40 | index as u64);
-    let (choice, sign) = ((random >> 1) as usize, if random & 1 == 0 { 1.0 } else { -1.0 });
+    let (choice, sign) = (
+        (random >> 1) as usize,
+        if random & 1 == 0 { 1.0 } else { -1.0 },
+    );
     let value = match case.op {
         _ if !case.data_type.is_float() || !case.operation.reduces() => {
             return truncate(case.data_type, random);
@@ -38,28 +41,48 @@ pub(crate) fn given(case: &Case, rank: usize, index: usize) -> u64 {
 pub(crate) fn reduced(case: &Case, index: usize) -> u64 {
     let data_type = case.data_type;
     let operands = (0..case.size).map(|rank| given(case, rank, index));
-    let divisor = if case.op == ReduceOp::Mean { case.size } else { 1 };
+    let divisor = if case.op == ReduceOp::Mean {
+        case.size
+    } else {
+        1
+    };
     if data_type.is_float() {
-        let round = |value: f64| if data_type == DataType::F64 { value } else { f64::from(value as f32) };
-        let total = operands.map(|bits| float(data_type, bits)).reduce(|a, b| match case.op {
-            _ if a.is_nan() || b.is_nan() => f64::NAN,
-            ReduceOp::Min => std::cmp::min_by(a, b, f64::total_cmp),
-            ReduceOp::Max => std::cmp::max_by(a, b, f64::total_cmp),
-            ReduceOp::Product => round(a * b),
-            _ => round(a + b),
-        });
-        return float_bits(data_type, total.expect("a gang has a rank") / divisor as f64);
+        let round = |value: f64| {
+            if data_type == DataType::F64 {
+                value
+            } else {
+                f64::from(value as f32)
+            }
+        };
+        let total = operands
+            .map(|bits| float(data_type, bits))
+            .reduce(|a, b| match case.op {
+                _ if a.is_nan() || b.is_nan() => f64::NAN,
+                ReduceOp::Min => std::cmp::min_by(a, b, f64::total_cmp),
+                ReduceOp::Max => std::cmp::max_by(a, b, f64::total_cmp),
+                ReduceOp::Product => round(a * b),
+                _ => round(a + b),
+            });
+        return float_bits(
+            data_type,
+            total.expect("a gang has a rank") / divisor as f64,
+        );
     }
-    let total = operands.map(|bits| integer(data_type, bits)).reduce(|a, b| match case.op {
-        ReduceOp::Min => a.min(b),
-        ReduceOp::Max => a.max(b),
-        ReduceOp::Product => a.wrapping_mul(b),
-        ReduceOp::BitAnd => a & b,
-        ReduceOp::BitOr => a | b,
-        ReduceOp::BitXor => a ^ b,
-        _ => a + b,
-    });
-    truncate(data_type, (total.expect("a gang has a rank") / divisor as i128) as u64)
+    let total = operands
+        .map(|bits| integer(data_type, bits))
+        .reduce(|a, b| match case.op {
+            ReduceOp::Min => a.min(b),
+            ReduceOp::Max => a.max(b),
+            ReduceOp::Product => a.wrapping_mul(b),
+            ReduceOp::BitAnd => a & b,
+            ReduceOp::BitOr => a | b,
+            ReduceOp::BitXor => a ^ b,
+            _ => a + b,
+        });
+    truncate(
+        data_type,
+        (total.expect("a gang has a rank") / divisor as i128) as u64,
+    )
 }
 
 /// Whether `bits` are a NaN, whose payload a reduction need not keep.

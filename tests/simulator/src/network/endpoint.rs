@@ -21,11 +21,21 @@ pub struct Endpoint<'a, 'cluster> {
 
 impl<'a, 'cluster> Endpoint<'a, 'cluster> {
     pub(super) fn new(network: &'a Network<'cluster>, rank: usize) -> Self {
-        Self { network, rank, lent: Vec::new(), consumable: (rank, 0), idle_waits: 0 }
+        Self {
+            network,
+            rank,
+            lent: Vec::new(),
+            consumable: (rank, 0),
+            idle_waits: 0,
+        }
     }
 
     fn check_peer(&self, peer: usize) {
-        assert!(peer < self.size() && peer != self.rank, "rank {} has no peer {peer}", self.rank);
+        assert!(
+            peer < self.size() && peer != self.rank,
+            "rank {} has no peer {peer}",
+            self.rank
+        );
     }
 }
 
@@ -40,7 +50,11 @@ impl Transport for Endpoint<'_, '_> {
 
     fn try_send(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
         self.check_peer(peer);
-        let count = self.network.wires.borrow_mut().write(self.rank, peer, head, body)?;
+        let count = self
+            .network
+            .wires
+            .borrow_mut()
+            .write(self.rank, peer, head, body)?;
         if count > 0 {
             self.idle_waits = 0;
         }
@@ -61,18 +75,38 @@ impl Transport for Endpoint<'_, '_> {
 
     fn consume(&mut self, peer: usize, count: usize) {
         let (lender, lent) = self.consumable;
-        assert!(peer == lender && count <= lent, "rank {} consumes what was not lent", self.rank);
+        assert!(
+            peer == lender && count <= lent,
+            "rank {} consumes what was not lent",
+            self.rank
+        );
         self.consumable.1 -= count;
         if count > 0 {
             self.idle_waits = 0;
-            self.network.wires.borrow_mut().consume(peer, self.rank, count);
+            self.network
+                .wires
+                .borrow_mut()
+                .consume(peer, self.rank, count);
         }
     }
 
-    fn poll_wait(&mut self, _: &mut Context<'_>, interest: Interest) -> Poll<Result<(), LinkError>> {
+    fn poll_wait(
+        &mut self,
+        _: &mut Context<'_>,
+        interest: Interest,
+    ) -> Poll<Result<(), LinkError>> {
         self.idle_waits += 1;
-        assert!(self.idle_waits < IDLE_WAITS, "rank {} spins on {interest:?}", self.rank);
-        assert_ne!(interest, Interest::default(), "rank {} waits for nothing", self.rank);
+        assert!(
+            self.idle_waits < IDLE_WAITS,
+            "rank {} spins on {interest:?}",
+            self.rank
+        );
+        assert_ne!(
+            interest,
+            Interest::default(),
+            "rank {} waits for nothing",
+            self.rank
+        );
         let mut wires = self.network.wires.borrow_mut();
         if self.network.conditions.jitter > 0 && wires.random.u8(..16) == 0 {
             return Poll::Ready(Ok(()));

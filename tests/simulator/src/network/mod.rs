@@ -91,7 +91,11 @@ pub struct Network<'a> {
 impl<'a> Network<'a> {
     /// Links that have carried nothing yet.
     pub fn new(cluster: &'a Cluster, conditions: Conditions) -> Self {
-        Self { cluster, conditions, wires: RefCell::new(Wires::new(cluster, conditions)) }
+        Self {
+            cluster,
+            conditions,
+            wires: RefCell::new(Wires::new(cluster, conditions)),
+        }
     }
 
     /// Runs `program` for every rank. A rank is polled only when what it waits for has happened,
@@ -105,7 +109,9 @@ impl<'a> Network<'a> {
         loop {
             let next = self.wires.borrow_mut().next_due();
             let Some(rank) = next else {
-                let waiting: Vec<_> = (0..tasks.len()).filter(|&rank| tasks[rank].is_some()).collect();
+                let waiting: Vec<_> = (0..tasks.len())
+                    .filter(|&rank| tasks[rank].is_some())
+                    .collect();
                 if waiting.is_empty() {
                     break;
                 }
@@ -116,8 +122,13 @@ impl<'a> Network<'a> {
             if self.wires.borrow().now > self.conditions.deadline {
                 break;
             }
-            let Some(task) = &mut tasks[rank] else { continue };
-            let finished = task.as_mut().poll(&mut Context::from_waker(&waker)).is_ready();
+            let Some(task) = &mut tasks[rank] else {
+                continue;
+            };
+            let finished = task
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_ready();
             let fault = self.wires.borrow().fault();
             if finished || fault == Some(Fault::Dropped(rank)) {
                 tasks[rank] = None;
@@ -129,6 +140,10 @@ impl<'a> Network<'a> {
             }
         }
         let (now, unread) = (self.wires.borrow().now, self.wires.borrow().unread());
-        Run { time: Some(now).filter(|&now| now <= self.conditions.deadline), timeouts, unread }
+        Run {
+            time: Some(now).filter(|&now| now <= self.conditions.deadline),
+            timeouts,
+            unread,
+        }
     }
 }

@@ -102,7 +102,10 @@ impl<'a> Wires<'a> {
 
     pub fn time_out_one_of(&mut self, waiting: &[usize]) {
         let rank = waiting[self.random.usize(..waiting.len())];
-        assert!(!self.seats[rank].timed_out, "rank {rank} waits on after its transport gave up");
+        assert!(
+            !self.seats[rank].timed_out,
+            "rank {rank} waits on after its transport gave up"
+        );
         self.seats[rank].timed_out = true;
         self.wake(rank, 0);
     }
@@ -114,12 +117,22 @@ impl<'a> Wires<'a> {
     }
 
     pub fn unread(&self) -> usize {
-        self.seats.iter().flat_map(|seat| seat.incoming.values()).map(|stream| stream.held).sum()
+        self.seats
+            .iter()
+            .flat_map(|seat| seat.incoming.values())
+            .map(|stream| stream.held)
+            .sum()
     }
 
     fn check_uncut(&self, a: usize, b: usize) -> Result<(), LinkError> {
-        let cut = [Fault::Cut(a, b), Fault::Cut(b, a)].map(Some).contains(&self.fault());
-        if cut { Err(LinkError::Failed(104)) } else { Ok(()) }
+        let cut = [Fault::Cut(a, b), Fault::Cut(b, a)]
+            .map(Some)
+            .contains(&self.fault());
+        if cut {
+            Err(LinkError::Failed(104))
+        } else {
+            Ok(())
+        }
     }
 
     fn has_ended(&self, rank: usize, peer: usize) -> bool {
@@ -127,7 +140,11 @@ impl<'a> Wires<'a> {
     }
 
     fn room(&self, from: usize, to: usize) -> usize {
-        self.conditions.capacity - self.seats[to].incoming.get(&from).map_or(0, |stream| stream.held)
+        self.conditions.capacity
+            - self.seats[to]
+                .incoming
+                .get(&from)
+                .map_or(0, |stream| stream.held)
     }
 
     /// How many of `available` bytes one write or read moves.
@@ -138,7 +155,13 @@ impl<'a> Wires<'a> {
         }
     }
 
-    pub fn write(&mut self, from: usize, to: usize, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
+    pub fn write(
+        &mut self,
+        from: usize,
+        to: usize,
+        head: &[u8],
+        body: &[u8],
+    ) -> Result<usize, LinkError> {
         self.check_uncut(from, to)?;
         if self.seats[to].aborted {
             return Err(LinkError::Closed);
@@ -166,18 +189,38 @@ impl<'a> Wires<'a> {
     /// Sends all that `from` has written, or at random only some of it.
     pub fn flush(&mut self, from: usize) -> bool {
         let waiting = self.seats[from].unflushed.len();
-        let count = if waiting > 0 && self.random.u8(..4) == 0 { waiting / 2 } else { waiting };
+        let count = if waiting > 0 && self.random.u8(..4) == 0 {
+            waiting / 2
+        } else {
+            waiting
+        };
         for _ in 0..count {
-            let (to, bytes) = self.seats[from].unflushed.pop_front().expect("it was counted");
+            let (to, bytes) = self.seats[from]
+                .unflushed
+                .pop_front()
+                .expect("it was counted");
             self.transmit(from, to, bytes);
         }
         count == waiting
     }
 
     fn transmit(&mut self, from: usize, to: usize, bytes: Vec<u8>) {
-        let arrival = if self.conditions.timed { self.occupy(from, to, bytes.len()) } else { self.now };
-        let packet = Packet { arrival: arrival + self.jitter(), bytes, read: 0 };
-        self.seats[to].incoming.entry(from).or_default().packets.push_back(packet);
+        let arrival = if self.conditions.timed {
+            self.occupy(from, to, bytes.len())
+        } else {
+            self.now
+        };
+        let packet = Packet {
+            arrival: arrival + self.jitter(),
+            bytes,
+            read: 0,
+        };
+        self.seats[to]
+            .incoming
+            .entry(from)
+            .or_default()
+            .packets
+            .push_back(packet);
         if self.seats[to].interest.recv == Some(from) {
             self.reconsider(to);
         }
@@ -187,8 +230,15 @@ impl<'a> Wires<'a> {
     /// and its receiver likewise; between hosts, it also occupies each host's one link for mb.
     fn occupy(&mut self, from: usize, to: usize, bytes: usize) -> u64 {
         let (source, target) = (self.cluster.host_of(from), self.cluster.host_of(to));
-        let link = if source == target { self.cluster.near } else { self.cluster.far };
-        let (a, mb) = (link.per_message as u64, (f64::from(link.per_byte) * bytes as f64) as u64);
+        let link = if source == target {
+            self.cluster.near
+        } else {
+            self.cluster.far
+        };
+        let (a, mb) = (
+            link.per_message as u64,
+            (f64::from(link.per_byte) * bytes as f64) as u64,
+        );
         let mut sent = self.now + a + mb;
         let mut received = sent;
         if source != target {
@@ -204,7 +254,13 @@ impl<'a> Wires<'a> {
     }
 
     /// Appends to `lent` a part of what has arrived, of at most `limit` bytes.
-    pub fn peek(&mut self, from: usize, to: usize, limit: usize, lent: &mut Vec<u8>) -> Result<(), LinkError> {
+    pub fn peek(
+        &mut self,
+        from: usize,
+        to: usize,
+        limit: usize,
+        lent: &mut Vec<u8>,
+    ) -> Result<(), LinkError> {
         self.check_uncut(from, to)?;
         let mut left = self.portion(limit);
         let stream = self.seats[to].incoming.get(&from);
@@ -254,13 +310,23 @@ impl<'a> Wires<'a> {
     /// Makes `rank` due when the first thing that it waits for is known to happen.
     fn reconsider(&mut self, rank: usize) {
         let seat = &self.seats[rank];
-        let Interest { send, recv, flush, .. } = seat.interest;
+        let Interest {
+            send, recv, flush, ..
+        } = seat.interest;
         let can_send = |&to: &usize| self.room(rank, to) > 0 || self.has_ended(rank, to);
         let arrival = |from| {
-            let next = seat.incoming.get(&from).and_then(|stream| stream.packets.front());
-            next.map(|packet| packet.arrival).or(self.has_ended(rank, from).then_some(0))
+            let next = seat
+                .incoming
+                .get(&from)
+                .and_then(|stream| stream.packets.front());
+            next.map(|packet| packet.arrival)
+                .or(self.has_ended(rank, from).then_some(0))
         };
-        let times = [send.filter(can_send).map(|_| seat.sending), recv.and_then(arrival), flush.then_some(0)];
+        let times = [
+            send.filter(can_send).map(|_| seat.sending),
+            recv.and_then(arrival),
+            flush.then_some(0),
+        ];
         if let Some(time) = times.into_iter().flatten().min() {
             self.wake(rank, time);
         }

@@ -35,24 +35,41 @@ fn generate(u: &mut Unstructured, trouble: Trouble, most_ranks: usize) -> Result
         ..Conditions::IDEAL
     };
     let grain = conditions.capacity.min(conditions.split).min(1000);
-    let most = if grain >= 32 && u.ratio(1, 6)? { most_ranks } else { most_ranks.min(9) };
+    let most = if grain >= 32 && u.ratio(1, 6)? {
+        most_ranks
+    } else {
+        most_ranks.min(9)
+    };
     let size = u.int_in_range(if trouble == Trouble::None { 1 } else { 2 }..=most)?;
     let cluster = cluster(u, size)?;
     let scratch = *u.choose(SCRATCH_SIZES)?;
     // Few bytes a write, or little scratch, make for many steps.
     let longest = (400 * grain).min(4 * scratch) / (size * size) + 3;
-    let calls = (0..u.int_in_range(1..=3)?).map(|_| case(u, size, longest)).collect::<Result<_>>()?;
-    let mut scenario = Scenario { cluster, conditions, program: Program { scratch, calls }, odd: None };
+    let calls = (0..u.int_in_range(1..=3)?)
+        .map(|_| case(u, size, longest))
+        .collect::<Result<_>>()?;
+    let mut scenario = Scenario {
+        cluster,
+        conditions,
+        program: Program { scratch, calls },
+        odd: None,
+    };
     let victim = u.choose_index(size)?;
     match trouble {
         Trouble::None => {}
         Trouble::Fault => {
             let other = (victim + u.int_in_range(1..=size - 1)?) % size;
-            let fault = *u.choose(&[Fault::Cut(victim, other), Fault::Dropped(victim), Fault::Frozen(victim)])?;
+            let fault = *u.choose(&[
+                Fault::Cut(victim, other),
+                Fault::Dropped(victim),
+                Fault::Frozen(victim),
+            ])?;
             let after = (usize::from(u.arbitrary::<u8>()?) * size) << u.int_in_range(0..=8)? >> 3;
             scenario.conditions.fault = Some((fault, after));
         }
-        Trouble::Mismatch => scenario.odd = Some((victim, deviate(u, &mut scenario.program, victim)?)),
+        Trouble::Mismatch => {
+            scenario.odd = Some((victim, deviate(u, &mut scenario.program, victim)?))
+        }
     }
     Ok(scenario)
 }
@@ -63,8 +80,14 @@ fn cluster(u: &mut Unstructured, size: usize) -> Result<Cluster> {
     if hosts < 2 {
         return Ok(Cluster::uniform(size, far));
     }
-    let labels = (0..size).map(|_| u.choose_index(hosts)).collect::<Result<Vec<_>>>()?;
-    Ok(Cluster::on_hosts(&labels, LinkCost::new(1.0, 0.05, 0.0), far))
+    let labels = (0..size)
+        .map(|_| u.choose_index(hosts))
+        .collect::<Result<Vec<_>>>()?;
+    Ok(Cluster::on_hosts(
+        &labels,
+        LinkCost::new(1.0, 0.05, 0.0),
+        far,
+    ))
 }
 
 fn case(u: &mut Unstructured, size: usize, longest: usize) -> Result<Case> {
@@ -73,12 +96,22 @@ fn case(u: &mut Unstructured, size: usize, longest: usize) -> Result<Case> {
     let mut case = Case::new(operation, size, u.int_in_range(0..=longest)?);
     case.data_type = *u.choose(DataType::ALL)?;
     case.op = reduction(u, case.data_type)?;
-    case.root = if operation.has_root() { u.choose_index(size)? } else { 0 };
+    case.root = if operation.has_root() {
+        u.choose_index(size)?
+    } else {
+        0
+    };
     case.reproducible = u.ratio(1, 5)?;
     case.seed = u.arbitrary::<u8>()?.into();
     let algorithms = operation.algorithms();
-    case.algorithm = algorithms.get(u.int_in_range(0..=algorithms.len())?).copied();
-    let blocks = if operation == Operation::AllToAll { size * size } else { size };
+    case.algorithm = algorithms
+        .get(u.int_in_range(0..=algorithms.len())?)
+        .copied();
+    let blocks = if operation == Operation::AllToAll {
+        size * size
+    } else {
+        size
+    };
     case.layout = match (operation, u.choose_index(3)?) {
         (Operation::AllGather | Operation::ReduceScatter, 1) => Layout::InPlace,
         (Operation::AllGather | Operation::ReduceScatter | Operation::AllToAll, 2) => {
@@ -92,7 +125,8 @@ fn case(u: &mut Unstructured, size: usize, longest: usize) -> Result<Case> {
 
 fn reduction(u: &mut Unstructured, data_type: DataType) -> Result<ReduceOp> {
     let bitwise = if data_type.is_float() { 3 } else { 0 };
-    u.choose(&ReduceOp::ALL[..ReduceOp::ALL.len() - bitwise]).copied()
+    u.choose(&ReduceOp::ALL[..ReduceOp::ALL.len() - bitwise])
+        .copied()
 }
 
 /// Makes the program of `odd`, which differs from `usual` in the last of its calls. Both then
@@ -105,8 +139,18 @@ fn deviate(u: &mut Unstructured, usual: &mut Program, odd: usize) -> Result<Prog
         0 => {
             let operation = *u.choose(Operation::ALL)?;
             let Case { data_type, op, .. } = *last;
-            let layout = if operation == last.operation { last.layout.clone() } else { Layout::Even };
-            *last = Case { data_type, op, seed, layout, ..Case::new(operation, size, last.count) };
+            let layout = if operation == last.operation {
+                last.layout.clone()
+            } else {
+                Layout::Even
+            };
+            *last = Case {
+                data_type,
+                op,
+                seed,
+                layout,
+                ..Case::new(operation, size, last.count)
+            };
         }
         1 if last.operation != Operation::Barrier => {
             last.count = *u.choose(&[0, last.count + 1, 2 * last.count])?;
@@ -131,12 +175,19 @@ fn deviate(u: &mut Unstructured, usual: &mut Program, odd: usize) -> Result<Prog
         7 => {
             // With other scratch a call may be refused, and the next must not pass for it.
             usual.calls.drain(..usual.calls.len() - 1);
-            program = Program { scratch: *u.choose(SCRATCH_SIZES)?, calls: usual.calls.clone() };
+            program = Program {
+                scratch: *u.choose(SCRATCH_SIZES)?,
+                calls: usual.calls.clone(),
+            };
         }
         _ => drop(program.calls.pop()),
     }
     let closing = [
-        Case { root: u.choose_index(size)?, seed, ..Case::new(Operation::Broadcast, size, 2) },
+        Case {
+            root: u.choose_index(size)?,
+            seed,
+            ..Case::new(Operation::Broadcast, size, 2)
+        },
         Case::new(Operation::Barrier, size, 0),
     ];
     usual.calls.extend(closing.clone());

@@ -57,7 +57,10 @@ pub struct Outcome {
 
 impl Scenario {
     fn program(&self, rank: usize) -> &Program {
-        self.odd.as_ref().filter(|(odd, _)| *odd == rank).map_or(&self.program, |(_, program)| program)
+        self.odd
+            .as_ref()
+            .filter(|(odd, _)| *odd == rank)
+            .map_or(&self.program, |(_, program)| program)
     }
 
     /// Makes one rank's calls, also after one has failed, and notes how each ends.
@@ -85,9 +88,17 @@ impl Scenario {
         let endings: Vec<_> = endings.into_iter().map(RefCell::into_inner).collect();
         self.judge(&endings)?;
         // At this level only a timeout ends a wait for a frozen rank or for one in another call.
-        let may_stall = self.odd.is_some() || matches!(self.conditions.fault, Some((Fault::Frozen(_), _)));
-        ensure!(may_stall || run.timeouts == 0, "the ranks wait on each other: {endings:?}");
-        ensure!(self.is_troubled() || run.unread == 0, "{} bytes were never read", run.unread);
+        let may_stall =
+            self.odd.is_some() || matches!(self.conditions.fault, Some((Fault::Frozen(_), _)));
+        ensure!(
+            may_stall || run.timeouts == 0,
+            "the ranks wait on each other: {endings:?}"
+        );
+        ensure!(
+            self.is_troubled() || run.unread == 0,
+            "{} bytes were never read",
+            run.unread
+        );
         Ok(Outcome { run, endings })
     }
 
@@ -117,13 +128,20 @@ impl Scenario {
                 failed |= !matches!(ending, Ok(_) | Err(Error::Invalid(_)));
             }
             let finished = own.len() == self.program(rank).calls.len();
-            ensure!(finished || self.conditions.fault.is_some(), "rank {rank} did not finish");
+            ensure!(
+                finished || self.conditions.fault.is_some(),
+                "rank {rank} did not finish"
+            );
         }
-        let Some((odd, _)) = self.odd else { return Ok(()) };
+        let Some((odd, _)) = self.odd else {
+            return Ok(());
+        };
         for (rank, other) in (0..endings.len()).flat_map(|each| [(each, odd), (odd, each)]) {
             let (mut theirs, mut agreed) = (placed(other), true);
             for (case, ending) in placed(rank) {
-                agreed &= theirs.next().is_some_and(|(theirs, _)| agree(case, theirs, rank));
+                agreed &= theirs
+                    .next()
+                    .is_some_and(|(theirs, _)| agree(case, theirs, rank));
                 ensure!(
                     agreed || ending.is_err() || !case.needs(rank, other),
                     "rank {rank} finishes {case:?}, though rank {other} has made other calls"
@@ -137,14 +155,21 @@ impl Scenario {
 /// Whether two calls ask for the same result at `rank`. Their algorithms may differ.
 fn agree(a: &Case, b: &Case, rank: usize) -> bool {
     let meaning = |case: &Case| {
-        let Case { operation, data_type, op, .. } = *case;
+        let Case {
+            operation,
+            data_type,
+            op,
+            ..
+        } = *case;
         let order_matters = data_type.is_float() && !matches!(op, ReduceOp::Min | ReduceOp::Max);
         let [received, sent] = case.counts(rank);
         (
             operation,
             operation.has_root().then_some(case.root),
             (operation != Operation::Barrier).then_some(data_type),
-            operation.reduces().then_some((op, order_matters && case.reproducible)),
+            operation
+                .reduces()
+                .then_some((op, order_matters && case.reproducible)),
             (!matches!(case.layout, Layout::Uneven(_))).then_some(case.count),
             received.or(sent),
         )

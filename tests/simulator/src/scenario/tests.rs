@@ -15,19 +15,30 @@ fn sweep(remainder: u64) -> impl Iterator<Item = (Scenario, Outcome)> {
         let scenario = Scenario::from_seed(seed);
         match std::panic::catch_unwind(|| scenario.simulate()) {
             Ok(Ok(outcome)) => (scenario, outcome),
-            Ok(Err(problem)) => panic!("{problem}\nreplay: cargo run -p rallier-simulator seeds {seed}"),
+            Ok(Err(problem)) => {
+                panic!("{problem}\nreplay: cargo run -p rallier-simulator seeds {seed}")
+            }
             Err(_) => panic!("replay: cargo run -p rallier-simulator seeds {seed}"),
         }
     })
 }
 
 fn errors(outcome: &Outcome) -> impl Iterator<Item = Error> {
-    outcome.endings.iter().flatten().filter_map(|ending| ending.as_ref().err().copied())
+    outcome
+        .endings
+        .iter()
+        .flatten()
+        .filter_map(|ending| ending.as_ref().err().copied())
 }
 
 fn plain(size: usize, scratch: usize, conditions: Conditions, calls: Vec<Case>) -> Scenario {
     let cluster = Cluster::uniform(size, LinkCost::new(100.0, 1.0, 0.0));
-    Scenario { cluster, conditions, program: Program { scratch, calls }, odd: None }
+    Scenario {
+        cluster,
+        conditions,
+        program: Program { scratch, calls },
+        odd: None,
+    }
 }
 
 #[test]
@@ -35,10 +46,20 @@ fn calls_are_right_under_random_interleaving_splits_and_tiny_buffers() {
     let mut ran = HashSet::new();
     for (scenario, outcome) in sweep(0) {
         let calls = scenario.program.calls.iter().zip(&outcome.endings[0]);
-        ran.extend(calls.filter(|(_, ending)| ending.is_ok()).map(|(case, _)| (case.operation, case.algorithm)));
+        ran.extend(
+            calls
+                .filter(|(_, ending)| ending.is_ok())
+                .map(|(case, _)| (case.operation, case.algorithm)),
+        );
     }
-    let expected = Operation::ALL.iter().map(|operation| operation.algorithms().len() + 1);
-    assert_eq!(ran.len(), expected.sum(), "each algorithm runs, and the default too");
+    let expected = Operation::ALL
+        .iter()
+        .map(|operation| operation.algorithms().len() + 1);
+    assert_eq!(
+        ran.len(),
+        expected.sum(),
+        "each algorithm runs, and the default too"
+    );
 }
 
 #[test]
@@ -53,19 +74,26 @@ fn a_cut_link_or_a_dropped_or_frozen_rank_gives_errors_and_never_a_wrong_result(
         let is_expected = |error| matches!(error, Error::Link { cause, .. } if cause == expected);
         struck[kind] += u64::from(errors(&outcome).any(is_expected));
     }
-    assert!(struck.iter().all(|&count| count > SEEDS / 20), "few faults struck: {struck:?}");
+    assert!(
+        struck.iter().all(|&count| count > SEEDS / 20),
+        "few faults struck: {struck:?}"
+    );
 }
 
 #[test]
 fn mismatched_calls_never_give_a_wrong_ok() {
-    let noticed = sweep(2).filter(|(_, outcome)| errors(outcome).any(|error| matches!(error, Error::Mismatch(_))));
+    let noticed = sweep(2)
+        .filter(|(_, outcome)| errors(outcome).any(|error| matches!(error, Error::Mismatch(_))));
     assert!(noticed.count() as u64 > SEEDS / 3);
 }
 
 #[test]
 fn a_seed_replays_its_run() {
     for seed in 0..30 {
-        assert_eq!(Scenario::from_seed(seed).simulate(), Scenario::from_seed(seed).simulate());
+        assert_eq!(
+            Scenario::from_seed(seed).simulate(),
+            Scenario::from_seed(seed).simulate()
+        );
     }
 }
 
@@ -74,31 +102,72 @@ fn the_judge_refuses_a_wrong_result_and_an_unnoticed_mismatch() {
     let sum = Case::new(Operation::AllReduce, 2, 4);
     let mut scenario = plain(2, 64, Conditions::IDEAL, vec![sum.clone()]);
     let (right, wrong): (Ending, Ending) = (Ok(Ok(())), Ok(crate::Buffers::new(&sum, 0).verify()));
-    assert!(scenario.judge(&[vec![right.clone()], vec![right.clone()]]).is_ok());
+    assert!(
+        scenario
+            .judge(&[vec![right.clone()], vec![right.clone()]])
+            .is_ok()
+    );
     assert!(scenario.judge(&[vec![wrong], vec![right.clone()]]).is_err());
-    scenario.odd = Some((1, Program { scratch: 64, calls: vec![Case { op: ReduceOp::Max, ..sum }] }));
+    scenario.odd = Some((
+        1,
+        Program {
+            scratch: 64,
+            calls: vec![Case {
+                op: ReduceOp::Max,
+                ..sum
+            }],
+        },
+    ));
     assert!(scenario.judge(&[vec![right.clone()], vec![right]]).is_err());
 }
 
 /// Segments, receives straight into the destination and turns for other tasks need long messages.
 #[test]
 fn long_messages_are_right_with_every_algorithm() {
-    let conditions = Conditions { capacity: 50_001, split: 30_000, jitter: 1000, timed: false, ..Conditions::IDEAL };
+    let conditions = Conditions {
+        capacity: 50_001,
+        split: 30_000,
+        jitter: 1000,
+        timed: false,
+        ..Conditions::IDEAL
+    };
     for &operation in Operation::ALL {
-        let mut case = Case { data_type: DataType::F64, op: ReduceOp::Mean, ..Case::new(operation, 3, 52_000) };
+        let mut case = Case {
+            data_type: DataType::F64,
+            op: ReduceOp::Mean,
+            ..Case::new(operation, 3, 52_000)
+        };
         if case.has_blocks() {
             case.count /= 3;
         }
-        let named = |&algorithm| Case { algorithm: Some(algorithm), ..case.clone() };
-        let outcome = plain(3, 1 << 18, conditions, operation.algorithms().iter().map(named).collect()).simulate();
+        let named = |&algorithm| Case {
+            algorithm: Some(algorithm),
+            ..case.clone()
+        };
+        let outcome = plain(
+            3,
+            1 << 18,
+            conditions,
+            operation.algorithms().iter().map(named).collect(),
+        )
+        .simulate();
         assert_eq!(errors(&outcome.unwrap()).count(), 0);
     }
 }
 
 #[test]
 fn outputs_that_bypass_the_cache_are_right() {
-    let conditions = Conditions { capacity: 1 << 19, split: 300_001, timed: false, ..Conditions::IDEAL };
-    let case = Case { data_type: DataType::U64, algorithm: Some(Algorithm::Direct), ..Case::new(Operation::AllGather, 2, (1 << 19) + 3) };
+    let conditions = Conditions {
+        capacity: 1 << 19,
+        split: 300_001,
+        timed: false,
+        ..Conditions::IDEAL
+    };
+    let case = Case {
+        data_type: DataType::U64,
+        algorithm: Some(Algorithm::Direct),
+        ..Case::new(Operation::AllGather, 2, (1 << 19) + 3)
+    };
     let mut scenario = plain(2, 64, conditions, vec![case]);
     scenario.cluster.shared_memory = true;
     assert_eq!(errors(&scenario.simulate().unwrap()).count(), 0);

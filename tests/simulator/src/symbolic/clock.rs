@@ -13,11 +13,17 @@ pub struct Cost {
 
 impl Cost {
     fn message(elements: usize) -> Self {
-        Self { rounds: 1, elements: elements as u32 }
+        Self {
+            rounds: 1,
+            elements: elements as u32,
+        }
     }
 
     pub(super) fn max(self, other: Self) -> Self {
-        Self { rounds: self.rounds.max(other.rounds), elements: self.elements.max(other.elements) }
+        Self {
+            rounds: self.rounds.max(other.rounds),
+            elements: self.elements.max(other.elements),
+        }
     }
 }
 
@@ -25,7 +31,10 @@ impl Add for Cost {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self { rounds: self.rounds + other.rounds, elements: self.elements + other.elements }
+        Self {
+            rounds: self.rounds + other.rounds,
+            elements: self.elements + other.elements,
+        }
     }
 }
 

@@ -12,8 +12,17 @@ macro_rules! sources {
 }
 
 const SOURCES: &[&str] = &sources![
-    "bruck", "circulant", "direct", "dissemination", "doubling", "naive", "pipeline", "rank_order",
-    "ring", "scatter_gather", "tree"
+    "bruck",
+    "circulant",
+    "direct",
+    "dissemination",
+    "doubling",
+    "naive",
+    "pipeline",
+    "rank_order",
+    "ring",
+    "scatter_gather",
+    "tree"
 ];
 
 /// A cost such as `(p−1)(a + mb/p)`.
@@ -39,19 +48,29 @@ impl Formula {
     /// Finds the row `| algorithm | operations | cost |` among the files' heads.
     pub fn stated(algorithm: Algorithm, operation: Operation) -> Option<Self> {
         let rows = SOURCES.iter().flat_map(|source| source.lines());
-        rows.filter_map(|line| line.strip_prefix("//! |")).find_map(|row| {
-            let [name, operations, cost, ..] = row.split('|').map(str::trim).collect::<Vec<_>>()[..] else {
-                return None;
-            };
-            let runs = operations.split(", ").any(|each| each == operation.name());
-            (name == algorithm.name() && runs).then_some(Self(cost))
-        })
+        rows.filter_map(|line| line.strip_prefix("//! |"))
+            .find_map(|row| {
+                let [name, operations, cost, ..] =
+                    row.split('|').map(str::trim).collect::<Vec<_>>()[..]
+                else {
+                    return None;
+                };
+                let runs = operations.split(", ").any(|each| each == operation.name());
+                (name == algorithm.name() && runs).then_some(Self(cost))
+            })
     }
 
     /// The formula's value. Panics on one that is malformed.
     pub fn evaluate(self, letters: Letters) -> f64 {
-        let text = self.0.replace(' ', "").replace("⌈log₂p⌉", "C").replace("⌊log₂p⌋", "F");
-        let mut parser = Parser { text: text.chars().peekable(), letters };
+        let text = self
+            .0
+            .replace(' ', "")
+            .replace("⌈log₂p⌉", "C")
+            .replace("⌊log₂p⌋", "F");
+        let mut parser = Parser {
+            text: text.chars().peekable(),
+            letters,
+        };
         let value = parser.sum();
         assert_eq!(parser.text.next(), None, "{self:?} is malformed");
         value
@@ -67,7 +86,11 @@ impl Parser<'_> {
     fn sum(&mut self) -> f64 {
         let mut value = self.product();
         while let Some(sign) = self.text.next_if(|next| "+−".contains(*next)) {
-            value += if sign == '+' { self.product() } else { -self.product() };
+            value += if sign == '+' {
+                self.product()
+            } else {
+                -self.product()
+            };
         }
         value
     }
@@ -99,7 +122,10 @@ impl Parser<'_> {
             Some('w') => (0..p).map(usize::count_ones).sum::<u32>().into(),
             Some('C') => p.next_power_of_two().ilog2().into(),
             Some('F') => p.ilog2().into(),
-            other => other.and_then(|digit| digit.to_digit(10)).expect("a known letter").into(),
+            other => other
+                .and_then(|digit| digit.to_digit(10))
+                .expect("a known letter")
+                .into(),
         }
     }
 }

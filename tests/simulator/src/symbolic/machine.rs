@@ -52,7 +52,11 @@ pub fn check_steps(
     step: impl Fn(usize, usize) -> Option<Step>,
 ) -> Verdict<Report> {
     let algebra = Algebra::new(case.size);
-    let entrants = if case.operation == Operation::Barrier { case.size } else { 0 };
+    let entrants = if case.operation == Operation::Barrier {
+        case.size
+    } else {
+        0
+    };
     let start = |rank| Rank {
         memory: Memory::new(case, rank, algebra, sizes),
         clock: Clock::default(),
@@ -64,8 +68,17 @@ pub fn check_steps(
         tells: None,
     };
     let none = vec![0; cluster.hosts().map_or(case.size, |hosts| hosts.count())];
-    let report = Report { cost: Cost::default(), exported: none.clone(), imported: none };
-    let mut machine = Machine { cluster, step, ranks: (0..case.size).map(start).collect(), report };
+    let report = Report {
+        cost: Cost::default(),
+        exported: none.clone(),
+        imported: none,
+    };
+    let mut machine = Machine {
+        cluster,
+        step,
+        ranks: (0..case.size).map(start).collect(),
+        report,
+    };
     machine.run()?;
     machine.finish(case)
 }
@@ -74,15 +87,21 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
     fn run(&mut self) -> Verdict {
         let mut changed: Vec<usize> = (0..self.ranks.len()).collect();
         while let Some(rank) = changed.pop() {
-            self.advance(rank).map_err(|problem| self.locate(rank, problem))?;
+            self.advance(rank)
+                .map_err(|problem| self.locate(rank, problem))?;
             for from in [Some(rank), self.awaited(rank)].into_iter().flatten() {
                 if let Some(to) = self.receiver(from).filter(|&to| self.can_land(to)) {
-                    self.deliver(from, to).map_err(|problem| self.locate(to, problem))?;
+                    self.deliver(from, to)
+                        .map_err(|problem| self.locate(to, problem))?;
                     changed.extend([from, to]);
                 }
             }
         }
-        match self.ranks.iter().position(|rank| rank.left != Step::default()) {
+        match self
+            .ranks
+            .iter()
+            .position(|rank| rank.left != Step::default())
+        {
             Some(rank) => Err(self.locate(rank, "it waits for ever".into())),
             None => Ok(()),
         }
@@ -90,7 +109,10 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
 
     fn locate(&self, rank: usize, problem: String) -> String {
         let index = self.ranks[rank].begun - 1;
-        format!("step {index} of rank {rank}: {problem}: {:?}", (self.step)(rank, index))
+        format!(
+            "step {index} of rank {rank}: {problem}: {:?}",
+            (self.step)(rank, index)
+        )
     }
 
     /// Takes the steps of rank `me` until one needs a peer.
@@ -99,7 +121,9 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
         let rank = &mut self.ranks[me];
         while rank.left == Step::default() {
             let index = rank.begun;
-            let Some(step) = (self.step)(me, index) else { break };
+            let Some(step) = (self.step)(me, index) else {
+                break;
+            };
             (rank.begun, rank.left) = (index + 1, step);
             rank.clock.begin_step();
             rank.memory.admit(&step)?;
@@ -109,7 +133,10 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
                 rank.payload.clear();
                 for offset in 0..send.from.len {
                     let term = rank.memory.read(send.from, offset)?;
-                    ensure!(term.written as usize <= earliest, "its send runs ahead of its data");
+                    ensure!(
+                        term.written as usize <= earliest,
+                        "its send runs ahead of its data"
+                    );
                     rank.payload.push(term);
                 }
                 rank.arrival = rank.clock.send(send.from.len, earliest);
@@ -147,7 +174,13 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
     fn can_land(&self, first: usize) -> bool {
         let mut rank = first;
         loop {
-            let Step { send: Some(send), work: Some(work) } = self.ranks[rank].left else { return true };
+            let Step {
+                send: Some(send),
+                work: Some(work),
+            } = self.ranks[rank].left
+            else {
+                return true;
+            };
             match self.receiver(rank) {
                 _ if send.from != work.into => return true,
                 Some(next) if next == first => return true,
@@ -158,16 +191,25 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
     }
 
     fn deliver(&mut self, from: usize, to: usize) -> Verdict {
-        let [sender, receiver] = self.ranks.get_disjoint_mut([from, to]).expect("they differ");
+        let [sender, receiver] = self
+            .ranks
+            .get_disjoint_mut([from, to])
+            .expect("they differ");
         let work = receiver.left.work.take().expect("it waits");
         sender.left.send = None;
-        receiver.memory.work(&work, &sender.payload, receiver.begun - 1)?;
+        receiver
+            .memory
+            .work(&work, &sender.payload, receiver.begun - 1)?;
         receiver.clock.receive(work.into.len, sender.arrival);
         // A send that may run ahead vouches for its own rank alone.
         if let Some(heard) = receiver.heard.get_mut(from) {
             *heard = true;
         }
-        for (heard, told) in receiver.heard.iter_mut().zip(sender.tells.as_deref().unwrap_or(&[])) {
+        for (heard, told) in receiver
+            .heard
+            .iter_mut()
+            .zip(sender.tells.as_deref().unwrap_or(&[]))
+        {
             *heard |= told;
         }
         let (from, to) = (self.cluster.host_of(from), self.cluster.host_of(to));
@@ -181,7 +223,10 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
     fn finish(mut self, case: &Case) -> Verdict<Report> {
         for (me, rank) in self.ranks.iter().enumerate() {
             rank.memory.verify(&case.origins(me))?;
-            ensure!(!rank.heard.contains(&false), "rank {me} can leave before all have entered");
+            ensure!(
+                !rank.heard.contains(&false),
+                "rank {me} can leave before all have entered"
+            );
             let mut pairs = rank.memory.output.iter().zip(&self.ranks[0].memory.output);
             ensure!(
                 case.operation != Operation::AllReduce || pairs.all(|(a, b)| a.order == b.order),

@@ -23,7 +23,13 @@ fn overlap(a: Span, b: Span) -> bool {
 
 impl Memory {
     pub fn new(case: &Case, rank: usize, algebra: Algebra, sizes: Sizes) -> Self {
-        let start = |index| if case.in_place() { algebra.given(rank, index) } else { Term::default() };
+        let start = |index| {
+            if case.in_place() {
+                algebra.given(rank, index)
+            } else {
+                Term::default()
+            }
+        };
         Self {
             algebra,
             rank,
@@ -42,11 +48,21 @@ impl Memory {
             self.reach(sent)?;
             ensure!(sent.buffer != Buffer::Wide, "accumulators are sent");
         }
-        let Some(Work { source, into, action }) = step.work else { return Ok(()) };
+        let Some(Work {
+            source,
+            into,
+            action,
+        }) = step.work
+        else {
+            return Ok(());
+        };
         self.reach(into)?;
         ensure!(into.buffer != Buffer::Input, "the input is written");
         let folds = matches!(action, Action::Fold(_));
-        ensure!(folds == (into.buffer == Buffer::Wide), "only a fold writes accumulators");
+        ensure!(
+            folds == (into.buffer == Buffer::Wide),
+            "only a fold writes accumulators"
+        );
         let read = match (source, action) {
             (Source::Peer(_), Action::Copy | Action::Fold(_)) => None,
             (Source::Peer(_), Action::Reduce { own, .. }) => Some(own).filter(|&own| own != into),
@@ -56,9 +72,15 @@ impl Memory {
         };
         if let Some(read) = read {
             self.reach(read)?;
-            ensure!(read.len == into.len && !overlap(read, into), "its operands do not fit");
+            ensure!(
+                read.len == into.len && !overlap(read, into),
+                "its operands do not fit"
+            );
             let narrows = action == Action::Narrow;
-            ensure!(narrows == (read.buffer == Buffer::Wide), "only narrowing reads accumulators");
+            ensure!(
+                narrows == (read.buffer == Buffer::Wide),
+                "only narrowing reads accumulators"
+            );
         }
         let trails_send = sent == Some(into) && matches!(source, Source::Peer(_));
         ensure!(
@@ -78,8 +100,12 @@ impl Memory {
         };
         ensure!(end <= limit, "{span:?} ends past {limit}");
         if matches!(span.buffer, Buffer::Scratch | Buffer::Wide) {
-            ensure!(*self.scratch_view.get_or_insert(span.buffer) == span.buffer, "views are mixed");
-            self.scratch.resize(end.max(self.scratch.len()), Term::default());
+            ensure!(
+                *self.scratch_view.get_or_insert(span.buffer) == span.buffer,
+                "views are mixed"
+            );
+            self.scratch
+                .resize(end.max(self.scratch.len()), Term::default());
         }
         Ok(())
     }
@@ -91,15 +117,26 @@ impl Memory {
             Buffer::Output => self.output[index],
             Buffer::Scratch | Buffer::Wide => self.scratch[index],
         };
-        ensure!(term.is_defined(), "element {offset} of {span:?} is read before it is written");
+        ensure!(
+            term.is_defined(),
+            "element {offset} of {span:?} is read before it is written"
+        );
         Ok(term)
     }
 
     /// Does the work of step `number`, on what `arrived` if its source is a peer.
     pub fn work(&mut self, work: &Work, arrived: &[Term], number: usize) -> Verdict {
-        let Work { source, into, action } = *work;
+        let Work {
+            source,
+            into,
+            action,
+        } = *work;
         if let Source::Peer(_) = source {
-            ensure!(arrived.len() == into.len, "a message of {} elements arrives", arrived.len());
+            ensure!(
+                arrived.len() == into.len,
+                "a message of {} elements arrives",
+                arrived.len()
+            );
         }
         (0..into.len).try_for_each(|offset| {
             let incoming = match source {
@@ -109,12 +146,19 @@ impl Memory {
             let index = into.start + offset;
             let term = match action {
                 Action::Copy => incoming,
-                Action::Reduce { own, scale } => self.algebra.reduce(self.read(own, offset)?, incoming, scale)?,
+                Action::Reduce { own, scale } => {
+                    self.algebra
+                        .reduce(self.read(own, offset)?, incoming, scale)?
+                }
                 Action::Fold(folded) => self.algebra.fold(self.scratch[index], incoming, folded)?,
                 Action::Narrow => self.algebra.narrow(incoming)?,
                 Action::Halve => self.algebra.halve(incoming)?,
             };
-            let target = if into.buffer == Buffer::Output { &mut self.output } else { &mut self.scratch };
+            let target = if into.buffer == Buffer::Output {
+                &mut self.output
+            } else {
+                &mut self.scratch
+            };
             target[index] = term;
             target[index].written = number as u32 + 1;
             Ok(())

@@ -35,23 +35,40 @@ pub struct Algebra {
 impl Algebra {
     pub fn new(size: usize) -> Self {
         let mut algebra = Self { size, all_tags: 0 };
-        algebra.all_tags = (0..size).map(|rank| algebra.tag(rank)).fold(0, u64::wrapping_add);
+        algebra.all_tags = (0..size)
+            .map(|rank| algebra.tag(rank))
+            .fold(0, u64::wrapping_add);
         algebra
     }
 
     /// Only p distinct powers of two have a sum with p bits set, so up to 64 ranks the check is
     /// exact. Above that, tags are random, and a wrong set passes with a chance of 2⁻⁶⁴.
     fn tag(self, rank: usize) -> u64 {
-        if self.size <= 64 { 1 << rank } else { hash(1, rank as u64) }
+        if self.size <= 64 {
+            1 << rank
+        } else {
+            hash(1, rank as u64)
+        }
     }
 
     /// Element `index` of what `rank` gives.
     pub fn given(self, rank: usize, index: usize) -> Term {
-        Term { tags: self.tag(rank), ranks: 1, index: index as u32, order: rank as u32, ..Term::default() }
+        Term {
+            tags: self.tag(rank),
+            ranks: 1,
+            index: index as u32,
+            order: rank as u32,
+            ..Term::default()
+        }
     }
 
     pub fn satisfies(self, term: Term, origin: Origin) -> bool {
-        let found = (term.tags, term.ranks as usize, term.index as usize, term.exponent);
+        let found = (
+            term.tags,
+            term.ranks as usize,
+            term.index as usize,
+            term.exponent,
+        );
         found
             == match origin {
                 Origin::One { rank, index } => (self.tag(rank), 1, index, 0),
@@ -78,35 +95,69 @@ impl Algebra {
             "{scale:?} is applied to {} ranks",
             sum.ranks
         );
-        Ok(Term { exponent: if is_last { DIVIDED } else { scale.result }, ..sum })
+        Ok(Term {
+            exponent: if is_last { DIVIDED } else { scale.result },
+            ..sum
+        })
     }
 
     pub fn halve(self, term: Term) -> Verdict<Term> {
         ensure!(term.exponent != DIVIDED, "a finished mean is halved");
-        Ok(Term { exponent: term.exponent + 1, ..term })
+        Ok(Term {
+            exponent: term.exponent + 1,
+            ..term
+        })
     }
 
     pub fn fold(self, wide: Term, incoming: Term, folded: u32) -> Verdict<Term> {
-        let next = Origin::One { rank: folded as usize, index: incoming.index as usize };
-        ensure!(self.satisfies(incoming, next), "{incoming:?} is folded in place of rank {folded}");
+        let next = Origin::One {
+            rank: folded as usize,
+            index: incoming.index as usize,
+        };
+        ensure!(
+            self.satisfies(incoming, next),
+            "{incoming:?} is folded in place of rank {folded}"
+        );
         if folded == 0 {
             return Ok(incoming);
         }
-        ensure!(u32::from(wide.ranks) == folded, "{wide:?} does not hold {folded} ranks");
+        ensure!(
+            u32::from(wide.ranks) == folded,
+            "{wide:?} does not hold {folded} ranks"
+        );
         self.add(wide, incoming)
     }
 
     pub fn narrow(self, wide: Term) -> Verdict<Term> {
-        ensure!(wide.ranks as usize == self.size, "{wide:?} is narrowed early");
-        Ok(Term { exponent: DIVIDED, ..wide })
+        ensure!(
+            wide.ranks as usize == self.size,
+            "{wide:?} is narrowed early"
+        );
+        Ok(Term {
+            exponent: DIVIDED,
+            ..wide
+        })
     }
 
     fn add(self, a: Term, b: Term) -> Verdict<Term> {
         let ranks = a.ranks + b.ranks;
-        ensure!(a.index == b.index, "elements {} and {} are combined", a.index, b.index);
-        ensure!(ranks as usize <= self.size, "{a:?} and {b:?} count a rank twice");
+        ensure!(
+            a.index == b.index,
+            "elements {} and {} are combined",
+            a.index,
+            b.index
+        );
+        ensure!(
+            ranks as usize <= self.size,
+            "{a:?} and {b:?} count a rank twice"
+        );
         let order = hash(a.order.min(b.order).into(), a.order.max(b.order).into()) as u32;
-        Ok(Term { tags: a.tags.wrapping_add(b.tags), ranks, order, ..a })
+        Ok(Term {
+            tags: a.tags.wrapping_add(b.tags),
+            ranks,
+            order,
+            ..a
+        })
     }
 }
 

@@ -1,16 +1,15 @@
 //! Chooses the algorithm and the segment, from facts that every rank shares.
 
-use super::{Shape, doubling, log2_ceil};
+mod price;
+
+use super::Shape;
 use crate::error::Problem;
-use crate::{Algorithm, Error, LinkCost, Operation, Topology};
+use crate::{Algorithm, Error, Operation, Topology};
 
 /// Segments of this many bytes stay in a core's cache, and fit a link's buffer.
 const CACHED_BYTES: usize = 128 << 10;
 /// A segment is also this many times longer than what a link moves in one message's time.
 const SEGMENT_LATENCIES: f32 = 32.0;
-/// Nanoseconds to copy a byte locally, and to take a step that moves nothing.
-const LOCAL_BYTE: f32 = 0.04;
-const LOCAL_STEP: f32 = 10.0;
 
 /// How a call will run. Every rank makes the same plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +51,14 @@ impl Plan {
             .filter(|&named| !in_rank_order || keeps_order(named))
             .filter(|&named| named != Algorithm::TwoLevel || shape.hosts.is_some());
         let allowed = |algorithm| {
-            named.is_none_or(|named| named == algorithm) && (!in_rank_order || keeps_order(algorithm))
+            named.is_none_or(|named| named == algorithm)
+                && (!in_rank_order || keeps_order(algorithm))
         };
-        let model = Model { shape, sizes, topology };
+        let model = Model {
+            shape,
+            sizes,
+            topology,
+        };
         let mut best = Err(Problem::NotStarted);
         for plan in model.plans(allowed) {
             let priced = plan.map(|plan| (plan, model.price(&plan)));
@@ -68,8 +72,18 @@ impl Plan {
     }
 
     /// Every plan that [`choose`](Self::choose) could return for `shape`.
-    pub fn candidates<'a>(shape: &'a Shape<'a>, sizes: Sizes, topology: &'a Topology<'a>) -> impl Iterator<Item = Self> {
-        Model { shape, sizes, topology }.plans(|_| true).flatten()
+    pub fn candidates<'a>(
+        shape: &'a Shape<'a>,
+        sizes: Sizes,
+        topology: &'a Topology<'a>,
+    ) -> impl Iterator<Item = Self> {
+        Model {
+            shape,
+            sizes,
+            topology,
+        }
+        .plans(|_| true)
+        .flatten()
     }
 }
 
@@ -82,16 +96,21 @@ struct Model<'a> {
 
 impl Model<'_> {
     /// Each variant of each `allowed` algorithm: its plan, or why it has none.
-    fn plans(self, allowed: impl Fn(Algorithm) -> bool) -> impl Iterator<Item = Result<Plan, Problem>> {
+    fn plans(
+        self,
+        allowed: impl Fn(Algorithm) -> bool,
+    ) -> impl Iterator<Item = Result<Plan, Problem>> {
         let algorithms = self.shape.operation.algorithms().iter();
-        algorithms.filter(move |&&algorithm| allowed(algorithm)).flat_map(move |&algorithm| {
-            let variants: &[bool] = match algorithm {
-                Algorithm::TwoLevel if self.shape.hosts.is_none() => &[],
-                Algorithm::TwoLevel => &[false, true],
-                _ => &[false],
-            };
-            variants.iter().map(move |&long| self.plan(algorithm, long))
-        })
+        algorithms
+            .filter(move |&&algorithm| allowed(algorithm))
+            .flat_map(move |&algorithm| {
+                let variants: &[bool] = match algorithm {
+                    Algorithm::TwoLevel if self.shape.hosts.is_none() => &[],
+                    Algorithm::TwoLevel => &[false, true],
+                    _ => &[false],
+                };
+                variants.iter().map(move |&long| self.plan(algorithm, long))
+            })
     }
 
     /// The elements that passes must cover: of the buffer, or of the longest block.
@@ -187,104 +206,4 @@ impl Model<'_> {
     fn bytes(&self, elements: usize) -> f32 {
         elements as f32 * self.sizes.element as f32
     }
-
-    /// The expected nanoseconds.
-    fn price(&self, plan: &Plan) -> f32 {
-        use {Algorithm::*, Operation::*};
-        let Shape {
-            operation,
-            size,
-            hosts,
-            ..
-        } = *self.shape;
-        let (p, log, passes) = (size as f32, log2_ceil(size) as f32, plan.passes as f32);
-        // The bytes of the buffer, or of one block.
-        let m = self.bytes(self.extent());
-        let mut link = self.topology.far;
-        if let Some(hosts) = hosts {
-            if plan.algorithm == TwoLevel {
-                return self.price_two_level(plan, hosts.count(), hosts.widest());
-            }
-            // A host's ranks share its link, unless only neighbours talk and they sit together.
-            let together = hosts.order().is_sorted();
-            if !(together && matches!(plan.algorithm, Ring | LinearPipeline)) {
-                link.per_byte *= hosts.widest() as f32;
-            }
-        }
-        let net = |rounds: f32, messages: f32, bytes: f32| {
-            time(link, rounds * passes, messages * passes, bytes)
-        };
-        let local = |steps: f32, bytes: f32| steps * passes * LOCAL_STEP + bytes * LOCAL_BYTE;
-        let (phases, block) = if operation == AllReduce {
-            (2.0, m / p)
-        } else {
-            (1.0, m)
-        };
-        let others = p - 1.0;
-        match (plan.algorithm, operation) {
-            (Naive | Direct | Pairwise, _) => phases * net(1.0, others, others * block),
-            (Ring, _) => phases * net(others, others, others * block),
-            (BinomialTree, Broadcast | Reduce) => net(log, log, log * m),
-            (BinomialTree, Gather | Scatter) => net(log, log, others * m) + local(p, p * m),
-            (BinomialTree, _) => 2.0 * net(log, log, log * m),
-            (LinearPipeline, _) => {
-                let chunks = passes - f32::from(operation == Broadcast && size > 1);
-                let hops = p + chunks - 2.0;
-                time(link, others, hops, hops * m / chunks)
-            }
-            (ScatterGather, _) => net(log + others, log + others, 2.0 * others * m / p),
-            (RecursiveDoubling, _) => {
-                let rounds = doubling::steps(size) as f32;
-                net(rounds, rounds, rounds * m)
-            }
-            (Circulant, _) => {
-                let copies = if plan.passes == 1 || operation == AllReduce {
-                    4.0
-                } else {
-                    p
-                };
-                phases * (net(log, log, others * block) + local(copies + log, p * block))
-            }
-            (Bruck, _) => net(log, log, log * p * m / 2.0) + local(4.0 * p, (2.0 + log) * p * m),
-            (OneShot, _) | (RankOrder, Reduce) => net(1.0, others, others * m) + local(2.0, p * m),
-            (RankOrder, _) => phases * net(1.0, others, others * block) + local(2.0, p * block),
-            (Dissemination | TwoLevel, _) => net(log, log, 0.0),
-        }
-    }
-
-    fn price_two_level(&self, plan: &Plan, hosts: usize, widest: usize) -> f32 {
-        let (h, n, p) = (hosts as f32, widest as f32, self.shape.size as f32);
-        let (m, passes) = (self.bytes(self.extent()), plan.passes as f32);
-        let rounds = |link, count: f32, bytes| time(link, count * passes, count * passes, bytes);
-        let (near, far) = (self.topology.near, self.topology.far);
-        let inside = |bytes: f32| {
-            let log = log2_ceil(widest) as f32;
-            rounds(near, log, log * bytes)
-        };
-        let shares = rounds(near, n - 1.0, (n - 1.0) * m) + inside(p * m);
-        match self.shape.operation {
-            Operation::AllGather => time(far, h - 1.0, (h - 1.0) * n, (h - 1.0) * n * m) + shares,
-            Operation::ReduceScatter => {
-                rounds(far, h - 1.0, (h - 1.0) * n * m) + shares + p * m * LOCAL_BYTE
-            }
-            Operation::Broadcast | Operation::Reduce if plan.long => {
-                let hops = h + passes - 2.0;
-                time(far, h - 1.0, hops, hops * m / passes) + inside(m)
-            }
-            Operation::Broadcast | Operation::Reduce => {
-                let log = log2_ceil(hosts) as f32;
-                rounds(far, log, log * m) + inside(m)
-            }
-            _ if plan.long => 2.0 * (rounds(far, h - 1.0, (h - 1.0) * m / h) + inside(m)),
-            _ => {
-                let count = doubling::steps(hosts) as f32;
-                rounds(far, count, count * m) + 2.0 * inside(m)
-            }
-        }
-    }
-}
-
-/// The time of `messages` that carry `bytes` in all, of which `rounds` must be waited for.
-fn time(link: LinkCost, rounds: f32, messages: f32, bytes: f32) -> f32 {
-    rounds * link.delay + messages * link.per_message + bytes * link.per_byte
 }

@@ -1,0 +1,139 @@
+//! What a plan is expected to take. The simulator holds these prices against the driver's times.
+
+use super::{Model, Plan};
+use crate::schedule::{Shape, bruck, doubling, log2_ceil};
+use crate::{Algorithm, LinkCost, Operation};
+
+/// Nanoseconds to copy a byte locally, and to take a step that moves nothing.
+const LOCAL_BYTE: f32 = 0.04;
+const LOCAL_STEP: f32 = 10.0;
+
+impl Model<'_> {
+    /// The expected nanoseconds.
+    pub(super) fn price(&self, plan: &Plan) -> f32 {
+        use {Algorithm::*, Operation::*};
+        let Shape {
+            operation,
+            size,
+            hosts,
+            ..
+        } = *self.shape;
+        let (p, log, passes) = (size as f32, log2_ceil(size) as f32, plan.passes as f32);
+        // The bytes of the buffer, or of one block.
+        let m = self.bytes(self.extent());
+        let widest = hosts.map_or(1, |hosts| hosts.widest());
+        if let (Some(hosts), TwoLevel) = (hosts, plan.algorithm) {
+            return self.price_two_level(plan, hosts.count(), widest);
+        }
+        // How many ranks share a host's link, when each sends to the rank `distance` after it.
+        let together = hosts.is_none_or(|hosts| hosts.order().is_sorted());
+        let sharers = |distance: usize| {
+            if together {
+                distance.min(widest)
+            } else {
+                widest
+            }
+        };
+        let mut link = self.topology.far;
+        link.per_byte *= match plan.algorithm {
+            Ring | LinearPipeline => sharers(1),
+            // Its rounds differ, and are counted one by one below.
+            Bruck => 1,
+            _ => widest,
+        } as f32;
+        let net = |rounds: f32, messages: f32, bytes: f32| {
+            time(link, rounds * passes, messages * passes, bytes)
+        };
+        let local = |steps: f32, bytes: f32| steps * passes * LOCAL_STEP + bytes * LOCAL_BYTE;
+        let (phases, block) = if operation == AllReduce {
+            (2.0, m / p)
+        } else {
+            (1.0, m)
+        };
+        let others = p - 1.0;
+        // In rank order the last rank's messages all come last, and queue at its end of the
+        // network. Shared memory has no such queue.
+        let queued = if self.topology.lends_in_place {
+            others
+        } else {
+            2.0 * others - 1.0
+        };
+        match (plan.algorithm, operation) {
+            (Naive | Direct | Pairwise, _) => phases * net(1.0, others, others * block),
+            (Ring, _) => phases * net(others, others, others * block),
+            (BinomialTree, Broadcast | Reduce) => net(log, log, log * m),
+            (BinomialTree, Gather | Scatter) => net(log, log, others * m) + local(p, p * m),
+            (BinomialTree, _) => 2.0 * net(log, log, log * m),
+            (LinearPipeline, _) => {
+                let chunks = passes - f32::from(operation == Broadcast && size > 1);
+                let hops = p + chunks - 2.0;
+                time(link, others, hops, hops * m / chunks)
+            }
+            (ScatterGather, _) => net(log + others, log + others, 2.0 * others * m / p),
+            (RecursiveDoubling, _) => {
+                let rounds = doubling::steps(size) as f32;
+                net(rounds, rounds, rounds * m)
+            }
+            (Circulant, _) => {
+                let copies = if plan.passes == 1 || operation == AllReduce {
+                    4.0
+                } else {
+                    p
+                };
+                phases * (net(log, log, others * block) + local(copies + log, p * block))
+            }
+            (Bruck, _) => {
+                let (mut moved, mut shared) = (0.0, 0.0);
+                for distance in (0..log2_ceil(size)).map(|round| 1 << round) {
+                    let bytes = bruck::blocks_sent(size, distance) as f32 * m;
+                    moved += bytes;
+                    shared += bytes * sharers(distance) as f32;
+                }
+                net(log, log, shared) + local(4.0 * p, 2.0 * (moved + p * m))
+            }
+            (RankOrder, Reduce) => net(1.0, others, others * m) + local(2.0, p * m),
+            (OneShot, _) => net(1.0, queued, queued * m) + local(2.0, p * m),
+            (RankOrder, _) => {
+                let messages = queued + (phases - 1.0) * others;
+                net(phases, messages, messages * block) + local(2.0, p * block)
+            }
+            (Dissemination | TwoLevel, _) => net(log, log, 0.0),
+        }
+    }
+
+    fn price_two_level(&self, plan: &Plan, hosts: usize, widest: usize) -> f32 {
+        let (h, n, p) = (hosts as f32, widest as f32, self.shape.size as f32);
+        let (m, passes) = (self.bytes(self.extent()), plan.passes as f32);
+        let rounds = |link, count: f32, bytes| time(link, count * passes, count * passes, bytes);
+        let (near, far) = (self.topology.near, self.topology.far);
+        let inside = |bytes: f32| {
+            let log = log2_ceil(widest) as f32;
+            rounds(near, log, log * bytes)
+        };
+        let shares = rounds(near, n - 1.0, (n - 1.0) * m) + inside(p * m);
+        match self.shape.operation {
+            Operation::AllGather => time(far, h - 1.0, (h - 1.0) * n, (h - 1.0) * n * m) + shares,
+            Operation::ReduceScatter => {
+                rounds(far, h - 1.0, (h - 1.0) * n * m) + shares + p * m * LOCAL_BYTE
+            }
+            Operation::Broadcast | Operation::Reduce if plan.long => {
+                let hops = h + passes - 2.0;
+                time(far, h - 1.0, hops, hops * m / passes) + inside(m)
+            }
+            Operation::Broadcast | Operation::Reduce => {
+                let log = log2_ceil(hosts) as f32;
+                rounds(far, log, log * m) + inside(m)
+            }
+            _ if plan.long => 2.0 * (rounds(far, h - 1.0, (h - 1.0) * m / h) + inside(m)),
+            _ => {
+                let count = doubling::steps(hosts) as f32;
+                rounds(far, count, count * m) + 2.0 * inside(m)
+            }
+        }
+    }
+}
+
+/// The time of `messages` that carry `bytes` in all, of which `rounds` must be waited for.
+fn time(link: LinkCost, rounds: f32, messages: f32, bytes: f32) -> f32 {
+    rounds * link.delay + messages * link.per_message + bytes * link.per_byte
+}
