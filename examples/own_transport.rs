@@ -115,3 +115,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     Ok(())
 }
+
+#[test]
+fn four_ranks_agree() {
+    let (done, finished) = std::sync::mpsc::channel();
+    std::thread::spawn(move || done.send(main().map_err(|error| error.to_string())));
+    assert_eq!(
+        finished.recv_timeout(std::time::Duration::from_secs(60)),
+        Ok(Ok(()))
+    );
+}

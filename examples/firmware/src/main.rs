@@ -5,6 +5,8 @@
 #![no_std]
 #![no_main]
 
+use core::pin::pin;
+
 use cortex_m_rt::entry;
 use cortex_m_semihosting::{debug, hprintln};
 use embassy_futures::{block_on, join::join_array};
@@ -89,7 +91,13 @@ fn main() -> ! {
             .transport(rank)
             .unwrap_or_else(|error| panic!("{error}"))
     };
-    let ranks: [_; RANKS] = core::array::from_fn(|rank| run(transport(rank)));
+    // Pinned where they are made, so that the stack holds one copy of each.
+    let ranks = [
+        pin!(run(transport(0))),
+        pin!(run(transport(1))),
+        pin!(run(transport(2))),
+        pin!(run(transport(3))),
+    ];
     for (rank, result) in block_on(join_array(ranks)).into_iter().enumerate() {
         result.unwrap_or_else(|error| panic!("rank {rank}: {error}"));
     }

@@ -1,0 +1,22 @@
+//! Any operation, algorithm, type, length and rank count against the plain reference, on
+//! simulated links, with and without faults and mismatches.
+
+#![no_main]
+
+use rallier_simulator::{Scenario, Trouble};
+
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    let Some((&kind, data)) = data.split_first() else {
+        return;
+    };
+    let trouble = [
+        Trouble::None,
+        Trouble::None,
+        Trouble::Fault,
+        Trouble::Mismatch,
+    ][usize::from(kind % 4)];
+    let scenario = Scenario::from_bytes(data, trouble, 20);
+    if let Err(problem) = scenario.simulate() {
+        panic!("{problem}\n{scenario:?}");
+    }
+});
