@@ -1,18 +1,45 @@
 //! Collective communication for distributed training.
+//!
+//! ```
+//! use rallier::{Gang, ReduceOp};
+//!
+//! fn main() -> rallier::Result<()> {
+//!     rallier::block_on(async {
+//!         let gang = Gang::from_env().await?;
+//!         let mut gradients = vec![gang.rank() as f32; 1 << 20];
+//!         gang.all_reduce(&mut gradients, ReduceOp::Mean).await?;
+//!         gang.close().await
+//!     })
+//! }
+//! ```
+//!
+//! Start that with `rallier run -n 4 -- PROGRAM`, torchrun, mpirun or srun. Alone, it is a gang of
+//! one. [`Gang`] has the operations, [`Builder`] the options, and [`Error`] says who failed and
+//! why. The futures run under any executor.
 
-#[allow(dead_code, unused_imports)]
+mod backends;
+mod control;
 mod env;
 mod error;
-#[allow(dead_code, unused_imports)]
+mod gang;
+mod job;
 mod launch;
-#[allow(dead_code, unused_imports, unused_macros)]
 mod logging;
+mod net;
 #[cfg(feature = "pipeline")]
 pub mod pipeline;
+mod rendezvous;
 mod store;
+mod text;
 
 pub use async_trait::async_trait;
+pub use backends::backends;
 pub use error::{Error, ErrorKind, Result};
 pub use futures_lite::future::block_on;
+pub use gang::{
+    Builder, Device, Gang, GangOptions, HybridGangs, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, Mesh,
+    Origin, Pending, Received, Receiving, Sending, fake_gangs, setup_parallel_gangs,
+};
 pub use launch::{Launch, Outcome};
+pub use rallier_core::{Algorithm, DataType, Element, MAX_RANKS, Operation, ReduceOp, bf16, f16};
 pub use store::{FolderStore, Store};

@@ -93,7 +93,7 @@ impl Signature {
         } else if flags & Self::IN_RANK_ORDER != 0 {
             Some("the reproducible option")
         } else if self.purpose().is_some() {
-            Some("their lists of ranks or their options")
+            Some("their arguments")
         } else if flags & Self::ALGORITHM != 0 {
             Some("the algorithm")
         } else if self.kind & Self::UNEVEN != 0 {

@@ -1,0 +1,225 @@
+//! Joins a job.
+
+use super::options::Resolved;
+use super::trace::Trace;
+use super::{Gang, GangOptions, check_place, invalid};
+use crate::env::{Meeting, Place, Settings, parse_address};
+use crate::job::{Job, Membership};
+use crate::net::{Exposure, PROTOCOL, Secret};
+use crate::rendezvous::Rendezvous;
+use crate::{Error, ErrorKind, Result, Store, backends, logging};
+use std::sync::Arc;
+use std::time::Duration;
+
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
+/// The clock that measures heartbeats is too coarse for less.
+const LEAST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// How to join a job. What is not set here comes from the environment.
+///
+/// ```no_run
+/// # rallier::block_on(async {
+/// let builder = rallier::Gang::builder().rank(1).size(2).address("localhost:29500");
+/// let gang = builder.backend("tcp").build().await?;
+/// # gang.close().await }).unwrap();
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    rank: Option<usize>,
+    size: Option<usize>,
+    address: Option<String>,
+    store: Option<Arc<dyn Store>>,
+    backend: Option<String>,
+    secret: Option<String>,
+    heartbeat_timeout: Option<Duration>,
+    timeout: Option<Duration>,
+    options: GangOptions,
+}
+
+impl Builder {
+    /// This process's rank.
+    pub fn rank(self, rank: usize) -> Self {
+        Self {
+            rank: Some(rank),
+            ..self
+        }
+    }
+
+    /// The number of ranks, up to 65,536.
+    pub fn size(self, size: usize) -> Self {
+        Self {
+            size: Some(size),
+            ..self
+        }
+    }
+
+    /// Where rank 0 listens: `host:port`, or `[address]:port` for IPv6.
+    pub fn address(self, address: impl Into<String>) -> Self {
+        Self {
+            address: Some(address.into()),
+            store: None,
+            ..self
+        }
+    }
+
+    /// Meets through `store` instead of at an address.
+    pub fn store(self, store: Arc<dyn Store>) -> Self {
+        Self {
+            store: Some(store),
+            address: None,
+            ..self
+        }
+    }
+
+    /// The backends that may be used, the best first, with commas between. By default each peer
+    /// gets the best one that reaches it.
+    pub fn backend(self, names: impl Into<String>) -> Self {
+        Self {
+            backend: Some(names.into()),
+            ..self
+        }
+    }
+
+    /// What every connection must prove that it knows.
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        Self {
+            secret: Some(secret.into()),
+            ..self
+        }
+    }
+
+    /// See [`GangOptions::timeout`].
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self {
+            timeout: Some(timeout),
+            ..self
+        }
+    }
+
+    /// How long a rank may be silent before it counts as frozen: 30 s by default, at least 0.2 s.
+    pub fn heartbeat_timeout(self, timeout: Duration) -> Self {
+        Self {
+            heartbeat_timeout: Some(timeout),
+            ..self
+        }
+    }
+
+    /// The options of the gang.
+    pub fn options(self, options: GangOptions) -> Self {
+        Self { options, ..self }
+    }
+
+    /// Waits until every rank has joined. They may start in any order.
+    pub async fn build(self) -> Result<Gang> {
+        logging::init();
+        let told_where = self.address.is_some() || self.store.is_some() || self.size == Some(1);
+        let told_all = self.rank.is_some() && self.size.is_some() && told_where;
+        let settings = if told_all {
+            Settings::options_from_env()?
+        } else {
+            Settings::from_env()?
+        };
+        let place = self.place(&settings)?;
+        let names = self.backend.as_deref().map(|names| {
+            names
+                .split(',')
+                .map(|name| name.trim().to_lowercase())
+                .collect::<Vec<_>>()
+        });
+        let backends = backends::select(names.as_deref().or(settings.backend.as_deref()))?;
+        let mut base = Resolved::default();
+        base.timeout = self.timeout.or(settings.timeout).unwrap_or(base.timeout);
+        let options = self.options.over(base);
+        let heartbeat_timeout = self.heartbeat_timeout.or(settings.heartbeat_timeout);
+        let heartbeat_timeout = heartbeat_timeout.unwrap_or(HEARTBEAT_TIMEOUT);
+        if heartbeat_timeout < LEAST_HEARTBEAT_TIMEOUT {
+            return Err(config(format!(
+                "a heartbeat timeout of {heartbeat_timeout:?} is too short: the least is \
+                 {LEAST_HEARTBEAT_TIMEOUT:?}"
+            )));
+        }
+        let meeting = self.meeting(&settings)?;
+        let trace = settings
+            .trace
+            .as_deref()
+            .map(|folder| Trace::create(folder, place.rank));
+        let (
+            trace,
+            Resolved {
+                timeout,
+                high_priority,
+                ..
+            },
+        ) = (trace.transpose()?, options);
+        if place.size == 1 {
+            let alone = Membership::new(None, 0, 0, vec![0], timeout, high_priority);
+            return Ok(Gang::assemble(alone, options, false, trace));
+        }
+        let meeting = meeting.ok_or_else(|| {
+            config("the ranks have no place to meet: give an address, or set MASTER_ADDR and MASTER_PORT")
+        })?;
+        let master = match &meeting {
+            Meeting::Address { host, .. } => Some(host.as_str()),
+            Meeting::Store { host, .. } => host.as_deref(),
+        };
+        let given = self.secret.as_deref().or(settings.secret.as_deref());
+        if given.is_some_and(|secret| secret.trim().is_empty()) {
+            return Err(config(
+                "the secret is empty: give some text, or none for the user's own",
+            ));
+        }
+        let rendezvous = Rendezvous {
+            exposure: Exposure::new(master, settings.interfaces.as_deref(), settings.ports)?,
+            secret: Secret::load(given)?,
+            version: PROTOCOL,
+            place,
+            meeting,
+            backends,
+            timeout,
+            heartbeat_timeout,
+        };
+        let membership = Job::found(rendezvous.meet().await?, timeout, high_priority);
+        Ok(Gang::assemble(membership, options, false, trace))
+    }
+
+    fn place(&self, settings: &Settings) -> Result<Place> {
+        let size = self.size.or(settings.place.map(|place| place.size));
+        let alone = size.is_none_or(|size| size <= 1).then_some(0);
+        let launched = settings
+            .place
+            .map(|place| place.rank)
+            .filter(|_| self.size != Some(1));
+        let Some(rank) = self.rank.or(launched).or(alone) else {
+            return Err(invalid(
+                "rendezvous",
+                "a size was given without a rank: give both",
+            ));
+        };
+        let size = size.unwrap_or(1);
+        check_place("rendezvous", rank, size).map(|()| Place { rank, size })
+    }
+
+    fn meeting(&self, settings: &Settings) -> Result<Option<Meeting>> {
+        Ok(match (&self.address, &self.store) {
+            (Some(address), _) => {
+                let (host, port) = parse_address(address)?;
+                Some(Meeting::Address { host, port })
+            }
+            (None, Some(store)) => {
+                // It says only whether the job may stay on loopback, and where rank 0 may be.
+                let host = std::env::var("MASTER_ADDR").ok();
+                let host = host.map(|host| host.trim().trim_matches(['[', ']']).to_owned());
+                Some(Meeting::Store {
+                    store: store.clone(),
+                    host: host.filter(|host| !host.is_empty()),
+                })
+            }
+            (None, None) => settings.meeting.clone(),
+        })
+    }
+}
+
+fn config(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Config, "rendezvous", message)
+}

@@ -1,0 +1,78 @@
+//! The sending half of a message link.
+
+use super::frame::{Frame, HEADER_BYTES};
+use rallier_core::LinkError;
+use rallier_core::link::Link;
+use std::collections::VecDeque;
+
+/// Keeps what the link has not taken of a frame, so that a future that is no longer polled never
+/// leaves half a frame in the way of the others.
+#[derive(Default)]
+pub(super) struct Outbox {
+    unsent: VecDeque<u8>,
+    /// The bytes that the link has taken, and those that were ever put here.
+    pub sent: u64,
+    pub posted: u64,
+    /// Whether somebody found the link full.
+    pub wants_room: bool,
+    /// Reading goes on after this, to drain what the peer sent.
+    pub broken: Option<LinkError>,
+}
+
+impl Outbox {
+    fn write(&mut self, link: &mut dyn Link, head: &[u8], body: &[u8]) -> usize {
+        let written = link.try_send(head, body).unwrap_or_else(|cause| {
+            self.broken = Some(cause);
+            0
+        });
+        self.sent += written as u64;
+        self.wants_room = written == 0 && self.broken.is_none();
+        written
+    }
+
+    pub fn flush(&mut self, link: &mut dyn Link) {
+        while !self.unsent.is_empty() && self.broken.is_none() {
+            let unsent = std::mem::take(&mut self.unsent);
+            let written = self.write(link, &[], unsent.as_slices().0);
+            self.unsent = unsent;
+            self.unsent.drain(..written);
+            if written == 0 {
+                break;
+            }
+        }
+    }
+
+    /// Sends a frame now or later.
+    pub fn post(&mut self, link: Option<&mut dyn Link>, frame: Frame, payload: &[u8]) {
+        if !link.is_some_and(|link| self.offer(link, frame, payload)) {
+            self.keep(frame, payload, 0);
+        }
+    }
+
+    /// Sends a frame if the link takes some of it now.
+    pub fn offer(&mut self, link: &mut dyn Link, frame: Frame, payload: &[u8]) -> bool {
+        self.flush(link);
+        if !self.unsent.is_empty() || self.broken.is_some() {
+            return false;
+        }
+        let written = self.write(link, &frame.encode(), payload);
+        if written > 0 {
+            self.keep(frame, payload, written);
+        }
+        written > 0
+    }
+
+    fn keep(&mut self, frame: Frame, payload: &[u8], written: usize) {
+        self.posted += (HEADER_BYTES + payload.len()) as u64;
+        if self.broken.is_none() {
+            self.unsent
+                .extend(&frame.encode()[written.min(HEADER_BYTES)..]);
+            self.unsent
+                .extend(&payload[written.saturating_sub(HEADER_BYTES)..]);
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.broken.is_none() && (self.wants_room || !self.unsent.is_empty())
+    }
+}

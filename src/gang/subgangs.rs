@@ -1,0 +1,126 @@
+//! Gangs made from some members of another.
+
+use super::options::Resolved;
+use super::order::Turn;
+use super::{Gang, GangOptions, check_rank, invalid};
+use crate::Result;
+use crate::job::Membership;
+use crate::net::digest;
+use rallier_core::Call;
+use rallier_core::fingerprint::{Purpose, mix};
+use std::collections::HashSet;
+
+impl Gang {
+    /// Makes a gang of `ranks`, which get their new ranks in the list's order.
+    ///
+    /// Every member of this gang calls it, with the same list. Those not in the list get `None`.
+    /// The new gang has its own links, and fails only for its own members.
+    pub fn create_gang<'a>(
+        &'a self,
+        ranks: &[usize],
+    ) -> impl Future<Output = Result<Option<Self>>> + Send + use<'a> {
+        self.create_gang_with(ranks, GangOptions::new())
+    }
+
+    /// [`create_gang`](Self::create_gang), with options that differ from this gang's.
+    pub fn create_gang_with<'a>(
+        &'a self,
+        ranks: &[usize],
+        options: GangOptions,
+    ) -> impl Future<Output = Result<Option<Self>>> + Send + use<'a> {
+        let (mut turn, ranks) = (Turn::take(&self.0, "create_gang"), ranks.to_vec());
+        async move {
+            let outcome = async {
+                turn.first().await?;
+                self.check_list(&ranks)?;
+                let agreed = ranks
+                    .iter()
+                    .fold(0, |digest, &rank| mix(digest, rank as u64));
+                self.beget(&mut turn, &ranks, options, agreed).await
+            };
+            let outcome = outcome.await;
+            turn.finish(outcome)
+        }
+    }
+
+    /// Makes one gang for each colour, of the members that pass it. They are ranked by `key`, and
+    /// then by their ranks here. A member that passes no colour gets `None`.
+    pub fn split(
+        &self,
+        colour: Option<u64>,
+        key: i64,
+    ) -> impl Future<Output = Result<Option<Self>>> + Send + '_ {
+        let mut turn = Turn::take(&self.0, "split");
+        async move {
+            let outcome = async {
+                let own = [u64::from(colour.is_some()), colour.unwrap_or(0), key as u64];
+                let mut all = vec![0; 3 * self.size()];
+                turn.run(Call::all_gather(&mut all, &own).serving(Purpose::Split, 0))
+                    .await?;
+                let alike = |&rank: &usize| colour.is_some() && all[3 * rank..][..2] == own[..2];
+                let mut ranks: Vec<_> = (0..self.size()).filter(alike).collect();
+                ranks.sort_by_key(|&rank| all[3 * rank + 2] as i64);
+                self.beget(&mut turn, &ranks, GangOptions::new(), 0).await
+            };
+            let outcome = outcome.await;
+            turn.finish(outcome)
+        }
+    }
+
+    fn check_list(&self, ranks: &[usize]) -> Result<()> {
+        let mut seen = HashSet::new();
+        for &rank in ranks {
+            check_rank("create_gang", rank, self.size())?;
+            if !seen.insert(rank) {
+                let message = format!("rank {rank} is in the list twice: name each rank once");
+                return Err(invalid("create_gang", message));
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes the gang of `ranks` if this rank is among them, while the other members make theirs.
+    /// All must pass the same `agreed`.
+    pub(super) async fn beget(
+        &self,
+        turn: &mut Turn<'_>,
+        ranks: &[usize],
+        options: GangOptions,
+        agreed: u32,
+    ) -> Result<Option<Self>> {
+        turn.first().await?;
+        // Made before the barrier, so that after it every member's control thread knows the gang.
+        let calls = self.0.membership.recorder.completed();
+        let child = self.child(ranks, calls, options.over(self.0.options));
+        turn.run(Call::barrier().serving(Purpose::CreateGang, agreed))
+            .await?;
+        Ok(child)
+    }
+
+    /// This rank's part of the gang of `ranks`. `occasion` tells it from others of the same ranks.
+    pub(super) fn child(&self, ranks: &[usize], occasion: u64, options: Resolved) -> Option<Self> {
+        let (
+            parent,
+            Resolved {
+                timeout,
+                high_priority,
+                ..
+            },
+        ) = (&self.0.membership, options);
+        let rank = ranks.iter().position(|&rank| rank == parent.rank)?;
+        let members: Vec<_> = ranks.iter().map(|&rank| parent.members[rank]).collect();
+        let list: Vec<_> = ranks
+            .iter()
+            .flat_map(|&rank| (rank as u32).to_le_bytes())
+            .collect();
+        let id = digest(&[&parent.id.to_le_bytes(), &occasion.to_le_bytes(), &list]);
+        let job = parent.job.clone().filter(|_| ranks.len() > 1);
+        let membership = Membership::new(job, id, rank, members, timeout, high_priority);
+        let trace = self
+            .0
+            .trace
+            .as_ref()
+            .map(|trace| trace.for_gang(&membership.members));
+        Some(Self::assemble(membership, options, self.0.is_fake, trace))
+    }
+}

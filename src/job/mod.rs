@@ -1,0 +1,220 @@
+//! The processes that met at one rendezvous, as the control thread sees them.
+//!
+//! Each gang has a *hub*: its lowest rank that is not gone. The hub and each member watch each
+//! other over a control connection, so everybody learns of a death in two hops, and a rank holds
+//! few connections. When calls stall or clash, the hub asks every member what it has called,
+//! and announces one verdict.
+
+mod actor;
+mod agreement;
+mod diagnosis;
+mod inquiry;
+mod membership;
+mod notes;
+mod opening;
+mod peers;
+mod port;
+mod recorder;
+mod watch;
+
+pub(crate) use membership::Membership;
+pub(crate) use notes::{Decision, Suspicion, Urgency};
+pub(crate) use opening::{Claim, Lane};
+pub(crate) use port::Port;
+
+use crate::control::{self, lock};
+use crate::net::{self, Contact, Credentials, DialError, Key, Listener, Route, Stream};
+use crate::rendezvous::Door;
+use actor::Event;
+use rallier_core::link::Backend;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+/// The longest that leaving a gang waits for its goodbyes to be sent.
+const LINGER: Duration = Duration::from_secs(2);
+
+static JOBS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
+
+/// What a job knows about one of its ranks.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Member {
+    pub contact: Contact,
+    pub backends: Vec<String>,
+    /// Tells processes apart.
+    pub process: u64,
+    /// "pid 12 on alpha".
+    pub name: String,
+    machine: u64,
+    /// The cores that it may run on.
+    cores: Vec<u16>,
+    heartbeat_timeout: Duration,
+}
+
+impl Member {
+    pub fn this_process(
+        contact: Contact,
+        backends: &[Arc<dyn Backend>],
+        heartbeat_timeout: Duration,
+    ) -> Self {
+        static PROCESS: LazyLock<u64> =
+            LazyLock::new(|| net::digest(&[&net::random().unwrap_or_default()]));
+        let allowed = rustix::thread::sched_getaffinity(None);
+        let cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| {
+            allowed
+                .as_ref()
+                .map_or(true, |allowed| allowed.is_set(core))
+        });
+        let host = rustix::system::uname()
+            .nodename()
+            .to_string_lossy()
+            .into_owned();
+        Self {
+            contact,
+            backends: backends
+                .iter()
+                .map(|backend| backend.name().into())
+                .collect(),
+            process: *PROCESS,
+            name: format!("pid {} on {host}", std::process::id()),
+            machine: net::machine_key(),
+            cores: cores.map(|core| core as u16).collect(),
+            heartbeat_timeout,
+        }
+    }
+
+    /// Whether this rank's `backend`, which may be for one host only, can reach `peer`.
+    pub fn can_link(&self, peer: &Self, backend: &str, one_host_only: bool) -> bool {
+        peer.backends.iter().any(|name| name == backend)
+            && (!one_host_only || self.contact.host == peer.contact.host)
+    }
+}
+
+/// What a rendezvous gives one rank.
+pub(crate) struct Founding {
+    pub rank: usize,
+    pub roster: Vec<Member>,
+    pub key: Key,
+    pub backends: Vec<Arc<dyn Backend>>,
+    pub listener: Listener,
+    /// The control connections that exist already.
+    pub connections: Vec<(usize, Stream)>,
+    pub door: Option<Arc<Door>>,
+}
+
+pub(crate) struct Job {
+    pub rank: usize,
+    pub roster: Vec<Member>,
+    /// For each machine, the job's ranks on it over the cores that they have.
+    crowding: HashMap<u64, f32>,
+    key: Key,
+    backends: Vec<Arc<dyn Backend>>,
+    events: async_channel::Sender<Event>,
+    /// This rank's gangs, by id. One that it has left is empty.
+    gangs: Mutex<HashMap<u64, Weak<Membership>>>,
+    /// Which ranks have a control connection to this one.
+    connected: Vec<AtomicBool>,
+    /// The first error in any gang: its culprit's rank in the job, and its text.
+    first_failure: Mutex<Option<(Option<usize>, String)>>,
+}
+
+impl Job {
+    /// Starts watching the job, and returns the membership of its root gang.
+    pub fn found(founding: Founding, timeout: Duration, high_priority: bool) -> Arc<Membership> {
+        let Founding {
+            rank,
+            roster,
+            key,
+            backends,
+            listener,
+            connections,
+            door,
+        } = founding;
+        let mut machines: HashMap<u64, (usize, BTreeSet<u16>)> = HashMap::new();
+        for member in &roster {
+            let (ranks, cores) = machines.entry(member.machine).or_default();
+            *ranks += 1;
+            cores.extend(&member.cores);
+        }
+        let per_core =
+            |(ranks, cores): (usize, BTreeSet<u16>)| ranks as f32 / cores.len().max(1) as f32;
+        let (events, inbox) = async_channel::unbounded();
+        let job = Arc::new(Self {
+            rank,
+            crowding: machines
+                .into_iter()
+                .map(|(key, load)| (key, per_core(load)))
+                .collect(),
+            connected: roster.iter().map(|_| AtomicBool::new(rank == 0)).collect(),
+            roster,
+            key,
+            backends,
+            events,
+            gangs: Mutex::default(),
+            first_failure: Mutex::default(),
+        });
+        let mut jobs = lock(&JOBS);
+        if jobs.is_empty() {
+            control::process::on_exit(leave_every_gang);
+        }
+        jobs.retain(|job| job.strong_count() > 0);
+        jobs.push(Arc::downgrade(&job));
+        drop(jobs);
+        if let Some(door) = &door {
+            door.serve(&job);
+        }
+        let everyone = (0..job.roster.len()).collect();
+        let root = Membership::new(Some(job.clone()), 0, rank, everyone, timeout, high_priority);
+        control::spawn(actor::run(job, inbox, listener, connections, door)).detach();
+        root
+    }
+
+    /// The member that holds `rank`, if it is known to be running.
+    pub fn connected_member(&self, rank: usize) -> Option<&Member> {
+        self.connected
+            .get(rank)?
+            .load(Relaxed)
+            .then(|| &self.roster[rank])
+    }
+
+    /// How many of the job's ranks there are for each core on the machine of `rank`.
+    pub fn crowding(&self, rank: usize) -> f32 {
+        self.crowding[&self.roster[rank].machine]
+    }
+
+    fn notify(&self, event: Event) {
+        // The control task ends only after the last gang has been left.
+        let _ = self.events.try_send(event);
+    }
+
+    /// Leaves one gang, or all, and waits briefly for the others to be told.
+    fn leave(&self, gang: Option<u64>, closed: bool) {
+        // Unlike a future, this channel still works while the process exits.
+        let (done, told) = mpsc::channel();
+        self.notify(Event::Leave { gang, closed, done });
+        let _ = told.recv_timeout(LINGER + LINGER / 2);
+    }
+
+    async fn dial(&self, peer: usize, route: Route) -> Result<Stream, DialError> {
+        let (own, contact) = (&self.roster[self.rank].contact, &self.roster[peer].contact);
+        let credentials = Credentials {
+            key: self.key,
+            rank: self.rank as u32,
+            version: net::PROTOCOL,
+        };
+        net::dial(
+            &contact.candidates(own.host, route),
+            credentials,
+            Some(contact.identity),
+        )
+        .await
+    }
+}
+
+/// A process that exits without dropping its gangs has still left them, not died.
+fn leave_every_gang() {
+    let jobs: Vec<_> = lock(&JOBS).iter().filter_map(Weak::upgrade).collect();
+    jobs.iter().for_each(|job| job.leave(None, false));
+}

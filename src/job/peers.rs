@@ -1,0 +1,220 @@
+//! A job's control connections. Ranks here are the job's.
+
+use super::Job;
+use super::actor::Event;
+use super::notes::{Frame, Hello, Note};
+use crate::control::{self, clock};
+use crate::net::{DialError, Route, Stream, frame};
+use async_executor::Task;
+use async_io::Timer;
+use std::collections::{HashMap, VecDeque};
+use std::io::ErrorKind::{ConnectionReset, UnexpectedEof, WouldBlock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// Notes to a peer that has this much unread are dropped. It is soon found silent.
+const MAX_UNSENT: usize = 16 << 20;
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) struct Peers {
+    job: Arc<Job>,
+    peers: HashMap<usize, Peer>,
+    /// Notes from this rank to itself.
+    pub own: VecDeque<(u64, Note)>,
+    heartbeat: Vec<u8>,
+}
+
+/// Two ranks that dial each other at once have two connections. Each reads both and writes to
+/// one, so notes stay in order. Neither is ever closed for silence, which would look like an exit.
+#[derive(Default)]
+struct Peer {
+    writer: Option<Arc<Stream>>,
+    unsent: Vec<u8>,
+    awaiting_room: Option<Task<()>>,
+    dialling: Option<Task<()>>,
+    readers: Vec<Task<()>>,
+    open_readers: usize,
+    hung_up: bool,
+    heard: Duration,
+}
+
+impl Peers {
+    pub fn new(job: Arc<Job>) -> Self {
+        Self {
+            job,
+            peers: HashMap::new(),
+            own: VecDeque::new(),
+            heartbeat: frame(&Frame::None),
+        }
+    }
+
+    /// Makes sure that there is a connection to `rank`, or an attempt at one.
+    pub fn connect(&mut self, rank: usize) {
+        let job = &self.job;
+        self.peers.entry(rank).or_insert_with(|| Peer {
+            dialling: Some(control::spawn(dial(job.clone(), rank))),
+            heard: clock::now(),
+            ..Peer::default()
+        });
+    }
+
+    pub fn knows(&self, rank: usize) -> bool {
+        self.peers.contains_key(&rank)
+    }
+
+    /// The outcome of this rank's dial: no stream if nobody listens any more.
+    pub fn dialled(&mut self, rank: usize, stream: Option<Stream>) {
+        let peer = self.peers.entry(rank).or_default();
+        peer.dialling = None;
+        match stream {
+            Some(stream) => self.add(rank, stream),
+            None => peer.hung_up = true,
+        }
+    }
+
+    pub fn add(&mut self, rank: usize, stream: Stream) {
+        let (peer, stream) = (self.peers.entry(rank).or_default(), Arc::new(stream));
+        peer.readers
+            .push(control::spawn(read(self.job.clone(), rank, stream.clone())));
+        (peer.open_readers, peer.heard) = (peer.open_readers + 1, clock::now());
+        peer.writer.get_or_insert(stream);
+        self.job.connected[rank].store(true, Relaxed);
+        self.flush(rank);
+    }
+
+    pub fn ended(&mut self, rank: usize, hung_up: bool) {
+        let Some(peer) = self.peers.get_mut(&rank) else {
+            return;
+        };
+        peer.open_readers -= 1;
+        peer.hung_up |= hung_up;
+        if peer.open_readers == 0 {
+            (peer.writer, peer.awaiting_room) = (None, None);
+            self.job.connected[rank].store(false, Relaxed);
+        }
+    }
+
+    pub fn heard(&mut self, rank: usize) {
+        if let Some(peer) = self.peers.get_mut(&rank) {
+            peer.heard = clock::now();
+        }
+    }
+
+    /// Whether its process was seen to end, and all that it wrote has been read.
+    pub fn has_exited(&self, rank: usize) -> bool {
+        let exited =
+            |peer: &Peer| peer.hung_up && peer.open_readers == 0 && peer.dialling.is_none();
+        self.peers.get(&rank).is_some_and(exited)
+    }
+
+    pub fn silence(&self, rank: usize) -> Duration {
+        self.peers
+            .get(&rank)
+            .map_or(Duration::ZERO, |peer| clock::since(peer.heard))
+    }
+
+    /// Whether the kernel has all the notes for `rank`, or it will never read them.
+    pub fn is_flushed(&self, rank: usize) -> bool {
+        self.peers
+            .get(&rank)
+            .is_none_or(|peer| peer.unsent.is_empty() || peer.hung_up)
+    }
+
+    /// Writes at once where it can, so that a verdict is out before any caller can exit on it.
+    pub fn send(&mut self, rank: usize, gang: u64, note: Note) {
+        if rank == self.job.rank {
+            return self.own.push_back((gang, note));
+        }
+        self.connect(rank);
+        let peer = self.peers.entry(rank).or_default();
+        if peer.unsent.len() < MAX_UNSENT && !peer.hung_up {
+            peer.unsent.extend(frame(&Frame::Some((gang, note))));
+            self.flush(rank);
+        }
+    }
+
+    pub fn send_heartbeats(&mut self) {
+        for (&rank, peer) in &mut self.peers {
+            if peer.writer.is_some() && peer.unsent.is_empty() {
+                peer.unsent.extend_from_slice(&self.heartbeat);
+                peer.flush(&self.job, rank);
+            }
+        }
+    }
+
+    pub fn flush(&mut self, rank: usize) {
+        if let Some(peer) = self.peers.get_mut(&rank) {
+            peer.flush(&self.job, rank);
+        }
+    }
+
+    /// Returns once every connection is closed.
+    pub async fn close(self) {
+        for peer in self.peers.into_values() {
+            for task in peer
+                .readers
+                .into_iter()
+                .chain(peer.dialling)
+                .chain(peer.awaiting_room)
+            {
+                task.cancel().await;
+            }
+        }
+    }
+}
+
+impl Peer {
+    fn flush(&mut self, job: &Arc<Job>, rank: usize) {
+        let Some(writer) = self.writer.as_ref().filter(|_| !self.unsent.is_empty()) else {
+            return;
+        };
+        let written = match writer.try_write(&self.unsent) {
+            Ok(written) => written,
+            Err(error) if error.kind() == WouldBlock => 0,
+            // The reader will find out why.
+            Err(_) => self.unsent.len(),
+        };
+        self.unsent.drain(..written);
+        self.awaiting_room = (!self.unsent.is_empty()).then(|| {
+            let (job, writer) = (job.clone(), writer.clone());
+            control::spawn(async move {
+                let _ = writer.writable().await;
+                job.notify(Event::Room(rank));
+            })
+        });
+    }
+}
+
+/// Dials until it is through or nobody listens. Meanwhile the peer counts as silent.
+async fn dial(job: Arc<Job>, rank: usize) {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        let attempt = async {
+            let stream = job.dial(rank, Route::Best).await?;
+            stream.send(&Hello::Control).await?;
+            Ok::<_, DialError>(stream)
+        };
+        match attempt.await {
+            Ok(stream) => return job.notify(Event::Dialled(rank, Some(stream))),
+            Err(error) if error.is_absence() => return job.notify(Event::Dialled(rank, None)),
+            Err(_) => Timer::after(pause).await,
+        };
+        pause = LONGEST_PAUSE.min(pause * 2);
+    }
+}
+
+async fn read(job: Arc<Job>, rank: usize, stream: Arc<Stream>) {
+    let error = loop {
+        match stream.recv::<Frame>().await {
+            Ok(Some((gang, note))) => job.notify(Event::Note(rank, gang, note)),
+            Ok(None) => job.notify(Event::Heartbeat(rank)),
+            Err(error) => break error,
+        }
+        // The events are handled before more are read, which bounds their queue.
+        futures_lite::future::yield_now().await;
+    };
+    let hung_up = matches!(error.kind(), UnexpectedEof | ConnectionReset);
+    job.notify(Event::Ended { rank, hung_up });
+}

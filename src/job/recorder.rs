@@ -1,0 +1,68 @@
+//! The flight recorder: a gang's latest calls, which the control thread can read at any time.
+
+use super::notes::{Report, pack};
+use rallier_core::fingerprint::Signature;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+const KEPT: usize = 64;
+
+/// Only the call whose turn it is writes.
+pub(crate) struct Recorder {
+    started: AtomicU64,
+    completed: AtomicU64,
+    ring: [[AtomicU64; 2]; KEPT],
+}
+
+impl Recorder {
+    pub fn new() -> Self {
+        let ring = [const { [const { AtomicU64::new(0) }; 2] }; KEPT];
+        Self {
+            started: AtomicU64::new(0),
+            completed: AtomicU64::new(0),
+            ring,
+        }
+    }
+
+    /// How many calls have completed, which is the number of the one that runs or comes next.
+    #[inline]
+    pub fn completed(&self) -> u64 {
+        self.completed.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn start(&self, signature: Signature) {
+        let number = self.completed();
+        for (word, value) in self.ring[number as usize % KEPT]
+            .iter()
+            .zip(pack(signature))
+        {
+            word.store(value, Release);
+        }
+        self.started.store(number + 1, Release);
+    }
+
+    #[inline]
+    pub fn complete(&self) {
+        self.completed.store(self.completed() + 1, Release);
+    }
+
+    pub(super) fn report(&self) -> Report {
+        let completed = self.completed.load(Acquire);
+        let started = self.started.load(Acquire);
+        let read = |number: u64| {
+            self.ring[number as usize % KEPT]
+                .each_ref()
+                .map(|word| word.load(Acquire))
+        };
+        let mut recent: Vec<_> = (0..started).rev().take(KEPT).map(read).collect();
+        // Calls that started meanwhile, or are starting, have overwritten the oldest.
+        let overwritten = self.started.load(Acquire) - started + 1;
+        recent.truncate(KEPT.saturating_sub(overwritten as usize));
+        Report {
+            started,
+            completed,
+            recent,
+        }
+    }
+}

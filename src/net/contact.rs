@@ -1,0 +1,255 @@
+//! Where a listener can be reached, and reaching it.
+
+use super::{Credentials, Stream, Token, digest, handshake};
+use crate::control::clock;
+use crate::{Error, ErrorKind, Result};
+use futures_lite::future;
+use serde::{Deserialize, Serialize};
+use socket2::SockAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::RangeInclusive;
+use std::sync::LazyLock;
+use std::task::Poll;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+/// The most addresses that are offered or tried for one rank.
+const MAX_ADDRESSES: usize = 16;
+/// How long an address has to answer before the next one is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(200);
+/// How long all of a rank's addresses have to answer.
+const DIAL_LIMIT: Duration = Duration::from_secs(10);
+
+/// Names the running kernel: processes that agree on it share cores.
+pub(crate) fn machine_key() -> u64 {
+    static KEY: LazyLock<u64> = LazyLock::new(|| {
+        let boot =
+            fs::read("/proc/sys/kernel/random/boot_id").or_else(|_| fs::read("/etc/hostname"));
+        digest(&[&boot.unwrap_or_default()])
+    });
+    *KEY
+}
+
+/// Names the machine and its network namespace: processes that agree on it share loopback and
+/// abstract Unix sockets.
+pub(crate) fn host_key() -> u64 {
+    let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+    digest(&[
+        &machine_key().to_le_bytes(),
+        namespace.as_os_str().as_encoded_bytes(),
+    ])
+}
+
+/// Where a job may listen.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Exposure {
+    /// Listen on this loopback address alone.
+    pub only: Option<IpAddr>,
+    /// What to offer to peers.
+    pub addresses: Vec<IpAddr>,
+    /// Whether the user chose those.
+    pub pinned: bool,
+    pub ports: Option<RangeInclusive<u16>>,
+}
+
+impl Exposure {
+    /// `master` is the host where the ranks meet, as the user wrote it.
+    pub fn new(
+        master: Option<&str>,
+        interfaces: Option<&[String]>,
+        ports: Option<RangeInclusive<u16>>,
+    ) -> Result<Self> {
+        let mut found = if_addrs::get_if_addrs().unwrap_or_default();
+        // A link-local address means nothing without this host's name for the link.
+        found.retain(|each| !matches!(each.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        found.sort_by_key(|each| each.ip().is_ipv6());
+        let mut addresses: Vec<IpAddr> = Vec::new();
+        for name in interfaces.unwrap_or_default() {
+            let named = found
+                .iter()
+                .filter(|each| each.name == *name || name.parse() == Ok(each.ip()));
+            let before = addresses.len();
+            addresses.extend(named.map(if_addrs::Interface::ip));
+            if addresses.len() == before {
+                let known = found
+                    .iter()
+                    .map(|each| format!("{} ({})", each.name, each.ip()));
+                let known = known.collect::<Vec<_>>().join(", ");
+                let message = format!("the interface {name:?} has no address; there are: {known}");
+                return Err(Error::new(ErrorKind::Config, "rendezvous", message));
+            }
+        }
+        let pinned = !addresses.is_empty();
+        if !pinned {
+            addresses = found.iter().map(if_addrs::Interface::ip).collect();
+        }
+        let has = |ip: IpAddr| found.iter().any(|each| each.ip() == ip);
+        let (v4, v6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
+        let only = match master {
+            Some(name) if name.eq_ignore_ascii_case("localhost") => {
+                Some(if has(v6) && !has(v4) { v6 } else { v4 })
+            }
+            _ => master
+                .and_then(|name| name.parse().ok())
+                .filter(IpAddr::is_loopback),
+        };
+        let private = pinned && addresses.iter().all(IpAddr::is_loopback);
+        let only = only.or(addresses.first().copied().filter(|_| private));
+        addresses = only.map_or(addresses, |only| vec![only]);
+        addresses.truncate(MAX_ADDRESSES);
+        Ok(Self {
+            only,
+            addresses,
+            pinned,
+            ports,
+        })
+    }
+}
+
+/// Where one listener is.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    /// What it answers to. It names its Unix socket too.
+    pub identity: Token,
+    pub host: u64,
+    pub port: u16,
+    /// The likeliest first.
+    pub addresses: Vec<IpAddr>,
+    pub pinned: bool,
+}
+
+/// How to reach a contact.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Route {
+    Unix,
+    Tcp,
+    Best,
+}
+
+impl Contact {
+    pub(super) fn unix_address(identity: &Token) -> io::Result<SockAddr> {
+        SockAddr::unix(format!("\0rallier-{:032x}", u128::from_le_bytes(*identity)))
+    }
+
+    /// Tries `address` first, because it is known to lead somewhere. The user's choice stands.
+    pub fn prefer(&mut self, address: IpAddr) {
+        if !address.is_loopback() && (!self.pinned || self.addresses.contains(&address)) {
+            self.addresses.retain(|&other| other != address);
+            self.addresses.insert(0, address);
+        }
+    }
+
+    /// The addresses to try from the host `from`, in order.
+    pub fn candidates(&self, from: u64, route: Route) -> Vec<SockAddr> {
+        let local = self.host == from;
+        let unix = Self::unix_address(&self.identity)
+            .ok()
+            .filter(|_| local && route != Route::Tcp);
+        let mut ips = self.addresses.clone();
+        ips.retain(|ip| route != Route::Unix && (local || !ip.is_loopback()));
+        ips.sort_by_key(|ip| !ip.is_loopback());
+        let tcp = ips.into_iter().take(MAX_ADDRESSES);
+        unix.into_iter()
+            .chain(tcp.map(|ip| SocketAddr::new(ip, self.port).into()))
+            .collect()
+    }
+}
+
+/// Why a dial failed.
+#[derive(Debug)]
+pub(crate) enum DialError {
+    /// Something else listens there.
+    Stranger,
+    Secret,
+    Version(u32),
+    Io(io::Error),
+}
+
+impl DialError {
+    /// Whether the listener is known to be gone, and not only out of reach.
+    pub fn is_absence(&self) -> bool {
+        matches!(self, Self::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused)
+    }
+}
+
+impl From<io::Error> for DialError {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+impl fmt::Display for DialError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stranger => f.write_str("another program answers there"),
+            Self::Secret => f.write_str("it holds another secret"),
+            Self::Version(version) => write!(f, "it speaks protocol version {version}"),
+            Self::Io(error) => error.fmt(f),
+        }
+    }
+}
+
+/// Connects to the first of `candidates` that proves the key. On failure it tells of a listener
+/// that refused the handshake, or else of the first candidate.
+pub(crate) async fn dial(
+    candidates: &[SockAddr],
+    credentials: Credentials,
+    expected: Option<Token>,
+) -> Result<Stream, DialError> {
+    let attempt = |index: usize| {
+        Box::pin(async move {
+            let stream = Stream::connect(&candidates[index]).await?;
+            handshake::introduce(&stream, credentials, expected).await?;
+            Ok(stream)
+        })
+    };
+    let (mut running, mut started, mut first_error) = (Vec::new(), 0, None);
+    let mut head_start = async_io::Timer::never();
+    let race = future::poll_fn(|cx| {
+        loop {
+            let due = running.is_empty() || std::pin::Pin::new(&mut head_start).poll(cx).is_ready();
+            if due && started < candidates.len() {
+                running.push((started, attempt(started)));
+                started += 1;
+                // Where a local socket is slow, the listener is, and other ways would be too.
+                let remote = candidates[started - 1]
+                    .as_socket()
+                    .is_some_and(|at| !at.ip().is_loopback());
+                head_start.set_after(if remote { HEAD_START } else { DIAL_LIMIT * 2 });
+                continue;
+            }
+            let ended = running
+                .iter_mut()
+                .enumerate()
+                .find_map(|(place, (index, attempt))| {
+                    let Poll::Ready(outcome) = attempt.as_mut().poll(cx) else {
+                        return None;
+                    };
+                    Some((place, *index, outcome))
+                });
+            match ended {
+                None if running.is_empty() => return Poll::Ready(None),
+                None => return Poll::Pending,
+                Some((.., outcome @ (Ok(_) | Err(DialError::Secret | DialError::Version(_))))) => {
+                    return Poll::Ready(Some(outcome));
+                }
+                Some((place, index, Err(error))) => {
+                    drop(running.remove(place));
+                    if index == 0 {
+                        first_error = Some(error);
+                    }
+                }
+            }
+        }
+    });
+    let outcome = clock::within(DIAL_LIMIT, race).await.flatten();
+    outcome.unwrap_or_else(|| {
+        let none = || io::Error::other("it offers no address that this host can use");
+        let unreached = if started == 0 {
+            none()
+        } else {
+            io::ErrorKind::TimedOut.into()
+        };
+        Err(first_error.unwrap_or(DialError::Io(unreached)))
+    })
+}

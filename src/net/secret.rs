@@ -1,0 +1,155 @@
+//! The secret that a job's ranks share, and keys made from it.
+
+use crate::{Error, ErrorKind, Result};
+use hmac::{Hmac, Mac};
+use sha2::{Digest, Sha256};
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+const MAX_FILE_BYTES: u64 = 4096;
+
+/// Random bytes that name or challenge something. They are not secret.
+pub(crate) type Token = [u8; 16];
+
+pub(crate) fn random() -> io::Result<Token> {
+    let mut token = [0; 16];
+    // The kernel fills a request this small whole.
+    let flags = rustix::rand::GetRandomFlags::empty();
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut token, flags))?;
+    Ok(token)
+}
+
+/// A number that names `parts`.
+pub(crate) fn digest(parts: &[&[u8]]) -> u64 {
+    let hash = parts.iter().fold(Sha256::new(), |hash, part| {
+        hash.chain_update((part.len() as u64).to_le_bytes())
+            .chain_update(part)
+    });
+    hash.finalize()
+        .iter()
+        .take(8)
+        .fold(0, |number, &byte| number << 8 | u64::from(byte))
+}
+
+/// What connections prove. Not `Debug`, so that it cannot reach a log.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Key(pub [u8; 32]);
+
+impl Key {
+    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
+        let mut block = [0; 64];
+        block[..32].copy_from_slice(&self.0);
+        parts
+            .iter()
+            .fold(Hmac::new(&block.into()), Mac::chain_update)
+    }
+
+    pub fn sign(&self, parts: &[&[u8]]) -> [u8; 32] {
+        self.mac(parts).finalize().into_bytes().into()
+    }
+
+    pub fn verifies(&self, parts: &[&[u8]], proof: &[u8]) -> bool {
+        self.mac(parts).verify_slice(proof).is_ok()
+    }
+
+    /// A key for one job, from which this one cannot be learnt.
+    pub fn derive(&self, job: &Token) -> Self {
+        Self(self.sign(&[b"job", job]))
+    }
+}
+
+pub(crate) struct Secret {
+    pub key: Key,
+    /// The file that it came from, unless the user gave it.
+    pub file: Option<PathBuf>,
+}
+
+impl Secret {
+    /// The `given` secret, or else the user's own, which is made on first use.
+    pub fn load(given: Option<&str>) -> Result<Self> {
+        let key = |text: &str| Key(Sha256::digest(text.trim()).into());
+        if let Some(given) = given {
+            return Ok(Self {
+                key: key(given),
+                file: None,
+            });
+        }
+        // Containers often have no home that can be written.
+        let home = std::env::home_dir().map(|home| home.join(".config/rallier"));
+        let spare = std::env::temp_dir().join(format!("rallier-{}", user()));
+        let mut problems = String::new();
+        for folder in home.into_iter().chain([spare]) {
+            let file = folder.join("secret");
+            match read_or_make(&folder, &file) {
+                Ok(text) => {
+                    return Ok(Self {
+                        key: key(&text),
+                        file: Some(file),
+                    });
+                }
+                Err(error) => problems += &format!("{}: {error}; ", file.display()),
+            }
+            if file.exists() {
+                break;
+            }
+        }
+        let message = format!("{problems}mend that, or set RALLIER_SECRET");
+        Err(Error::new(ErrorKind::Config, "rendezvous", message))
+    }
+
+    /// What to do when a peer holds another.
+    pub fn advice(&self) -> String {
+        let remedy = "set RALLIER_SECRET to the same value on every rank";
+        match &self.file {
+            Some(file) => format!("{remedy}, or copy {} to every host", file.display()),
+            None => remedy.into(),
+        }
+    }
+}
+
+fn user() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
+
+fn read_or_make(folder: &Path, file: &Path) -> io::Result<String> {
+    if !file.exists() {
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)?;
+        let hex = |token: Token| token.map(|byte| format!("{byte:02x}")).concat();
+        let draft = folder.join(format!("secret.{}", hex(random()?)));
+        let mut options = OpenOptions::new();
+        let mut open = options
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(&draft)?;
+        let written = writeln!(open, "{}{}", hex(random()?), hex(random()?));
+        // Ranks race to make it. A link succeeds only for the first, and shows the file whole.
+        let linked = written
+            .and_then(|()| open.sync_all())
+            .and_then(|()| fs::hard_link(&draft, file));
+        let _ = fs::remove_file(&draft);
+        if !file.exists() {
+            linked?;
+        }
+    }
+    let open = fs::File::open(file)?;
+    let metadata = open.metadata()?;
+    if metadata.uid() != user() || metadata.mode() & 0o077 != 0 {
+        return Err(io::Error::other(
+            "it must belong to this user alone (chmod 600)",
+        ));
+    }
+    let mut text = String::new();
+    open.take(MAX_FILE_BYTES).read_to_string(&mut text)?;
+    let text = text.trim_start_matches('\u{feff}').trim();
+    if text.is_empty() {
+        Err(io::Error::other("it is empty"))
+    } else {
+        Ok(text.into())
+    }
+}

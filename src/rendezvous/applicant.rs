@@ -1,0 +1,248 @@
+//! The side of every rank but 0.
+
+use super::{Answer, Application, CARD, Rendezvous, failure, key_exchange, resolve};
+use crate::control::clock;
+use crate::env::Meeting;
+use crate::job::{Founding, Member};
+use crate::logging::warn;
+use crate::net::{self, Contact, Credentials, DialError, Key, Listener, Route, Stream};
+use crate::{Error, ErrorKind, Result, Store};
+use async_io::Timer;
+use socket2::SockAddr;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+/// Rank 0 answers when an applicant's patience ends. This is how late it may be.
+const ANSWER_MARGIN: Duration = Duration::from_secs(3);
+const WARN_AFTER: Duration = Duration::from_secs(20);
+
+/// Why an attempt came to nothing.
+pub(super) enum Setback {
+    /// Rank 0 may not be there yet.
+    Passing(String),
+    Final(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+pub(super) async fn apply(rendezvous: &Rendezvous, started: Duration) -> Result<Founding> {
+    let mut applicant = Applicant::new(rendezvous, started);
+    let (mut pause, mut warned) = (FIRST_PAUSE, false);
+    loop {
+        let reason = match applicant.attempt().await {
+            Ok(founding) => return Ok(founding),
+            Err(Setback::Final(error)) => return Err(error),
+            Err(Setback::Passing(reason)) => reason,
+        };
+        let waited = clock::since(started);
+        if waited >= rendezvous.timeout {
+            let message = format!(
+                "rank 0 did not appear in {:?}: {reason}",
+                rendezvous.timeout
+            );
+            return Err(failure(message).blaming([0]));
+        }
+        if waited >= WARN_AFTER && !std::mem::replace(&mut warned, true) {
+            warn!(
+                "rank {} is still waiting for rank 0: {reason}",
+                rendezvous.place.rank
+            );
+        }
+        Timer::after(pause).await;
+        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+    }
+}
+
+pub(super) struct Applicant<'a> {
+    rendezvous: &'a Rendezvous,
+    started: Duration,
+    listening: Option<(Key, Listener, Member)>,
+}
+
+impl<'a> Applicant<'a> {
+    pub fn new(rendezvous: &'a Rendezvous, started: Duration) -> Self {
+        Self {
+            rendezvous,
+            started,
+            listening: None,
+        }
+    }
+
+    fn patience(&self) -> Duration {
+        self.rendezvous
+            .timeout
+            .saturating_sub(clock::since(self.started))
+    }
+
+    /// Applies once.
+    pub async fn attempt(&mut self) -> Result<Founding, Setback> {
+        let silent = || Setback::Passing("it does not answer".into());
+        let knocked = clock::within(self.patience().max(LONGEST_PAUSE), self.knock()).await;
+        let (stream, key) = knocked.ok_or_else(silent)??;
+        let rendezvous = self.rendezvous;
+        let (listener, mut member) = match self.listening.take() {
+            Some((old, listener, member)) if old == key => (listener, member),
+            _ => rendezvous.listen(key)?,
+        };
+        let route = stream.addresses();
+        if let Some((own, _)) = route {
+            member.contact.prefer(own);
+        }
+        let (size, patience) = (rendezvous.place.size, self.patience());
+        let application = Application {
+            size,
+            member: member.clone(),
+            patience,
+        };
+        let exchange = async {
+            stream.send(&application).await?;
+            stream.recv::<Answer>().await
+        };
+        let answer = clock::within(patience.saturating_add(ANSWER_MARGIN), exchange).await;
+        let reason = match answer.ok_or_else(silent)? {
+            Ok(Answer::Roster(mut roster)) if roster.len() == size => {
+                // The way to rank 0 is the best guess for the other ranks of its host.
+                let masters_host = roster[0].contact.host;
+                for member in roster
+                    .iter_mut()
+                    .filter(|each| each.contact.host == masters_host)
+                {
+                    route
+                        .iter()
+                        .for_each(|&(_, master)| member.contact.prefer(master));
+                }
+                let (rank, backends) = (rendezvous.place.rank, rendezvous.backends.clone());
+                let connections = vec![(0, stream)];
+                return Ok(Founding {
+                    rank,
+                    roster,
+                    key,
+                    backends,
+                    listener,
+                    connections,
+                    door: None,
+                });
+            }
+            Ok(Answer::Refused(error)) => return Err(error.into()),
+            Ok(Answer::Later) => "it has not begun this rendezvous".into(),
+            Ok(Answer::Roster(_)) => "it sent a roster of another size".into(),
+            Err(error) => format!("it hung up: {error}"),
+        };
+        self.listening = Some((key, listener, member));
+        Err(Setback::Passing(reason))
+    }
+
+    /// Connects to the door, and returns the key that opened it.
+    async fn knock(&self) -> Result<(Stream, Key), Setback> {
+        let Rendezvous {
+            meeting,
+            secret,
+            exposure,
+            ..
+        } = self.rendezvous;
+        match meeting {
+            Meeting::Address { host, port } => {
+                let place = format!("{host}, port {port}");
+                let ips = match exposure
+                    .only
+                    .filter(|_| host.eq_ignore_ascii_case("localhost"))
+                {
+                    Some(loopback) => vec![loopback],
+                    None => resolve(host).await.map_err(|error| {
+                        Setback::Passing(format!("the name {host:?} does not resolve: {error}"))
+                    })?,
+                };
+                let at = ips
+                    .into_iter()
+                    .map(|ip| SockAddr::from(SocketAddr::new(ip, *port)));
+                let candidates: Vec<_> = at.collect();
+                let dialled = net::dial(&candidates, self.credentials(secret.key), None).await;
+                Ok((
+                    dialled.map_err(|error| self.setback(error, &place))?,
+                    secret.key,
+                ))
+            }
+            Meeting::Store { store, host } => self.knock_by_card(&**store, host.as_deref()).await,
+        }
+    }
+
+    async fn knock_by_card(
+        &self,
+        store: &dyn Store,
+        host: Option<&str>,
+    ) -> Result<(Stream, Key), Setback> {
+        let passing = |reason: &str| Setback::Passing(reason.into());
+        let card = store
+            .get(CARD)
+            .await?
+            .and_then(|bytes| net::decode(&bytes).ok());
+        let (mut door, shares_key): (Contact, bool) =
+            card.ok_or_else(|| passing("its address is not in the store"))?;
+        let here = net::host_key();
+        if let Some(host) = host.filter(|_| door.host != here) {
+            for address in resolve(host).await.unwrap_or_default() {
+                if door.addresses.contains(&address) {
+                    door.prefer(address);
+                }
+            }
+        }
+        let candidates = door.candidates(here, Route::Best);
+        let dial = |key| net::dial(&candidates, self.credentials(key), Some(door.identity));
+        let secret = &self.rendezvous.secret;
+        let mut key = secret.key.derive(&door.identity);
+        let mut dialled = dial(key).await;
+        let may_ask = shares_key && secret.file.is_some() && store.may_carry_secret();
+        if may_ask && matches!(dialled, Err(DialError::Secret)) {
+            let [wanted, given] = key_exchange(&door.identity);
+            store.set(&wanted, b"1").await?;
+            let bytes = store
+                .get(&given)
+                .await?
+                .and_then(|bytes| bytes.try_into().ok());
+            key = Key(bytes.ok_or_else(|| passing("it has not put the job's key in the store"))?);
+            super::warn_of_open_store();
+            dialled = dial(key).await;
+        }
+        let place = format!("{:?}, port {}", door.addresses, door.port);
+        Ok((dialled.map_err(|error| self.setback(error, &place))?, key))
+    }
+
+    fn credentials(&self, key: Key) -> Credentials {
+        let Rendezvous { place, version, .. } = *self.rendezvous;
+        Credentials {
+            key,
+            rank: place.rank as u32,
+            version,
+        }
+    }
+
+    fn setback(&self, error: DialError, place: &str) -> Setback {
+        let Rendezvous {
+            place: own,
+            secret,
+            version,
+            ..
+        } = self.rendezvous;
+        match error {
+            DialError::Secret => {
+                let message = format!(
+                    "rank 0 at {place} holds another secret: {}",
+                    secret.advice()
+                );
+                Error::new(ErrorKind::Authentication, "rendezvous", message)
+                    .blaming([0])
+                    .into()
+            }
+            DialError::Version(theirs) => {
+                super::door::version_failure(own.rank, *version, theirs).into()
+            }
+            other => Setback::Passing(format!("at {place}: {other}")),
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! How processes become a job.
+//!
+//! Rank 0 opens a *door*: at the address that everybody was given, or on any port, with a card
+//! in a [`Store`](crate::Store) that says where. The others apply there, and each gets the roster.
+//! The connection on which a rank applied stays, as its control connection to rank 0.
+
+mod applicant;
+mod door;
+
+pub(crate) use door::Door;
+
+use crate::control::{self, clock};
+use crate::env::{Meeting, Place};
+use crate::job::{Founding, Member};
+use crate::net::{Contact, Exposure, Key, Listener, Secret, Token};
+use crate::{Error, ErrorKind, Result};
+use rallier_core::link::{Backend, Reach};
+use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+const CARD: &str = "rallier/card";
+
+/// All that one rank brings to a rendezvous.
+pub(crate) struct Rendezvous {
+    pub place: Place,
+    pub meeting: Meeting,
+    pub secret: Secret,
+    pub exposure: Exposure,
+    pub backends: Vec<Arc<dyn Backend>>,
+    pub timeout: Duration,
+    pub heartbeat_timeout: Duration,
+    /// The protocol that an applicant speaks.
+    pub version: u32,
+}
+
+/// What an applicant sends, once it has proved the key and named its rank.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Application {
+    size: usize,
+    member: Member,
+    /// How much longer it will wait.
+    patience: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Answer {
+    Roster(Vec<Member>),
+    Refused(Error),
+    /// The door still belongs to an earlier job, and rank 0 has yet to begin the next.
+    Later,
+}
+
+fn failure(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Rendezvous, "rendezvous", message)
+}
+
+/// The store's keys under which a job's key is asked for, and given.
+fn key_exchange(door: &Token) -> [String; 2] {
+    ["wanted", "key"].map(|word| format!("rallier/{:032x}/{word}", u128::from_le_bytes(*door)))
+}
+
+fn warn_of_open_store() {
+    crate::logging::warn!(
+        "the hosts share no secret, so this job's key travels through PyTorch's store, which is \
+         open to anyone who can reach it; set RALLIER_SECRET to the same value on every rank"
+    );
+}
+
+async fn resolve(host: &str) -> std::io::Result<Vec<IpAddr>> {
+    if let Ok(literal) = host.parse() {
+        return Ok(vec![literal]);
+    }
+    let host = host.to_owned();
+    blocking::unblock(move || Ok((host, 0).to_socket_addrs()?.map(|at| at.ip()).collect())).await
+}
+
+impl Rendezvous {
+    pub async fn meet(self) -> Result<Founding> {
+        control::start("rendezvous")?;
+        let started = clock::now();
+        let founding = match self.place.rank {
+            0 => door::host(&self, started).await?,
+            _ => applicant::apply(&self, started).await?,
+        };
+        match founding
+            .roster
+            .iter()
+            .position(|peer| !self.reaches(&founding, peer))
+        {
+            Some(peer) if peer != self.place.rank => {
+                let names = |rank: usize| founding.roster[rank].backends.join(", ");
+                let message = format!(
+                    "no backend joins this rank (which has: {}) to rank {peer} (which has: {}); \
+                     shm needs one host, so leave RALLIER_BACKEND unset or give both tcp",
+                    names(self.place.rank),
+                    names(peer)
+                );
+                Err(Error::new(ErrorKind::Config, "rendezvous", message).blaming([peer]))
+            }
+            _ => Ok(founding),
+        }
+    }
+
+    fn reaches(&self, founding: &Founding, peer: &Member) -> bool {
+        let own = &founding.roster[self.place.rank];
+        let local = |backend: &Arc<dyn Backend>| backend.reach() == Reach::Host;
+        std::ptr::eq(own, peer)
+            || self
+                .backends
+                .iter()
+                .any(|backend| own.can_link(peer, backend.name(), local(backend)))
+    }
+
+    /// Opens the port on which this rank takes its peers' connections.
+    fn listen(&self, key: Key) -> Result<(Listener, Member)> {
+        let listener = Listener::open(&self.exposure, None, |_| key).map_err(|error| {
+            let ports = self.exposure.ports.as_ref().map_or(String::new(), |ports| {
+                format!(
+                    " on ports {} to {} (each rank needs one)",
+                    ports.start(),
+                    ports.end()
+                )
+            });
+            Error::new(
+                ErrorKind::Io,
+                "rendezvous",
+                format!("cannot listen{ports}: {error}"),
+            )
+        })?;
+        let contact: Contact = listener.contact.clone();
+        Ok((
+            listener,
+            Member::this_process(contact, &self.backends, self.heartbeat_timeout),
+        ))
+    }
+}

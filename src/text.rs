@@ -1,0 +1,30 @@
+//! Pieces of messages.
+
+use std::time::Duration;
+
+/// A list in a message shows this many items, and counts the rest.
+const LISTED: usize = 16;
+
+/// "a", "a and b", "a, b and c", or "a, b, … and 7 more".
+pub(crate) fn list(items: impl ExactSizeIterator<Item = String>) -> String {
+    let more = items.len().saturating_sub(LISTED);
+    let mut shown: Vec<_> = items.take(LISTED).collect();
+    let last = if more > 0 {
+        Some(format!("{more} more"))
+    } else {
+        shown.pop()
+    };
+    match (shown.is_empty(), last.unwrap_or_default()) {
+        (true, last) => last,
+        (false, last) => format!("{} and {last}", shown.join(", ")),
+    }
+}
+
+/// Each as `rank N`, so that a search of the logs for one rank finds it.
+pub(crate) fn ranks(ranks: &[usize]) -> String {
+    list(ranks.iter().map(|rank| format!("rank {rank}")))
+}
+
+pub(crate) fn seconds(time: Duration) -> String {
+    format!("{} s", (time.as_secs_f64() * 10.0).round() / 10.0)
+}
