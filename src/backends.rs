@@ -1,11 +1,13 @@
-//! The backends that this build has.
+//! Chooses backends, among those that are compiled in and those that plugins bring.
 
+use crate::logging::{self, debug, warn};
 use crate::{Error, ErrorKind, Result};
 use rallier_core::link::Backend;
+use std::io;
 use std::sync::Arc;
 
-/// The backends of this crate, each named like its cargo feature, the best first.
-const KNOWN: [&str; 2] = ["shm", "tcp"];
+/// The default choice, the best first. Each is named like its cargo feature.
+const KNOWN: [&str; 3] = ["shm", "rdma", "tcp"];
 
 fn compiled_in() -> Vec<Arc<dyn Backend>> {
     vec![
@@ -16,35 +18,109 @@ fn compiled_in() -> Vec<Arc<dyn Backend>> {
     ]
 }
 
-/// The names of the backends in this build, in the order in which they are preferred.
+/// The names of the backends that a gang uses here by default, the best first: those of shm, rdma
+/// and tcp that are compiled in or found in `RALLIER_PLUGIN_PATH`, and that work on this host.
 pub fn backends() -> Vec<String> {
-    compiled_in()
-        .iter()
-        .map(|backend| backend.name().into())
-        .collect()
+    names_of(&by_default())
 }
 
-/// The backends called `names`, in that order; by default all.
-pub(crate) fn select(names: Option<&[String]>) -> Result<Vec<Arc<dyn Backend>>> {
-    let all = compiled_in();
-    let Some(names) = names else { return Ok(all) };
-    let find = |name: &String| {
-        all.iter()
-            .find(|backend| backend.name() == name)
-            .cloned()
-            .ok_or_else(|| {
-                let problem = match KNOWN.contains(&name.as_str()) {
-                    true => format!("is not compiled in: turn on the cargo feature {name:?}"),
-                    false => "is unknown".into(),
-                };
-                let have = if all.is_empty() {
-                    "none".into()
-                } else {
-                    backends().join(", ")
-                };
-                let message = format!("the backend {name:?} {problem}; this build has {have}");
-                Error::new(ErrorKind::Config, "rendezvous", message)
-            })
+fn names_of(backends: &[Arc<dyn Backend>]) -> Vec<String> {
+    backends.iter().map(|each| each.name().into()).collect()
+}
+
+fn by_default() -> Vec<Arc<dyn Backend>> {
+    let usable = |name: &str| {
+        let backend = look_up(name).inspect_err(|error| warn!("{}", error.message()));
+        let backend = backend.ok()??;
+        match backend.probe() {
+            Ok(()) => return Some(backend),
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                debug!("{name} is left out: {error}");
+            }
+            Err(error) => warn!("{name} is left out: {error}"),
+        }
+        None
     };
-    names.iter().map(find).collect()
+    KNOWN.into_iter().filter_map(usable).collect()
+}
+
+/// The backends that `choice` names, in that order. One that this host cannot use is left out,
+/// unless none would remain.
+pub(crate) fn select(choice: Option<&[String]>) -> Result<Vec<Arc<dyn Backend>>> {
+    let Some(choice) = choice else {
+        return Ok(by_default());
+    };
+    let (mut usable, mut problems) = (Vec::new(), Vec::new());
+    for entry in choice {
+        let backend = find_backend(entry)?;
+        match backend.probe() {
+            Ok(()) => usable.push(backend),
+            Err(error) => problems.push(format!("{} cannot be used: {error}", backend.name())),
+        }
+    }
+    match problems.join("; ") {
+        problems if problems.is_empty() => {}
+        problems if usable.is_empty() => return Err(config(format!("the backend {problems}"))),
+        problems => warn!("the backend {problems}"),
+    }
+    Ok(usable)
+}
+
+/// The backend that one entry of `RALLIER_BACKEND` stands for: a name, or a plugin's path.
+pub fn find_backend(entry: &str) -> Result<Arc<dyn Backend>> {
+    look_up(entry)?.ok_or_else(|| {
+        let name = entry.to_lowercase();
+        let mut remedies = Vec::new();
+        if KNOWN.contains(&name.as_str()) {
+            remedies.push(format!("turn on the cargo feature {name:?}"));
+        }
+        remedies.push(match cfg!(feature = "plugins") {
+            true => format!(
+                "put librallier_plugin_{name}.so in a folder of RALLIER_PLUGIN_PATH (now {:?})",
+                std::env::var_os("RALLIER_PLUGIN_PATH").unwrap_or_default()
+            ),
+            false => "turn on the cargo feature \"plugins\" to load it".into(),
+        });
+        let have = match names_of(&compiled_in()) {
+            names if names.is_empty() => "none".into(),
+            names => names.join(", "),
+        };
+        config(format!(
+            "the backend {entry:?} is unknown to this build, which has {have}: {}",
+            remedies.join(", or ")
+        ))
+    })
+}
+
+fn look_up(entry: &str) -> Result<Option<Arc<dyn Backend>>> {
+    logging::init();
+    let named = |backend: &Arc<dyn Backend>| backend.name().eq_ignore_ascii_case(entry);
+    if let Some(backend) = compiled_in().into_iter().find(named) {
+        return Ok(Some(backend));
+    }
+    #[cfg(feature = "plugins")]
+    if let Some(plugin) = plugin(entry)? {
+        let lacks = || {
+            config(format!(
+                "the plugin {entry} has no transport for host memory"
+            ))
+        };
+        return plugin.transport().ok_or_else(lacks).map(Some);
+    }
+    Ok(None)
+}
+
+/// The plugin at the path `entry`, if that has a slash, or else the one of that name.
+#[cfg(feature = "plugins")]
+pub(crate) fn plugin(entry: &str) -> Result<Option<rallier_plugin::Plugin>> {
+    use rallier_plugin::Plugin;
+    let loaded = match entry.contains('/') {
+        true => Plugin::load(entry).map(Some),
+        false => Plugin::find(&entry.to_lowercase()),
+    };
+    loaded.map_err(|error| config(error.to_string()))
+}
+
+fn config(message: String) -> Error {
+    Error::new(ErrorKind::Config, "rendezvous", message)
 }

@@ -21,6 +21,16 @@ static LEVEL: LazyLock<LevelFilter> = LazyLock::new(|| {
 /// Reads `RALLIER_LOG` now, so that no background thread has to read the environment.
 pub(crate) fn init() {
     LazyLock::force(&LEVEL);
+    rallier_core::log::set_sink(from_backend);
+}
+
+fn from_backend(level: rallier_core::log::Level, message: fmt::Arguments) {
+    use rallier_core::log::Level;
+    match level {
+        Level::Warn => event!(WARN, "{message}"),
+        Level::Info => event!(INFO, "{message}"),
+        _ => event!(DEBUG, "{message}"),
+    }
 }
 
 pub(crate) fn parse_level(text: &str) -> Result<LevelFilter, &'static str> {

@@ -40,6 +40,8 @@ pub mod fingerprint;
 pub mod kernels;
 #[cfg(all(feature = "std", unix))]
 pub mod link;
+#[cfg(feature = "std")]
+pub mod log;
 #[cfg(feature = "memory")]
 pub mod memory;
 mod names;

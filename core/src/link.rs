@@ -16,6 +16,12 @@ pub trait Backend: Send + Sync {
     /// Which peers it can reach, and so which kind of socket it is given.
     fn reach(&self) -> Reach;
 
+    /// Checks that this host can use it, before any link is made. [`io::ErrorKind::Unsupported`]
+    /// says that the host lacks its library or device, which is no cause for a warning.
+    fn probe(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Makes one end of a link, while the peer makes the other. `socket` is connected, blocking
     /// and has timeouts, so the two ends can talk over it.
     fn open(&self, socket: OwnedFd, options: LinkOptions) -> io::Result<Box<dyn Link>>;
@@ -78,6 +84,11 @@ pub trait Link: Send {
     /// Whether dropping the link now would lose nothing that was sent.
     fn is_settled(&mut self) -> bool {
         true
+    }
+
+    /// What the last error means and what to do about it, if its [`LinkError`] does not say.
+    fn failure(&self) -> Option<&str> {
+        None
     }
 }
 

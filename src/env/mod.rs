@@ -90,8 +90,7 @@ impl Settings {
             place: None,
             local: None,
             meeting: None,
-            backend: variables
-                .parse("RALLIER_BACKEND", |text| values::list(&text.to_lowercase()))?,
+            backend: variables.parse("RALLIER_BACKEND", values::backends)?,
             secret: variables.text("RALLIER_SECRET")?,
             timeout: variables.parse("RALLIER_TIMEOUT", values::duration)?,
             heartbeat_timeout: variables.parse("RALLIER_HEARTBEAT_TIMEOUT", values::duration)?,

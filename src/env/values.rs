@@ -36,6 +36,15 @@ pub(super) fn list(text: &str) -> Result<Vec<String>, Expected> {
     Ok(names)
 }
 
+/// Names, or plugins' paths, which keep their case and their spaces.
+pub(super) fn backends(text: &str) -> Result<Vec<String>, Expected> {
+    if !text.contains('/') {
+        return list(&text.to_lowercase());
+    }
+    let entries = text.split(',').map(str::trim).filter(|e| !e.is_empty());
+    Ok(entries.map(String::from).collect())
+}
+
 pub(super) fn duration(text: &str) -> Result<Duration, Expected> {
     const EXPECTED: Expected =
         "a time above zero and up to 365 days, such as 30 (seconds), 1.5s, 500ms, 15m or 2h";

@@ -124,7 +124,7 @@ impl Builder {
         let names = self.backend.as_deref().map(|names| {
             names
                 .split(',')
-                .map(|name| name.trim().to_lowercase())
+                .map(|name| name.trim().to_owned())
                 .collect::<Vec<_>>()
         });
         let backends = backends::select(names.as_deref().or(settings.backend.as_deref()))?;
