@@ -1,5 +1,6 @@
 //! The `rallier` command as a library, so that another program can embed it.
 
+mod bench;
 mod run;
 mod split;
 
@@ -22,6 +23,7 @@ struct CommandLine {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Bench(bench::Bench),
     Split(split::Split),
 }
 
@@ -53,9 +55,10 @@ pub fn main_embedded(
 }
 
 /// `again` is the whole command that runs this same command line once more.
-fn dispatch(command: Command, _again: &[OsString]) -> Result<u8> {
+fn dispatch(command: Command, again: &[OsString]) -> Result<u8> {
     match command {
         Command::Run(run) => run.run(),
+        Command::Bench(bench) => bench.run(again),
         Command::Split(split) => split.run(),
     }
 }
