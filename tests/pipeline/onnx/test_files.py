@@ -126,6 +126,15 @@ def test_external_data_travels_with_its_stage(tmp_path, one_file):
     assert_chain_matches(path, tmp_path / "out", plan, *feeds)
 
 
+def test_shapes_that_only_a_run_can_tell(tmp_path):
+    text = """g (float[n,4] x, int64[1] k) => (float[?,?] y) {
+        a = Expand(x, k)
+        b = NonZero(a)
+        y = Cast<to = 1>(b) }"""
+    plan = check(save(tmp_path, text), 3, {"x": X, "k": np.int64([4])})
+    assert [edge["shape"] for edge in plan["edges"]] == [[None, 4], [2, None]]
+
+
 def test_a_look_up_costs_its_output(tmp_path):
     def cost(rows):
         text = f"""g (int64[n] x, float[{rows},8] table) => (float[n,8] y) {{

@@ -90,7 +90,7 @@ impl Call<'_> {
             "Size" => self.multiplying().apply(&ops::Size),
             "Flatten" => self.multiplying().apply(&ops::Flatten { axis: axis(1) }),
             "Reshape" => self.reshape(),
-            "Expand" => self.given_shape(1)?.apply(&ops::Expand),
+            "Expand" => self.expand(),
             "ConstantOfShape" => self.constant_of_shape(),
             "Range" if (0..3).all(|place| self.values(place).is_none_or(|v| v.len() == 1)) => {
                 self.apply(&ops::Range)
@@ -262,6 +262,16 @@ impl Call<'_> {
         self.set(1, target.map(SymTensor::from_vec))
             .multiplying()
             .apply(&rule)
+    }
+
+    fn expand(&mut self) -> Option<Vec<SymTensor>> {
+        self.given_shape(1)?;
+        // The rule fails on an unknown shape that is shorter than the data's.
+        if let (None, Some(SymExpr::Value(length))) = (self.values(1), self.input(1)?.size(0)) {
+            let rank = self.rank(0)?.max(length as usize);
+            self.set(1, Some(SymTensor::from_fixed_shape(&[rank])));
+        }
+        self.apply(&ops::Expand)
     }
 
     fn constant_of_shape(&mut self) -> Option<Vec<SymTensor>> {
