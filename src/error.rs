@@ -59,6 +59,8 @@ pub enum ErrorKind {
     NoQuorum,
     /// This rank has closed the gang.
     Closed,
+    /// A stage of a pipeline failed.
+    Stage,
 }
 
 impl Error {

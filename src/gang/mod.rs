@@ -141,6 +141,11 @@ impl Gang {
         &self.0.membership.members
     }
 
+    /// How long a call may go without progress.
+    pub fn timeout(&self) -> Duration {
+        self.0.options.timeout
+    }
+
     /// Where the buffers of its calls lie.
     pub fn device(&self) -> Device {
         Device::Cpu

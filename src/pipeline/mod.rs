@@ -3,6 +3,7 @@
 //! 1. Describe the model as a [`Graph`], or read one with [`onnx::Model`].
 //! 2. [`split`] it. The [`Plan`] says what each stage holds, and what passes between stages.
 //! 3. Choose a [`Schedule`], the order in which each rank works through the micro-batches.
+//! 4. Implement [`Stage`] for your model, and call [`Pipeline::step`] for each batch.
 //!
 //! ```
 //! use rallier::pipeline::{ElementType::F32, Graph, Node, Parameter, SplitOptions, Value, split};
@@ -26,6 +27,7 @@ pub mod onnx;
 mod picture;
 mod placement;
 mod plan;
+mod runner;
 mod schedule;
 mod split;
 mod svg;
@@ -35,6 +37,7 @@ mod value;
 pub use graph::{Graph, Node, Parameter};
 pub use placement::Placement;
 pub use plan::{Edge, Plan, Seed, SharedParameter, StagePlan};
+pub use runner::{MicroBatch, Pipeline, Stage, StageResult, StepReport, Tensor, Values};
 pub use schedule::{Action, Costs, Schedule, ScheduleKind, Timeline, Work};
 pub use split::{Balance, Split, SplitOptions, split};
 pub use value::{Dim, ElementType, Value};

@@ -138,21 +138,12 @@ impl Plan {
             ));
         }
         let mut arrivals = HashSet::new();
-        for (
-            place,
-            Edge {
-                tag,
-                value,
-                from,
-                to,
-                ..
-            },
-        ) in self.edges.iter().enumerate()
-        {
-            if *tag as usize != place {
+        for (place, edge) in self.edges.iter().enumerate() {
+            let (tag, value, from, to) = (edge.tag, &edge.value, edge.from, edge.to);
+            if tag as usize != place {
                 return refuse(format!("edge {place} has tag {tag}; tags count up from 0"));
             }
-            if from >= to || *to >= stages {
+            if from >= to || to >= stages {
                 return refuse(format!(
                     "{value:?} goes from stage {from} to stage {to}; \
                      an edge leads to a later one of the {stages} stages"

@@ -1,12 +1,17 @@
 //! Pipeline parallelism. The `pipeline` tier runs real models, from the folder `onnx`.
 
+mod failures;
 mod graphs;
+mod interpreter;
 mod onnx_files;
 mod passes;
 mod placement;
 mod plans;
 mod properties;
+mod runner;
 mod schedules;
+#[path = "../support/mod.rs"]
+mod support;
 
 use std::fmt::Debug;
 

@@ -66,19 +66,25 @@ impl Action {
     }
 }
 
+impl fmt::Display for Work {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+            Self::BackwardInputs => "input gradients",
+            Self::BackwardWeights => "weight gradients",
+        })
+    }
+}
+
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let work = match self.work {
-            Work::Forward => "forward",
-            Work::Backward => "backward",
-            Work::BackwardInputs => "input gradients",
-            Work::BackwardWeights => "weight gradients",
-        };
-        write!(
-            f,
-            "{work} of micro-batch {} in stage {}",
-            self.micro_batch, self.stage
-        )
+        let Self {
+            work,
+            stage,
+            micro_batch,
+        } = self;
+        write!(f, "{work} of micro-batch {micro_batch} in stage {stage}")
     }
 }
 

@@ -1,0 +1,169 @@
+//! The idle time of each schedule, against its formula:
+//! `cargo bench --bench pipeline_idle --features pipeline`.
+//!
+//! The ranks are real processes and the tensors really move, but the stages are stand-ins that
+//! sleep. It fails if an idle time is more than 10% off. The timelines go to `target/tmp`.
+
+use rallier::pipeline::{
+    Costs, ElementType, Graph, MicroBatch, Node, Parameter, Pipeline, Schedule, ScheduleKind,
+    SplitOptions, Stage, StageResult, Tensor, Value, Values, split,
+};
+use rallier::{Gang, Launch, Mesh, async_trait, setup_parallel_gangs};
+use std::time::{Duration, Instant};
+
+const RANKS: usize = 4;
+const MICRO_BATCHES: usize = 8;
+const STEPS: usize = 5;
+/// A mebibyte crosses each edge.
+const ELEMENTS: usize = 1 << 18;
+/// F, B and W for all the stages of one rank together.
+const COSTS: [Duration; 3] = [
+    Duration::from_millis(40),
+    Duration::from_millis(80),
+    Duration::from_millis(40),
+];
+
+struct Sleeper {
+    costs: [Duration; 3],
+    tensor: Tensor,
+    busy: Duration,
+    held: usize,
+    most_held: usize,
+}
+
+impl Sleeper {
+    fn work(&mut self, time: Duration) {
+        let start = Instant::now();
+        std::thread::sleep(time);
+        self.busy += start.elapsed();
+    }
+}
+
+#[async_trait]
+impl Stage for Sleeper {
+    type Activations = Values;
+
+    async fn forward(
+        &mut self,
+        batch: &MicroBatch,
+        inputs: Values,
+    ) -> StageResult<(Values, Values)> {
+        self.held += 1;
+        self.most_held = self.most_held.max(self.held);
+        self.work(self.costs[0]);
+        Ok((
+            [(format!("v{}", batch.stage + 1), self.tensor.clone())].into(),
+            inputs,
+        ))
+    }
+
+    async fn backward(
+        &mut self,
+        _: &MicroBatch,
+        inputs: &mut Values,
+        _: Values,
+    ) -> StageResult<Values> {
+        self.work(self.costs[1] - self.costs[2]);
+        Ok(inputs.clone())
+    }
+
+    async fn backward_weights(&mut self, _: &MicroBatch, _: Values) -> StageResult<()> {
+        self.work(self.costs[2]);
+        self.held -= 1;
+        Ok(())
+    }
+}
+
+fn chain(stages: usize) -> Graph {
+    let value = |n| Value::new(format!("v{n}"), ElementType::F32, [ELEMENTS as u64]);
+    let mut graph = Graph::default();
+    graph.inputs.push(value(0));
+    graph
+        .parameters
+        .push(Parameter::trainable(Value::new("w", ElementType::F32, [1])));
+    graph
+        .nodes
+        .extend((0..stages).map(|n| Node::new(format!("n{n}"), [value(n).name], [value(n + 1)])));
+    graph.nodes[0].inputs.push("w".into());
+    graph.loss = Some(value(stages).name);
+    graph
+}
+
+/// The median idle time of the idlest rank, in milliseconds, and each rank's most activations.
+async fn measure(
+    mesh: &Mesh,
+    schedule: &Schedule,
+    costs: [Duration; 3],
+) -> StageResult<(f64, Vec<usize>)> {
+    let plan = split(
+        &chain(schedule.stages()),
+        &SplitOptions::stages(schedule.stages()),
+    )?
+    .plan;
+    let mut pipeline = Pipeline::new(&plan, mesh).await?;
+    let tensor = Tensor::new([ELEMENTS], vec![1.0f32; ELEMENTS])?;
+    let mut stage = Sleeper {
+        costs,
+        tensor,
+        busy: Duration::ZERO,
+        held: 0,
+        most_held: 0,
+    };
+    let mut idle = Vec::new();
+    for _ in 0..STEPS {
+        let start = Instant::now();
+        pipeline.step(schedule, &mut stage, MICRO_BATCHES).await?;
+        idle.push(start.elapsed() - std::mem::take(&mut stage.busy));
+    }
+    idle.sort();
+    let ranks = mesh
+        .root
+        .all_gather_objects(&(idle[STEPS / 2], stage.most_held))
+        .await?;
+    let idlest = ranks.iter().map(|rank| rank.0).max().unwrap_or_default();
+    Ok((
+        1e3 * idlest.as_secs_f64(),
+        ranks.iter().map(|rank| rank.1).collect(),
+    ))
+}
+
+fn main() -> StageResult<()> {
+    Launch::new(RANKS).relaunch()?;
+    let [f, b, w] = COSTS.map(|cost| 1e3 * cost.as_secs_f64());
+    let gaps = (RANKS - 1) as f64;
+    let cases = [
+        (ScheduleKind::GPipe, 1, gaps * (f + b)),
+        (ScheduleKind::OneForwardOneBackward, 1, gaps * (f + b)),
+        (ScheduleKind::Interleaved, 2, gaps * (f + b) / 2.0),
+        (ScheduleKind::Interleaved, 4, gaps * (f + b) / 4.0),
+        (ScheduleKind::ZeroBubble, 1, gaps * (f + b - 2.0 * w)),
+    ];
+    rallier::block_on(async {
+        let gang = Gang::from_env().await?;
+        let mesh = setup_parallel_gangs(&gang, 1, RANKS).await?;
+        let mut missed = false;
+        for (kind, chunks, formula) in cases {
+            let schedule = Schedule::new(kind, chunks * RANKS, RANKS, MICRO_BATCHES)?;
+            let costs = COSTS.map(|cost| cost / chunks as u32);
+            let (idle, held) = measure(&mesh, &schedule, costs).await?;
+            let excess = 100.0 * (idle / formula - 1.0);
+            missed |= excess.abs() > 10.0;
+            if gang.rank() == 0 {
+                println!(
+                    "{kind:?}, v = {chunks}: idle {idle:.1} ms, formula {formula} ms ({excess:+.1}%), activations {held:?}"
+                );
+                let timeline = schedule.timeline(Costs::new(costs[0], costs[1], costs[2]));
+                std::fs::write(
+                    format!("{}/{kind:?}-{chunks}.svg", env!("CARGO_TARGET_TMPDIR")),
+                    timeline.to_svg(),
+                )?;
+            }
+        }
+        gang.close().await?;
+        if missed {
+            Err("an idle time is more than 10% off".into())
+        } else {
+            Ok(())
+        }
+    })
+}
