@@ -10,8 +10,9 @@ use super::matching::{Body, Envelope, Matching};
 use super::outbox::Outbox;
 use crate::job::Port;
 use rallier_core::LinkError;
+use rallier_core::kernels::stream_copy;
 use rallier_core::link::Link;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 /// The cost of the eager messages that one peer may have waiting here.
 const CREDIT: u64 = 256 << 10;
@@ -21,7 +22,13 @@ const ENVELOPE_COST: u64 = 64;
 pub(super) const MAX_ANNOUNCED: usize = 1 << 16;
 /// How far a receive's grants run ahead of it.
 const WINDOW: u64 = 4 << 20;
-const PIECE: usize = 64 << 10;
+/// The bytes of a frame of data: one frame of a ring, or one system call's worth.
+const PIECE_IN_MEMORY: usize = 64 << 10;
+const PIECE: usize = 256 << 10;
+/// About the most that one poll moves, so that grants keep coming and other tasks get a turn.
+const BYTES_PER_POLL: usize = 1 << 20;
+/// A message this long would only push everything else out of the cache.
+const STREAMED_BYTES: usize = 8 << 20;
 /// How often bytes are left in the link for their own receive, before another poller stores them.
 const COURTESIES: u32 = 8;
 
@@ -50,6 +57,8 @@ const NEXT_HEADER: Reading = Reading::Header([0; HEADER_BYTES], 0);
 pub(super) struct Channel {
     peer: usize,
     pub port: Option<Port>,
+    /// Whether the link lends bytes where the peer wrote them.
+    pub in_memory: bool,
     pub outbox: Outbox,
     /// Why nothing more will arrive.
     pub ended: Option<LinkError>,
@@ -60,8 +69,8 @@ pub(super) struct Channel {
     peers_credit: u64,
     owed: u64,
     /// This rank's announced messages, with the bytes granted.
-    pub outflows: HashMap<u64, u64>,
-    inflows: HashMap<u64, Inflow>,
+    pub outflows: BTreeMap<u64, Option<u64>>,
+    inflows: BTreeMap<u64, Inflow>,
     /// Counts the bytes read, to show progress.
     read: u64,
 }
@@ -71,6 +80,7 @@ impl Channel {
         Self {
             peer,
             port: None,
+            in_memory: false,
             outbox: Outbox::default(),
             ended: None,
             reading: NEXT_HEADER,
@@ -78,8 +88,8 @@ impl Channel {
             credit: CREDIT,
             peers_credit: CREDIT,
             owed: 0,
-            outflows: HashMap::new(),
-            inflows: HashMap::new(),
+            outflows: BTreeMap::new(),
+            inflows: BTreeMap::new(),
             read: 0,
         }
     }
@@ -106,7 +116,7 @@ impl Channel {
             self.credit -= label.bytes + ENVELOPE_COST;
             self.post(Frame::Eager(label), payload);
         } else {
-            self.outflows.insert(id, u64::MAX);
+            self.outflows.insert(id, None);
             self.post(Frame::Announce { id, label }, &[]);
         }
         eager
@@ -115,27 +125,23 @@ impl Channel {
     /// Sends what is granted of an announced message, from `*sent` on. True once all has gone.
     pub fn continue_send(&mut self, id: u64, payload: &[u8], sent: &mut usize) -> bool {
         // Even an empty message waits for its grant, so that announcements stay bounded.
-        let granted = self
-            .outflows
-            .get(&id)
-            .copied()
-            .filter(|&granted| granted != u64::MAX);
+        let granted = self.outflows.get(&id).copied().flatten();
         let (Some(granted), Some(port)) = (granted, &mut self.port) else {
             return false;
         };
         let granted = &payload[..granted.min(payload.len() as u64) as usize];
-        while let Some(piece) = granted
-            .get(*sent..)
-            .and_then(|rest| rest.chunks(PIECE).next())
-        {
-            if !self.outbox.offer(
-                port.link(),
-                Frame::Data {
-                    id,
-                    bytes: piece.len() as u64,
-                },
-                piece,
-            ) {
+        let rest = granted.get(*sent..).unwrap_or_default();
+        let most = if self.in_memory {
+            PIECE_IN_MEMORY
+        } else {
+            PIECE
+        };
+        for piece in rest.chunks(most).take(BYTES_PER_POLL / most) {
+            let bytes = piece.len() as u64;
+            if !self
+                .outbox
+                .offer(port.link(), Frame::Data { id, bytes }, piece)
+            {
                 return false;
             }
             *sent += piece.len();
@@ -175,13 +181,14 @@ impl Channel {
         landed
     }
 
-    /// Sends what waits, and reads all that has arrived.
+    /// Sends what waits, and reads what has arrived.
     pub fn pump(&mut self, matching: &mut Matching, mut landing: Option<&mut Landing<'_>>) {
         let Some(mut port) = self.port.take() else {
             return;
         };
         self.outbox.flush(port.link());
-        while self.ended.is_none() {
+        let enough = self.read + BYTES_PER_POLL as u64;
+        while self.ended.is_none() && self.read < enough {
             match self.read_some(port.link(), matching, landing.as_deref_mut()) {
                 Ok(0) => break,
                 Ok(count) => {
@@ -222,7 +229,12 @@ impl Channel {
                 let count = match landing.filter(|landing| landing.id == *id) {
                     Some(Landing { buffer, .. }) => {
                         inflow.land_stored(buffer);
-                        let count = link.try_recv(&mut buffer[inflow.landed..][..*left])?;
+                        let streamed = self.in_memory && buffer.len() >= STREAMED_BYTES;
+                        let into = &mut buffer[inflow.landed..][..*left];
+                        let count = match streamed {
+                            true => stream(link, into)?,
+                            false => link.try_recv(into)?,
+                        };
                         inflow.landed += count;
                         count
                     }
@@ -275,7 +287,7 @@ impl Channel {
             Frame::Grant { id, bytes } => {
                 self.outflows
                     .entry(id)
-                    .and_modify(|granted| *granted = bytes);
+                    .and_modify(|granted| *granted = Some(bytes));
             }
             Frame::Data { id, bytes } => {
                 let inflow = self.inflows.get(&id)?;
@@ -299,6 +311,15 @@ impl Inflow {
         self.landed += self.stored.len();
         self.stored.clear();
     }
+}
+
+/// Moves arrived bytes into `into`, past the cache.
+fn stream(link: &mut dyn Link, into: &mut [u8]) -> Result<usize, LinkError> {
+    let arrived = link.peek(into.len())?;
+    let count = arrived.len().min(into.len());
+    stream_copy(&mut into[..count], &arrived[..count]);
+    link.consume(count);
+    Ok(count)
 }
 
 /// Moves up to `most` arrived bytes to the end of `bytes`.

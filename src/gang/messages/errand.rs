@@ -21,8 +21,10 @@ pub(super) struct Errand<'a> {
     /// Why the call was refused, until the first poll says so.
     pub refusal: Option<Error>,
     pub finished: bool,
-    /// When this message last moved, once it has had to sleep.
+    /// When this message last moved, once it has had to wait.
     pub idle_since: Option<Duration>,
+    /// The clock's tick at which it last looked for a reason to give up.
+    attended: Duration,
     warned: bool,
     began: Option<Instant>,
     registration: Registration,
@@ -41,6 +43,7 @@ impl<'a> Errand<'a> {
             id: 0,
             finished: false,
             idle_since: None,
+            attended: clock::now(),
             warned: false,
             registration: Registration::default(),
             complaint: None,
@@ -53,7 +56,7 @@ impl<'a> Errand<'a> {
         peer.map_or(Ok(()), |peer| {
             check_rank(operation, peer, membership.size())
         })?;
-        if gang.is_fake && peer != Some(membership.rank) {
+        if gang.is_fake && membership.size() > 1 && peer != Some(membership.rank) {
             return Err(invalid(
                 operation,
                 "a fake gang has no other ranks to exchange messages with",
@@ -103,10 +106,16 @@ impl<'a> Errand<'a> {
             if let Some(outcome) = outcome {
                 return Poll::Ready(outcome);
             }
+            // Other messages may keep it from ever sleeping, and it must still be able to give up.
+            let now = clock::now();
+            if !moved && (registered || self.attended != now) {
+                self.attended = now;
+                self.attend(&mut room)?;
+                room.sweep();
+            }
             if moved {
                 cx.waker().wake_by_ref();
             } else if registered {
-                self.attend(&mut room)?;
                 if !room.sleep(self.peer) {
                     gang.membership.wakers.wake_all();
                 }
@@ -124,7 +133,7 @@ impl<'a> Errand<'a> {
         }
     }
 
-    /// Fails if there is no point in sleeping.
+    /// Fails if there is no point in waiting.
     fn attend(&mut self, room: &mut Mailroom) -> Result<()> {
         let gang = &self.gang.membership;
         let waited = clock::since(*self.idle_since.get_or_insert_with(clock::now));

@@ -6,7 +6,10 @@ use rustix::event::EventfdFlags;
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-/// Credits and grants bound what it holds, and whoever writes to it wakes the readers.
+/// It takes no more once it holds this much.
+const ROOM: usize = 256 << 10;
+
+/// Whoever writes to it wakes the readers.
 pub(super) struct Loopback {
     bytes: VecDeque<u8>,
     never_ready: OwnedFd,
@@ -24,6 +27,9 @@ impl Loopback {
 
 impl Link for Loopback {
     fn try_send(&mut self, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
+        if self.bytes.len() >= ROOM {
+            return Ok(0);
+        }
         self.bytes.extend(head);
         self.bytes.extend(body);
         Ok(head.len() + body.len())

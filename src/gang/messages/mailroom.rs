@@ -3,6 +3,7 @@
 use super::channel::{Channel, Landing};
 use super::loopback::Loopback;
 use super::matching::Matching;
+use crate::control::clock;
 use crate::gang::waiting::Waiter;
 use crate::job::{Claim, Lane, Membership, Port};
 use rallier_core::LinkError;
@@ -11,6 +12,7 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::task::{Context, Waker};
+use std::time::Duration;
 
 pub(in crate::gang) struct Mailroom {
     gang: Arc<Membership>,
@@ -18,6 +20,8 @@ pub(in crate::gang) struct Mailroom {
     pub(super) matching: Matching,
     ids: u64,
     waiter: Waiter,
+    /// The clock's tick at which every link was last served.
+    swept: Duration,
     /// Wakes every future of the gang, since a link has room for one waker only.
     wake_all: Waker,
 }
@@ -34,6 +38,7 @@ impl Mailroom {
             matching: Matching::default(),
             ids: 0,
             waiter: Waiter::new(&gang),
+            swept: Duration::ZERO,
             wake_all: gang.wakers.clone().into(),
             gang,
         }
@@ -65,7 +70,10 @@ impl Mailroom {
                 false => self.gang.claim(Lane::Messages, peer),
             };
             match claim {
-                Claim::Opened(port) => channel.port = Some(port),
+                Claim::Opened(port) => {
+                    channel.port = Some(port);
+                    channel.in_memory = self.gang.backend(peer).is_none_or(|name| name == "shm");
+                }
                 Claim::Opening => {}
                 Claim::Failed => channel.ended = Some(LinkError::Closed),
             }
@@ -88,6 +96,18 @@ impl Mailroom {
             .map(|(_, channel)| channel)
         {
             channel.pump(&mut self.matching, landing.as_deref_mut());
+        }
+    }
+
+    /// Once in each tick, serves the links on which nobody waits, so that their senders go on.
+    pub(super) fn sweep(&mut self) {
+        let now = clock::now();
+        if std::mem::replace(&mut self.swept, now) != now {
+            let before = self.activity(None);
+            self.pump(None, None);
+            if self.activity(None) != before {
+                self.stir();
+            }
         }
     }
 

@@ -1,8 +1,11 @@
 //! Pairs messages with receives: for each source and tag, both in the order of their calls.
 
 use super::frame::Label;
-use std::collections::hash_map::Entry;
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+/// Stands for the source of a receive from any rank.
+const ANY: usize = usize::MAX;
 
 pub(super) struct Envelope {
     pub source: usize,
@@ -16,76 +19,131 @@ pub(super) enum Body {
     Announced(u64),
 }
 
-#[derive(Default)]
-pub(super) struct Matching {
-    /// By tag: the receives that wait, with the source that each wants.
-    posted: HashMap<u64, VecDeque<(u64, Option<usize>)>>,
-    /// By tag: the messages that wait.
-    unexpected: HashMap<u64, VecDeque<Envelope>>,
-    /// By receive: its message, until it is next polled.
-    matched: HashMap<u64, Envelope>,
+/// A receive. Ids rise in the order of the calls.
+#[derive(Clone, Copy)]
+pub(super) struct Wish {
+    pub id: u64,
+    pub from: Option<usize>,
+    pub tag: u64,
 }
 
-/// Removes the first item under `tag` that `fits`.
-fn take<T>(
-    queues: &mut HashMap<u64, VecDeque<T>>,
-    tag: u64,
-    fits: impl Fn(&T) -> bool,
-) -> Option<T> {
-    let Entry::Occupied(mut queue) = queues.entry(tag) else {
-        return None;
-    };
-    let index = queue.get().iter().position(fits)?;
-    let item = queue.get_mut().remove(index);
-    if queue.get().is_empty() {
-        queue.remove();
+/// A tag, a source, and a place in the order of receives or of arrivals.
+type Key = (u64, usize, u64);
+
+#[derive(Default)]
+pub(super) struct Matching {
+    posted: BTreeSet<Key>,
+    unexpected: BTreeMap<Key, Envelope>,
+    /// By tag and receive: its message and when that arrived, until the receive takes it.
+    matched: BTreeMap<(u64, u64), (Wish, u64, Envelope)>,
+    /// The tags under which a receive has given its message back. Pairing them anew is put off,
+    /// so that dropping many receives does it once.
+    unsettled: BTreeSet<u64>,
+    arrivals: u64,
+}
+
+impl Wish {
+    fn key(self) -> Key {
+        (self.tag, self.from.unwrap_or(ANY), self.id)
     }
-    item
+
+    fn of((tag, source, id): Key) -> Self {
+        let from = (source != ANY).then_some(source);
+        Self { id, from, tag }
+    }
 }
 
 impl Matching {
-    pub fn post(&mut self, receive: u64, from: Option<usize>, tag: u64) {
-        let fits = |envelope: &Envelope| from.is_none_or(|from| from == envelope.source);
-        match take(&mut self.unexpected, tag, fits) {
-            Some(envelope) => drop(self.matched.insert(receive, envelope)),
-            None => self
-                .posted
-                .entry(tag)
-                .or_default()
-                .push_back((receive, from)),
+    pub fn post(&mut self, wish: Wish) {
+        self.settle();
+        let oldest = self.oldest_message(wish);
+        match oldest.and_then(|key| self.unexpected.remove_entry(&key)) {
+            Some(((_, _, arrival), envelope)) => self.pair(wish, arrival, envelope),
+            None => drop(self.posted.insert(wish.key())),
         }
     }
 
     pub fn arrive(&mut self, envelope: Envelope) {
-        self.place(envelope, VecDeque::push_back);
-    }
-
-    /// Gives back a message that was matched but not received.
-    pub fn restore(&mut self, envelope: Envelope) {
-        self.place(envelope, VecDeque::push_front);
-    }
-
-    fn place(&mut self, envelope: Envelope, push: fn(&mut VecDeque<Envelope>, Envelope)) {
+        self.settle();
+        self.arrivals += 1;
         let (tag, source) = (envelope.label.tag, envelope.source);
-        match take(&mut self.posted, tag, |(_, from)| {
-            from.is_none_or(|from| from == source)
-        }) {
-            Some((receive, _)) => drop(self.matched.insert(receive, envelope)),
-            None => push(self.unexpected.entry(tag).or_default(), envelope),
+        let first = |source| {
+            let mut waiting = self
+                .posted
+                .range((tag, source, 0)..=(tag, source, u64::MAX));
+            waiting.next().copied()
+        };
+        let fitting = first(source).into_iter().chain(first(ANY));
+        match fitting.min_by_key(|&(_, _, id)| id) {
+            Some(key) => {
+                self.posted.remove(&key);
+                self.pair(Wish::of(key), self.arrivals, envelope);
+            }
+            None => self.queue(self.arrivals, envelope),
         }
     }
 
-    pub fn take_match(&mut self, receive: u64) -> Option<Envelope> {
-        self.matched.remove(&receive)
+    /// The source and label of the message that a receive would take now.
+    pub fn peek(&mut self, wish: Wish) -> Option<(usize, Label)> {
+        self.settle();
+        let (_, _, envelope) = self.matched.get(&(wish.tag, wish.id))?;
+        Some((envelope.source, envelope.label))
     }
 
-    /// Forgets a receive, and loses no message.
-    pub fn withdraw(&mut self, receive: u64, tag: u64) {
-        match self.take_match(receive) {
-            Some(envelope) => self.restore(envelope),
-            None => drop(take(&mut self.posted, tag, |&(posted, _)| {
-                posted == receive
-            })),
+    /// Takes the message that [`peek`](Self::peek) has just shown.
+    pub fn take(&mut self, wish: Wish) -> Option<Body> {
+        let (_, _, envelope) = self.matched.remove(&(wish.tag, wish.id))?;
+        Some(envelope.body)
+    }
+
+    /// Forgets a receive. Its message, if it had one, keeps its place in the order.
+    pub fn withdraw(&mut self, wish: Wish) {
+        self.posted.remove(&wish.key());
+        if let Some((_, arrival, envelope)) = self.matched.remove(&(wish.tag, wish.id)) {
+            self.queue(arrival, envelope);
+            self.unsettled.insert(wish.tag);
+        }
+    }
+
+    fn pair(&mut self, wish: Wish, arrival: u64, envelope: Envelope) {
+        self.matched
+            .insert((wish.tag, wish.id), (wish, arrival, envelope));
+    }
+
+    fn queue(&mut self, arrival: u64, envelope: Envelope) {
+        let key = (envelope.label.tag, envelope.source, arrival);
+        self.unexpected.insert(key, envelope);
+    }
+
+    fn oldest_message(&self, Wish { from, tag, .. }: Wish) -> Option<Key> {
+        let first_between = |low, high| {
+            let mut waiting = self.unexpected.range((tag, low, 0)..=(tag, high, u64::MAX));
+            waiting.next().map(|(&key, _)| key)
+        };
+        if let Some(source) = from {
+            return first_between(source, source);
+        }
+        let of_next_source = |&(_, source, _): &Key| first_between(source + 1, ANY);
+        std::iter::successors(first_between(0, ANY), of_next_source)
+            .min_by_key(|&(_, _, arrival)| arrival)
+    }
+
+    /// Pairs everything under the unsettled tags again, as if the withdrawn had never been made.
+    fn settle(&mut self) {
+        if self.unsettled.is_empty() {
+            return;
+        }
+        for tag in mem::take(&mut self.unsettled) {
+            let (all, any) = ((tag, 0, 0)..=(tag, ANY, u64::MAX), |_: &Key| true);
+            let mut wishes: Vec<_> = self.posted.extract_if(all, any).map(Wish::of).collect();
+            let all = (tag, 0)..=(tag, u64::MAX);
+            let pairs: Vec<_> = self.matched.extract_if(all, |_, _| true).collect();
+            for (_, (wish, arrival, envelope)) in pairs {
+                wishes.push(wish);
+                self.queue(arrival, envelope);
+            }
+            wishes.sort_unstable_by_key(|wish| wish.id);
+            wishes.into_iter().for_each(|wish| self.post(wish));
         }
     }
 }

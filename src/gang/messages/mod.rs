@@ -18,8 +18,8 @@ use super::{Gang, check_rank};
 use crate::{Element, Result};
 use futures_lite::future;
 
-/// A message of up to this many bytes can be sent before its receive is made, for as long as the
-/// receiver has less than 256 KiB of them waiting from this rank.
+/// A message of up to this many bytes is sent without waiting for its receive, for as long as the
+/// link has room, and the receiver has less than 128 KiB of them waiting from this rank.
 pub const MAX_EAGER_BYTES: usize = 32 << 10;
 
 /// Messages have their own links, so they may overlap with collectives. Those from one rank with
@@ -63,6 +63,9 @@ impl Gang {
 
     /// Sends `input` to rank `to` while it receives `output` from rank `from`, both with `tag`.
     /// It never deadlocks, whatever the sizes.
+    ///
+    /// If the incoming message is refused while `input` still waits for its receive, the gang
+    /// fails: the peer may be waiting in just the same way.
     pub fn send_recv<'a, T: Element, U: Element>(
         &'a self,
         input: &'a [T],
@@ -76,9 +79,12 @@ impl Gang {
             .try_for_each(|rank| check_rank("send_recv", rank, self.size()));
         let both = checked.map(|()| (self.send(input, to, tag), self.recv(output, from, tag)));
         async move {
-            let (sending, receiving) = both?;
-            let ((), received) = future::try_zip(sending, receiving).await?;
-            Ok(received)
+            let (mut sending, receiving) = both?;
+            let outcome = future::try_zip(&mut sending, receiving).await;
+            if sending.needs_no_receive() {
+                sending.await?;
+            }
+            outcome.map(|((), received)| received)
         }
     }
 }

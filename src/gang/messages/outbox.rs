@@ -55,7 +55,17 @@ impl Outbox {
         if !self.unsent.is_empty() || self.broken.is_some() {
             return false;
         }
-        let written = self.write(link, &frame.encode(), payload);
+        let mut written = self.write(link, &frame.encode(), payload);
+        // A link may take a long frame in parts, and what is kept is copied twice.
+        while let Some(rest @ [_, ..]) = written
+            .checked_sub(HEADER_BYTES)
+            .map(|start| &payload[start..])
+        {
+            match self.write(link, &[], rest) {
+                0 => break,
+                more => written += more,
+            }
+        }
         if written > 0 {
             self.keep(frame, payload, written);
         }
@@ -64,7 +74,7 @@ impl Outbox {
 
     fn keep(&mut self, frame: Frame, payload: &[u8], written: usize) {
         self.posted += (HEADER_BYTES + payload.len()) as u64;
-        if self.broken.is_none() {
+        if self.broken.is_none() && written < HEADER_BYTES + payload.len() {
             self.unsent
                 .extend(&frame.encode()[written.min(HEADER_BYTES)..]);
             self.unsent

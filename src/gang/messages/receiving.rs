@@ -4,7 +4,7 @@ use super::channel::Landing;
 use super::errand::Errand;
 use super::frame::Label;
 use super::mailroom::Mailroom;
-use super::matching::{Body, Envelope};
+use super::matching::{Body, Wish};
 use crate::control::lock;
 use crate::gang::{Inner, invalid};
 use crate::{DataType, Result};
@@ -58,7 +58,7 @@ impl<'a> Receiving<'a> {
         if errand.refusal.is_none() {
             let mut room = lock(&gang.mailroom);
             errand.id = room.next_id();
-            room.matching.post(errand.id, from, tag);
+            room.matching.post(errand.wish());
         }
         Self {
             errand,
@@ -71,6 +71,13 @@ impl<'a> Receiving<'a> {
     }
 }
 
+impl Errand<'_> {
+    fn wish(&self) -> Wish {
+        let (id, from, tag) = (self.id, self.peer, self.tag);
+        Wish { id, from, tag }
+    }
+}
+
 impl Sink<'_> {
     fn advance(
         &mut self,
@@ -79,18 +86,18 @@ impl Sink<'_> {
     ) -> Option<Result<Received>> {
         let first = self.stream.is_none();
         if first {
-            let envelope = room.matching.take_match(errand.id).or_else(|| {
+            let wish = errand.wish();
+            let (source, label) = room.matching.peek(wish).or_else(|| {
                 room.pump(errand.peer, None);
-                room.matching.take_match(errand.id)
+                room.matching.peek(wish)
             })?;
-            let Envelope { source, label, .. } = envelope;
             if let Err(error) = self.check(source, label) {
-                room.matching.restore(envelope);
+                room.matching.withdraw(wish);
                 room.stir();
                 return Some(Err(error));
             }
             let bytes = label.bytes as usize;
-            match envelope.body {
+            match room.matching.take(wish)? {
                 Body::Eager(payload) => {
                     self.buffer[..bytes].copy_from_slice(&payload);
                     room.channel(source).repay(label);
@@ -170,14 +177,14 @@ impl Future for Receiving<'_> {
 
 impl Drop for Receiving<'_> {
     fn drop(&mut self) {
-        let Errand { gang, id, tag, .. } = self.errand;
+        let gang = self.errand.gang;
         if !self.errand.is_under_way() {
             return;
         }
         if self.sink.stream.is_some() {
             return gang.abandon("recv");
         }
-        lock(&gang.mailroom).matching.withdraw(id, tag);
+        lock(&gang.mailroom).matching.withdraw(self.errand.wish());
         gang.membership.wakers.wake_all();
     }
 }

@@ -53,6 +53,11 @@ impl<'a> Sending<'a> {
         sending
     }
 
+    /// Whether it can finish with no answer from the receiver.
+    pub(super) fn needs_no_receive(&self) -> bool {
+        !self.errand.finished && matches!(self.stage, Stage::Posted(_))
+    }
+
     /// Takes the message's place in the order, now.
     fn begin(&mut self, room: &mut Mailroom, label: Label) -> Result<()> {
         let (to, gang) = (self.to, &self.errand.gang.membership);
