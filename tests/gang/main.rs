@@ -1,5 +1,12 @@
 //! The conformance suite: every operation of a gang, in real processes, over every backend.
 
 mod collectives;
+mod fake;
+mod meshes;
+mod messages;
+mod objects;
+mod options;
+mod subgangs;
 #[path = "../support/mod.rs"]
 mod support;
+mod uneven;

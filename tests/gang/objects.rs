@@ -1,0 +1,81 @@
+use crate::support::{Job, ranks};
+use rallier::ErrorKind;
+use serde::{Deserialize, Serialize, Serializer};
+use std::collections::BTreeMap;
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+struct State {
+    name: String,
+    losses: BTreeMap<u32, f64>,
+    resumed: Option<Box<State>>,
+}
+
+fn state(rank: usize) -> State {
+    State {
+        name: "é\0\n".repeat(rank * 200_000),
+        losses: (0..rank as u32).map(|step| (step, 0.1)).collect(),
+        resumed: (rank == 1).then(Box::default),
+    }
+}
+
+#[test]
+fn objects_of_any_length_are_broadcast_and_gathered() {
+    for size in [1, 3] {
+        ranks(size, async |gang| {
+            let rank = gang.rank();
+            for root in 0..size {
+                let mut object = state(rank);
+                gang.broadcast_objects(&mut object, root).await.unwrap();
+                assert!(object == state(root));
+                let flag = gang.broadcast_flag(rank == 1, root).await.unwrap();
+                assert_eq!(flag, root == 1);
+            }
+            let all = gang.all_gather_objects(&state(rank)).await.unwrap();
+            assert!(all.into_iter().eq((0..size).map(state)));
+            assert_eq!(gang.all_gather_objects(&()).await.unwrap().len(), size);
+            let sum = gang.all_sum(rank as u64 + 1).await.unwrap();
+            assert_eq!(sum as usize, size * (size + 1) / 2);
+        });
+    }
+}
+
+/// Refuses to be encoded if it is true.
+#[derive(Debug, Deserialize)]
+struct Shy(bool);
+
+impl Serialize for Shy {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            true => Err(serde::ser::Error::custom("shy")),
+            false => serializer.serialize_bool(false),
+        }
+    }
+}
+
+#[test]
+fn an_object_that_cannot_be_encoded_is_refused_on_every_rank() {
+    ranks(2, async |gang| {
+        let mut object = Shy(gang.rank() == 1);
+        for outcome in [
+            gang.all_gather_objects(&object).await.map(drop),
+            gang.broadcast_objects(&mut object, 1).await,
+        ] {
+            let error = outcome.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+            assert!(error.to_string().contains("rank 1 cannot be encoded"));
+        }
+        let error = gang.broadcast_objects(&mut object, 2).await.unwrap_err();
+        assert!(error.to_string().contains("out of range"), "{error}");
+    });
+}
+
+#[test]
+fn objects_of_different_types_are_a_mismatch() {
+    Job::new(2).run_owned(async |gang| {
+        let outcome = match gang.rank() {
+            0 => gang.all_gather_objects(&1u32).await.map(drop),
+            _ => gang.all_gather_objects(&1i32).await.map(drop),
+        };
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch);
+    });
+}
