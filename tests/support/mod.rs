@@ -124,7 +124,13 @@ impl Job {
             let log = tempfile::tempfile().unwrap();
             let mut command = Command::new(std::env::current_exe().unwrap());
             command
-                .args([test, "--exact", "--nocapture", "--quiet"])
+                .args([
+                    test,
+                    "--exact",
+                    "--include-ignored",
+                    "--nocapture",
+                    "--quiet",
+                ])
                 .envs([
                     (JOB_NUMBER, number),
                     ("RALLIER_BACKEND", backend),
