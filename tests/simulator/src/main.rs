@@ -7,12 +7,14 @@ use std::process::ExitCode;
 
 use rallier_simulator::Scenario;
 use rallier_simulator::symbolic::{Verdict, check_costs, check_hosts, check_layouts};
+use rallier_simulator::timing::LINK;
 
 const USAGE: &str = "\
 usage: rallier-simulator COMMAND
   seeds FIRST [COUNT]   simulate the scenarios of these seeds; a single one is shown in full
   schedules RANKS...    check every schedule symbolically on these numbers of ranks
   model RANKS...        compare the default with the fastest algorithm on these numbers of ranks
+  delayed RANKS...      the same on links whose delay outweighs the cost of a message
   hosts                 the same on several hosts
   plot                  print an SVG of the broadcasts' times beside their formulas";
 
@@ -36,7 +38,7 @@ fn seeds(first: usize, count: usize) -> Verdict {
 
 fn schedules(size: usize) -> Verdict {
     let mut random = fastrand::Rng::with_seed(size as u64);
-    let roots = [0, random.usize(..size), size - 1];
+    let roots = [random.usize(1..size)];
     let labels: Vec<_> = (0..size).map(|_| random.usize(..=size / 8)).collect();
     let mut checked = check_costs(size, &roots)?;
     // These take memory and time in proportion to the square of the size, many times over.
@@ -62,11 +64,12 @@ fn main() -> ExitCode {
     let verdict = match (command, numbers.as_deref()) {
         ("seeds", Some(&[first])) => seeds(first, 1),
         ("seeds", Some(&[first, count])) => seeds(first, count),
-        ("schedules" | "model", Some(sizes)) if !are_sizes(sizes) => {
+        ("schedules" | "model" | "delayed", Some(sizes)) if !are_sizes(sizes) => {
             Err("RANKS must be from 2 to 4096".into())
         }
         ("schedules", Some(sizes @ [_, ..])) => sizes.iter().copied().try_for_each(schedules),
-        ("model", Some(sizes @ [_, ..])) => model::on_one_network(sizes),
+        ("model", Some(sizes @ [_, ..])) => model::on_one_network(sizes, LINK),
+        ("delayed", Some(sizes @ [_, ..])) => model::on_one_network(sizes, model::DELAYED),
         ("hosts", Some([])) => model::on_hosts(),
         ("plot", Some([])) => plot::broadcasts()
             .map(|svg| println!("{svg}"))

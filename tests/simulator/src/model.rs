@@ -6,6 +6,8 @@ use rallier_simulator::symbolic::Verdict;
 use rallier_simulator::timing::{LINK, case, chosen, regret};
 
 const TOLERANCE: f64 = 1.15;
+/// 10 Gbit/s, where a message takes longer to arrive than to send.
+pub const DELAYED: LinkCost = LinkCost::new(5_000.0, 0.8, 20_000.0);
 /// Shared memory, beside [`LINK`].
 const NEAR: LinkCost = LinkCost::new(200.0, 0.1, 0.0);
 
@@ -54,8 +56,8 @@ fn table(columns: &[(String, Cluster)]) -> Verdict {
     }
 }
 
-pub fn on_one_network(sizes: &[usize]) -> Verdict {
-    let column = |&size: &usize| (size.to_string(), Cluster::uniform(size, LINK));
+pub fn on_one_network(sizes: &[usize], link: LinkCost) -> Verdict {
+    let column = |&size: &usize| (size.to_string(), Cluster::uniform(size, link));
     table(&sizes.iter().map(column).collect::<Vec<_>>())
 }
 

@@ -59,7 +59,8 @@ impl Model<'_> {
             2.0 * others - 1.0
         };
         match (plan.algorithm, operation) {
-            (Naive | Direct | Pairwise, _) => phases * net(1.0, others, others * block),
+            (Naive, _) => net(1.0, others, others * m),
+            (Direct | Pairwise, _) => phases * net(1.0, others, (p - widest as f32) * block),
             (Ring, _) => phases * net(others, others, others * block),
             (BinomialTree, Broadcast | Reduce) => net(log, log, log * m),
             (BinomialTree, Gather | Scatter) => net(log, log, others * m) + local(p, p * m),
