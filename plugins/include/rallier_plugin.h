@@ -1,0 +1,198 @@
+// Rallier's plugin ABI. Generated from plugins/src/abi. MIT OR Apache-2.0.
+//
+// A plugin is a shared library that exports `rallier_plugin_entry`. These rules hold everywhere:
+//
+// - A table starts with its size and its version. Within a version it only grows, at its end, and
+//   zero in a new field means the old behaviour. Read no field that lies beyond a table's size.
+// - An entry must not be null, unless it says that it is optional.
+// - Tables, and what they point to, stay valid and unchanged. A plugin is never unloaded.
+// - Whoever allocates frees. A pointer that the host passes is lent until the call returns.
+// - A negative result is a status. Bits of flags that a plugin does not know are ignored.
+// - Nothing unwinds or jumps out of a call, and no call raises a signal: send with `MSG_NOSIGNAL`.
+
+#ifndef RALLIER_PLUGIN_H
+#define RALLIER_PLUGIN_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// The version of the ABI that is described here.
+#define RALLIER_ABI_VERSION 1
+
+// The longest name of a plugin, in bytes.
+#define RALLIER_MAX_NAME 32
+
+// The room for an error's text, in bytes.
+#define RALLIER_ERROR_TEXT 1020
+
+// Success.
+#define RALLIER_OK 0
+
+// Something failed on this side. A negative status that the host does not know means the same.
+#define RALLIER_FAILED -1
+
+// The peer has ended the link, or died.
+#define RALLIER_CLOSED -2
+
+// The peer broke the plugin's own protocol.
+#define RALLIER_CORRUPT -3
+
+// This machine lacks a library or a device that the plugin needs.
+#define RALLIER_UNSUPPORTED -4
+
+// Something works worse than the user expects. Shown by default.
+#define RALLIER_LOG_WARN 1
+
+// A choice that was made, such as a device.
+#define RALLIER_LOG_INFO 2
+
+// Anything else.
+#define RALLIER_LOG_DEBUG 3
+
+// It reaches the ranks of this machine, and is given Unix stream sockets.
+#define RALLIER_REACH_HOST 1
+
+// It reaches any rank, and is given TCP sockets.
+#define RALLIER_REACH_NETWORK 2
+
+// Of a link, room to send. Of a descriptor, being writable.
+#define RALLIER_SEND 1
+
+// Of a link, bytes to receive. Of a descriptor, being readable.
+#define RALLIER_RECV 2
+
+// Set at exactly one of a link's two ends.
+#define RALLIER_LINK_DIALLED 1
+
+// A hint that this link's traffic should go ahead of others'.
+#define RALLIER_LINK_HIGH_PRIORITY 2
+
+// Why a call failed. The host lends one to each call that can fail, with `code` 0 and `text`
+// empty. The plugin fills it in only when it returns a negative status.
+typedef struct {
+  // An `errno` value, or 0.
+  int32_t code;
+  // What happened and what to do about it: UTF-8, ended by a zero byte.
+  char text[RALLIER_ERROR_TEXT];
+} RallierError;
+
+// How to make one end of a link.
+typedef struct {
+  // `sizeof(RallierLinkOptions)`.
+  uint32_t size;
+  // `RALLIER_ABI_VERSION`.
+  uint32_t version;
+  // `RALLIER_LINK_` bits.
+  uint64_t flags;
+} RallierLinkOptions;
+
+// A maker of links. A link is an ordered, reliable, bounded byte stream in each direction.
+//
+// Only `probe` and `open` may block. Calls on one link never overlap, but may come from
+// different threads; calls on different links, and `open`, may overlap. A buffer of length 0 may
+// have any address. After a negative status the host may still call any entry.
+typedef struct {
+  // `sizeof(RallierTransport)`.
+  uint32_t size;
+  // `RALLIER_ABI_VERSION`.
+  uint32_t version;
+  // `RALLIER_REACH_HOST` or `RALLIER_REACH_NETWORK`.
+  uint32_t reach;
+  // Zero. A host ignores bits that it does not know.
+  uint32_t flags;
+  // The plugin's own, passed to `probe` and `open`.
+  void *context;
+  // Optional. Returns `RALLIER_OK` if this machine can use the transport.
+  int32_t (*probe)(void *context, RallierError *error);
+  // Makes one end of a link, while the peer makes the other, and stores it in `link`.
+  //
+  // `socket` is connected to the peer, authenticated, blocking, and has timeouts. It is the
+  // plugin's to close, also on failure.
+  int32_t (*open)(void *context,
+                  int32_t socket,
+                  const RallierLinkOptions *options,
+                  void **link,
+                  RallierError *error);
+  // Frees a link. The peer receives what has arrived, and then `RALLIER_CLOSED`.
+  void (*close)(void *link);
+  // The descriptor on which the host sleeps. It stays open until `close`, no other link has
+  // it, and `epoll` accepts it. The host only watches it.
+  int32_t (*descriptor)(void *link);
+  // Accepts a prefix of `head` followed by `body`, and returns its length: 0 if the link is
+  // full. What it accepts must arrive with no further call on this end.
+  ptrdiff_t (*try_send)(void *link,
+                        const uint8_t *head,
+                        size_t head_length,
+                        const uint8_t *body,
+                        size_t body_length,
+                        RallierError *error);
+  // Points `bytes` at the next bytes that have arrived, and returns how many there are: 0 if
+  // none yet. They stay valid until the next call on the link, and need no alignment. `wanted`
+  // is a hint. All that arrived is lent before `RALLIER_CLOSED` is returned.
+  ptrdiff_t (*peek)(void *link, size_t wanted, const uint8_t **bytes, RallierError *error);
+  // Discards the first `count` of the bytes that `peek` lent, and wakes a peer that waits for
+  // room.
+  void (*consume)(void *link, size_t count);
+  // Prepares for the host to sleep until one of `directions` is possible, or the link ends.
+  // Returns the directions of the descriptor that will signal that, or 0 if the host should
+  // try again now. Waking the host too early is harmless.
+  uint32_t (*arm)(void *link, uint32_t directions);
+  // Optional. Does `peek`, a copy of at most `length` bytes and `consume`, and returns the
+  // count. Provide it if that saves a copy.
+  ptrdiff_t (*try_recv)(void *link, uint8_t *into, size_t length, RallierError *error);
+  // Optional; null means always. Nonzero if one of `directions` may be possible. The host spins
+  // on it, so provide it if it needs no system call.
+  uint32_t (*looks_ready)(void *link, uint32_t directions);
+  // Optional; null means always. Nonzero if `close` would now lose nothing that was sent. The
+  // host waits a little for that.
+  uint32_t (*is_settled)(void *link);
+} RallierTransport;
+
+// Whole collectives, by the plugin's own algorithms.
+typedef struct {
+  // `sizeof(RallierCollectives)`.
+  uint32_t size;
+  // `RALLIER_ABI_VERSION`.
+  uint32_t version;
+} RallierCollectives;
+
+// What a plugin offers the host: at least one of the two tables.
+typedef struct {
+  // `sizeof(RallierPlugin)`.
+  uint32_t size;
+  // `RALLIER_ABI_VERSION`.
+  uint32_t version;
+  // Its name in `RALLIER_BACKEND`: 1 to `RALLIER_MAX_NAME` of `a-z`, `0-9` and `_`. Two ranks
+  // are joined by a backend whose name they share.
+  const char *name;
+  // Byte streams, over which the host runs its own algorithms. Optional.
+  const RallierTransport *transport;
+  // Whole collectives, by the plugin's own algorithms. Optional.
+  const RallierCollectives *collectives;
+} RallierPlugin;
+
+// What the host offers a plugin. It stays valid until the process ends.
+typedef struct {
+  // `sizeof(RallierHost)`.
+  uint32_t size;
+  // The newest version that the host speaks.
+  uint32_t version;
+  // Writes one line to the host's log, at a `RALLIER_LOG_` level. Any thread may call it.
+  void (*log)(uint32_t level, const char *text);
+} RallierHost;
+
+// The type of `rallier_plugin_entry`, the one symbol that a plugin exports.
+//
+// It returns the plugin's table of the newest version that is not above the host's; if it has
+// none, its oldest. It may be called more than once, from any thread, and should touch no
+// device. On failure it fills in `error` and returns null. Its signature and `RallierError` are
+// the same in every version.
+typedef const RallierPlugin *(*RallierEntry)(const RallierHost *host, RallierError *error);
+
+#ifdef __cplusplus
+extern "C"
+#endif
+__attribute__((visibility("default")))
+const RallierPlugin *rallier_plugin_entry(const RallierHost *host, RallierError *error);
+
+#endif
