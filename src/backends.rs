@@ -7,7 +7,7 @@ use std::io;
 use std::sync::Arc;
 
 /// The default choice, the best first. Each is named like its cargo feature.
-const KNOWN: [&str; 3] = ["shm", "rdma", "tcp"];
+pub(crate) const KNOWN: [&str; 3] = ["shm", "rdma", "tcp"];
 
 fn compiled_in() -> Vec<Arc<dyn Backend>> {
     vec![

@@ -19,6 +19,8 @@
 
 mod backends;
 mod control;
+#[doc(hidden)]
+pub mod doctor;
 mod env;
 mod error;
 mod gang;

@@ -1,6 +1,7 @@
 //! The `rallier` command as a library, so that another program can embed it.
 
 mod bench;
+mod doctor;
 mod run;
 mod split;
 
@@ -24,6 +25,7 @@ struct CommandLine {
 enum Command {
     Run(run::Run),
     Bench(bench::Bench),
+    Doctor(doctor::Doctor),
     Split(split::Split),
 }
 
@@ -59,6 +61,7 @@ fn dispatch(command: Command, again: &[OsString]) -> Result<u8> {
     match command {
         Command::Run(run) => run.run(),
         Command::Bench(bench) => bench.run(again),
+        Command::Doctor(doctor) => doctor.run(),
         Command::Split(split) => split.run(),
     }
 }

@@ -171,10 +171,10 @@ impl Job {
         if agent_store != Some(true) {
             return Ok(Some(Meeting::Address { host, port }));
         }
-        // The agent keeps its keys when it restarts the workers.
+        // The restart count is left out of the keys: only the agent whose worker failed raises it,
+        // so it differs between nodes. What an earlier attempt left in the store does no harm.
         let run = variables.text("TORCHELASTIC_RUN_ID")?.unwrap_or_default();
-        let restart = variables.number("TORCHELASTIC_RESTART_COUNT")?.unwrap_or(0);
-        let store = TorchStore::new(host.clone(), port, format!("/rallier/{run}/{restart}/"));
+        let store = TorchStore::new(host.clone(), port, format!("/rallier/{run}/"));
         Ok(Some(Meeting::Store {
             store: Arc::new(store),
             host: Some(host),

@@ -60,6 +60,16 @@ pub(crate) enum Meeting {
     },
 }
 
+impl Meeting {
+    /// Rank 0's host, as far as it is known.
+    pub fn host(&self) -> Option<&str> {
+        match self {
+            Self::Address { host, .. } => Some(host),
+            Self::Store { host, .. } => host.as_deref(),
+        }
+    }
+}
+
 impl Settings {
     /// Reads the launcher's variables and the `RALLIER_*` options.
     pub fn from_env() -> Result<Self> {

@@ -119,7 +119,7 @@ fn addresses_are_taken_as_typed() {
         ("[::1]", "::1 29500"),
         ("::1", "::1 29500"),
         ("[::1]:8", "::1 8"),
-        ("FE80::1%Eth0", "fe80::1%Eth0 29500"),
+        ("FD00::A", "fd00::a 29500"),
         ("tcp://10.0.0.1:8", "10.0.0.1 8"),
     ] {
         let found = job(&format!("RANK= 1 ;WORLD_SIZE=2\r;MASTER_ADDR={typed}"));
@@ -173,6 +173,7 @@ fn a_bad_value_is_named_with_what_would_work() {
         ("WORLD_SIZE=65537", "from 1 to 65536"),
         ("MASTER_ADDR=", "MASTER_ADDR is not set"),
         ("MASTER_ADDR=a/b", "a host name or an IP address"),
+        ("MASTER_ADDR=fe80::1%eth0", "not a link-local one"),
         ("MASTER_ADDR=head:8", "but MASTER_PORT is 7"),
         ("MASTER_PORT=0", "from 1 to 65535"),
         ("RALLIER_BACKEND=,", "one name"),

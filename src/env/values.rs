@@ -85,13 +85,20 @@ pub(super) fn host_and_port(text: &str) -> Result<(String, Option<u16>), Expecte
     const EXPECTED: Expected = "a host name or an IP address, such as node1, 10.0.0.1 or [::1], \
                                 with :PORT (1 to 65535) if it has one";
     let text = text.trim().trim_start_matches("tcp://");
+    let link_local = |host: &str| {
+        host.parse()
+            .is_ok_and(|ip: Ipv6Addr| ip.is_unicast_link_local())
+    };
     let (host, after) = if let Some(bracketed) = text.strip_prefix('[') {
         bracketed.split_once(']').ok_or(EXPECTED)?
-    } else if is_ipv6(text) {
+    } else if text.matches(':').count() > 1 {
         (text, "")
     } else {
         text.split_at(text.find(':').unwrap_or(text.len()))
     };
+    if link_local(host.split('%').next().unwrap_or(host)) {
+        return Err("an address that every host knows by the same name, not a link-local one");
+    }
     if !is_ipv6(host) && !is_name(host) {
         return Err(EXPECTED);
     }
@@ -100,9 +107,7 @@ pub(super) fn host_and_port(text: &str) -> Result<(String, Option<u16>), Expecte
         None if after.is_empty() => None,
         None => return Err(EXPECTED),
     };
-    // The zone of an IPv6 address is an interface's name, where letter case counts.
-    let (address, zone) = host.split_at(host.find('%').unwrap_or(host.len()));
-    Ok((address.to_lowercase() + zone, port))
+    Ok((host.to_lowercase(), port))
 }
 
 fn is_name(text: &str) -> bool {
@@ -111,10 +116,7 @@ fn is_name(text: &str) -> bool {
 }
 
 fn is_ipv6(text: &str) -> bool {
-    match text.split_once('%') {
-        Some((address, zone)) => address.parse::<Ipv6Addr>().is_ok() && is_name(zone),
-        None => text.parse::<Ipv6Addr>().is_ok(),
-    }
+    text.parse::<Ipv6Addr>().is_ok()
 }
 
 /// Splits `HOST:PORT`. An IPv6 host goes in with brackets and comes back without.

@@ -12,6 +12,7 @@ mod objects;
 mod options;
 mod order;
 mod pending;
+mod probe;
 mod shrink;
 mod stall;
 mod subgangs;

@@ -1,20 +1,18 @@
 //! Where a listener can be reached, and reaching it.
 
+use super::exposure::{MAX_ADDRESSES, interfaces};
 use super::{Credentials, Stream, Token, digest, handshake};
 use crate::control::clock;
-use crate::{Error, ErrorKind, Result};
+use crate::text;
 use futures_lite::future;
 use serde::{Deserialize, Serialize};
 use socket2::SockAddr;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::ops::RangeInclusive;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::LazyLock;
 use std::task::Poll;
 use std::time::Duration;
 use std::{fmt, fs, io};
 
-/// The most addresses that are offered or tried for one rank.
-const MAX_ADDRESSES: usize = 16;
 /// How long an address has to answer before the next one is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// How long all of a rank's addresses have to answer.
@@ -38,72 +36,6 @@ pub(crate) fn host_key() -> u64 {
         &machine_key().to_le_bytes(),
         namespace.as_os_str().as_encoded_bytes(),
     ])
-}
-
-/// Where a job may listen.
-#[derive(Clone, PartialEq)]
-pub(crate) struct Exposure {
-    /// Listen on this loopback address alone.
-    pub only: Option<IpAddr>,
-    /// What to offer to peers.
-    pub addresses: Vec<IpAddr>,
-    /// Whether the user chose those.
-    pub pinned: bool,
-    pub ports: Option<RangeInclusive<u16>>,
-}
-
-impl Exposure {
-    /// `master` is the host where the ranks meet, as the user wrote it.
-    pub fn new(
-        master: Option<&str>,
-        interfaces: Option<&[String]>,
-        ports: Option<RangeInclusive<u16>>,
-    ) -> Result<Self> {
-        let mut found = if_addrs::get_if_addrs().unwrap_or_default();
-        // A link-local address means nothing without this host's name for the link.
-        found.retain(|each| !matches!(each.ip(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
-        found.sort_by_key(|each| each.ip().is_ipv6());
-        let mut addresses: Vec<IpAddr> = Vec::new();
-        for name in interfaces.unwrap_or_default() {
-            let named = found
-                .iter()
-                .filter(|each| each.name == *name || name.parse() == Ok(each.ip()));
-            let before = addresses.len();
-            addresses.extend(named.map(if_addrs::Interface::ip));
-            if addresses.len() == before {
-                let known = found
-                    .iter()
-                    .map(|each| format!("{} ({})", each.name, each.ip()));
-                let known = known.collect::<Vec<_>>().join(", ");
-                let message = format!("the interface {name:?} has no address; there are: {known}");
-                return Err(Error::new(ErrorKind::Config, "rendezvous", message));
-            }
-        }
-        let pinned = !addresses.is_empty();
-        if !pinned {
-            addresses = found.iter().map(if_addrs::Interface::ip).collect();
-        }
-        let has = |ip: IpAddr| found.iter().any(|each| each.ip() == ip);
-        let (v4, v6) = (Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into());
-        let only = match master {
-            Some(name) if name.eq_ignore_ascii_case("localhost") => {
-                Some(if has(v6) && !has(v4) { v6 } else { v4 })
-            }
-            _ => master
-                .and_then(|name| name.parse().ok())
-                .filter(IpAddr::is_loopback),
-        };
-        let private = pinned && addresses.iter().all(IpAddr::is_loopback);
-        let only = only.or(addresses.first().copied().filter(|_| private));
-        addresses = only.map_or(addresses, |only| vec![only]);
-        addresses.truncate(MAX_ADDRESSES);
-        Ok(Self {
-            only,
-            addresses,
-            pinned,
-            ports,
-        })
-    }
 }
 
 /// Where one listener is.
@@ -147,11 +79,27 @@ impl Contact {
             .filter(|_| local && route != Route::Tcp);
         let mut ips = self.addresses.clone();
         ips.retain(|ip| route != Route::Unix && (local || !ip.is_loopback()));
+        if !local && ips.len() > 1 {
+            // Many hosts have a bridge with the same address. Its refusal would look like an exit.
+            let own = interfaces();
+            ips.retain(|&ip| own.iter().all(|each| each.ip() != ip));
+        }
         ips.sort_by_key(|ip| !ip.is_loopback());
         let tcp = ips.into_iter().take(MAX_ADDRESSES);
         unix.into_iter()
             .chain(tcp.map(|ip| SocketAddr::new(ip, self.port).into()))
             .collect()
+    }
+}
+
+impl fmt::Display for Contact {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut ips = self.addresses.clone();
+        if !ips.iter().all(IpAddr::is_loopback) {
+            ips.retain(|ip| !ip.is_loopback());
+        }
+        let ips = text::list(ips.iter().map(IpAddr::to_string));
+        write!(f, "port {} of {ips}", self.port)
     }
 }
 
@@ -250,6 +198,14 @@ pub(crate) async fn dial(
         } else {
             io::ErrorKind::TimedOut.into()
         };
-        Err(first_error.unwrap_or(DialError::Io(unreached)))
+        let error = first_error.unwrap_or(DialError::Io(unreached));
+        Err(
+            match (error, candidates.first().and_then(SockAddr::as_socket)) {
+                (DialError::Io(error), Some(at)) => {
+                    io::Error::new(error.kind(), format!("{at}: {error}")).into()
+                }
+                (error, _) => error,
+            },
+        )
     })
 }

@@ -59,11 +59,13 @@ pub(super) async fn introduce(
     }
 }
 
-/// The listener's side. A wrong proof is `PermissionDenied`.
+/// Whether the first bytes are a dialler's.
+pub(super) async fn is_dialler(stream: &Stream) -> bool {
+    stream.read().await.is_ok_and(|bytes| bytes == MAGIC)
+}
+
+/// The listener's side, after [`is_dialler`]. A wrong proof is `PermissionDenied`.
 pub(super) async fn challenge(stream: Stream, key: Key, identity: Token) -> io::Result<Guest> {
-    if stream.read().await? != MAGIC {
-        return Err(io::ErrorKind::InvalidData.into());
-    }
     let (theirs, ours): (Token, Token) = (stream.read().await?, random()?);
     stream
         .write(&[&MAGIC[..], &identity, &ours].concat())

@@ -1,24 +1,30 @@
 //! Accepts connections, and passes on those that prove the key.
 
-use super::{Contact, Exposure, Guest, Key, Stream, Token, handshake, host_key, random};
+use super::{Contact, Exposure, Guest, Key, Stream, Token};
+use super::{descriptors, handshake, host_key, random};
 use crate::control::{self, clock, process::Private};
 use crate::logging::warn;
 use async_executor::Task;
 use async_io::{Async, Timer};
+use futures_lite::future;
 use socket2::{SockAddr, Socket, Type};
-use std::collections::VecDeque;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
-/// The most connections of one socket that have not proved the key yet. The oldest makes way.
-const MAX_UNPROVED: usize = 64;
-/// A connection is safe from that for this long, which is enough for an honest one.
-const FAIR_CHANCE: Duration = Duration::from_millis(100);
+/// The most connections of one listener that have not proved the key yet. The oldest makes way.
+const MAX_UNPROVED: u64 = 64;
+/// A silent connection is safe from that for this long: an honest one speaks at once.
+const FAIR_CHANCE: Duration = Duration::from_millis(50);
+/// One that has begun the handshake is safe for longer, since its host may be busy.
+const DIALLERS_CHANCE: Duration = Duration::from_secs(2);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// How often the kernel is asked for a port that is free on each of several addresses.
+const FREE_PORT_TRIES: usize = 16;
 
 /// A TCP port and a Unix socket. Dropping it closes both.
 pub(crate) struct Listener {
@@ -26,7 +32,7 @@ pub(crate) struct Listener {
     /// Those who proved the key.
     pub guests: async_channel::Receiver<Guest>,
     wrong_secrets: Arc<AtomicUsize>,
-    accepting: Vec<Task<()>>,
+    accepting: Task<()>,
 }
 
 impl Listener {
@@ -37,19 +43,18 @@ impl Listener {
         key: impl FnOnce(&Token) -> Key,
     ) -> io::Result<Self> {
         let identity = random()?;
-        let ports = port
-            .map(|port| port..=port)
-            .or(exposure.ports.clone())
-            .unwrap_or(0..=0);
+        // A given port is where ranks meet, by whichever address they were told.
+        let ips = match exposure.only.is_some() || exposure.pinned && port.is_none() {
+            true => &exposure.addresses[..],
+            false => &[],
+        };
+        let ports = port.map(|port| port..=port).or(exposure.ports.clone());
+        let ports = ports.map_or(vec![0; FREE_PORT_TRIES], Iterator::collect);
         let taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
-        let mut attempts = ports.map(|port| bind_tcp(exposure.only, port));
-        let tcp = attempts.find(|attempt| !attempt.as_ref().is_err_and(taken));
-        let tcp = tcp.unwrap_or(Err(io::ErrorKind::AddrInUse.into()))?;
-        let port = tcp
-            .local_addr()?
-            .as_socket()
-            .map_or(0, |address| address.port());
-        let unix = bind(&Contact::unix_address(&identity)?)?;
+        let mut attempts = ports.into_iter().map(|port| bind_tcp(ips, port));
+        let bound = attempts.find(|attempt| !attempt.as_ref().is_err_and(taken));
+        let (mut sockets, port) = bound.unwrap_or(Err(io::ErrorKind::AddrInUse.into()))?;
+        sockets.push(bind(&Contact::unix_address(&identity)?)?);
 
         let (sender, guests) = async_channel::unbounded();
         let wrong_secrets = Arc::new(AtomicUsize::new(0));
@@ -59,18 +64,9 @@ impl Listener {
             sender,
             wrong_secrets: wrong_secrets.clone(),
         };
-        let accept = |socket: Socket| {
-            let guarded = (Private::new(socket.as_fd()), Async::new(socket)?);
-            let gate = gate.clone();
-            Ok(control::spawn(async move {
-                let guarded = guarded;
-                gate.accept(&guarded.1).await;
-            }))
-        };
-        let accepting = [tcp, unix]
-            .into_iter()
-            .map(accept)
-            .collect::<io::Result<_>>()?;
+        let guard = |socket: Socket| Ok((Private::new(socket.as_fd()), Async::new(socket)?));
+        let sockets = sockets.into_iter().map(guard).collect::<io::Result<_>>()?;
+        let accepting = control::spawn(gate.accept(sockets));
         let Exposure {
             addresses, pinned, ..
         } = exposure.clone();
@@ -96,19 +92,32 @@ impl Listener {
 
     /// Returns once the port is free again.
     pub async fn close(self) {
-        for task in self.accepting {
-            task.cancel().await;
-        }
+        self.accepting.cancel().await;
     }
 }
 
-fn bind_tcp(only: Option<IpAddr>, port: u16) -> io::Result<Socket> {
-    let at = |ip: IpAddr| bind(&SocketAddr::new(ip, port).into());
-    match only.map_or_else(|| at(Ipv6Addr::UNSPECIFIED.into()), at) {
-        Err(error) if only.is_none() && error.kind() != io::ErrorKind::AddrInUse => {
-            at(Ipv4Addr::UNSPECIFIED.into())
+/// Listens on one port of each of `ips`, or with none, of every address. Port 0 is any.
+fn bind_tcp(ips: &[IpAddr], mut port: u16) -> io::Result<(Vec<Socket>, u16)> {
+    let everywhere = [Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
+    let (mut sockets, mut problem) = (Vec::new(), None);
+    for &ip in if ips.is_empty() { &everywhere } else { ips } {
+        match bind(&SocketAddr::new(ip, port).into()) {
+            Ok(socket) => {
+                port = socket.local_addr()?.as_socket().map_or(0, |at| at.port());
+                sockets.push(socket);
+                // An IPv6 socket on every address takes IPv4 too.
+                if ip.is_unspecified() {
+                    break;
+                }
+            }
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+            // The host may lack IPv6, or an address may not be usable yet.
+            Err(error) => problem = Some(error),
         }
-        bound => bound,
+    }
+    match problem {
+        Some(error) if sockets.is_empty() => Err(error),
+        _ => Ok((sockets, port)),
     }
 }
 
@@ -131,38 +140,95 @@ struct Gate {
     wrong_secrets: Arc<AtomicUsize>,
 }
 
-impl Gate {
-    async fn accept(&self, socket: &Async<Socket>) {
-        let mut unproved: VecDeque<(Instant, Task<()>)> = VecDeque::new();
-        loop {
-            let accepted = socket.read_with(Socket::accept).await;
-            let Ok(stream) = accepted.and_then(|(socket, _)| Stream::new(socket)) else {
-                // Most likely out of descriptors.
-                unproved.pop_front();
-                Timer::after(FAIR_CHANCE).await;
-                continue;
-            };
+struct Unproved {
+    since: Instant,
+    is_dialler: Arc<AtomicBool>,
+    admission: Task<()>,
+}
+
+impl Unproved {
+    fn had_its_chance(&self) -> bool {
+        let is_dialler = self.is_dialler.load(Relaxed);
+        self.since.elapsed()
+            > if is_dialler {
+                DIALLERS_CHANCE
+            } else {
+                FAIR_CHANCE
+            }
+    }
+}
+
+/// The next connection to any of `sockets`, which take turns.
+async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Stream> {
+    sockets.rotate_left(1);
+    let accepted = future::poll_fn(|cx| {
+        for (_, socket) in &*sockets {
             loop {
-                unproved.retain(|(_, task)| !task.is_finished());
-                match unproved.front().filter(|_| unproved.len() >= MAX_UNPROVED) {
-                    Some((since, _)) if since.elapsed() > FAIR_CHANCE => drop(unproved.pop_front()),
-                    Some(_) => drop(Timer::after(FAIR_CHANCE / 20).await),
-                    None => break,
+                match socket.get_ref().accept() {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    accepted => return Poll::Ready(accepted),
+                }
+                if socket.poll_readable(cx)?.is_pending() {
+                    break;
                 }
             }
-            unproved.push_back((Instant::now(), control::spawn(self.clone().admit(stream))));
-            futures_lite::future::yield_now().await;
+        }
+        Poll::Pending
+    });
+    Stream::new(accepted.await?.0)
+}
+
+impl Gate {
+    async fn accept(self, mut sockets: Vec<(Private, Async<Socket>)>) {
+        let room = (descriptors::limit() / 16).clamp(2, MAX_UNPROVED) as usize;
+        let (mut unproved, mut warned) = (Vec::<Unproved>::new(), false);
+        loop {
+            let stream = match next(&mut sockets).await {
+                Ok(stream) => stream,
+                Err(error) => {
+                    let is_full = error.raw_os_error() == Some(libc::EMFILE);
+                    if is_full && !std::mem::replace(&mut warned, true) {
+                        warn!("cannot accept a connection: {error}; raise `ulimit -n`");
+                    }
+                    unproved.retain(|each| !each.had_its_chance());
+                    Timer::after(FAIR_CHANCE).await;
+                    continue;
+                }
+            };
+            loop {
+                unproved.retain(|each| !each.admission.is_finished());
+                if unproved.len() < room {
+                    break;
+                }
+                match unproved.iter().position(Unproved::had_its_chance) {
+                    Some(oldest) => drop(unproved.remove(oldest)),
+                    None => drop(Timer::after(FAIR_CHANCE / 10).await),
+                }
+            }
+            let is_dialler = Arc::new(AtomicBool::new(false));
+            let admission = self.clone().admit(stream, is_dialler.clone());
+            unproved.push(Unproved {
+                since: Instant::now(),
+                is_dialler,
+                admission: control::spawn(async {
+                    clock::within(HANDSHAKE_LIMIT, admission).await;
+                }),
+            });
+            future::yield_now().await;
         }
     }
 
-    async fn admit(self, stream: Stream) {
+    async fn admit(self, stream: Stream, is_dialler: Arc<AtomicBool>) {
+        if !handshake::is_dialler(&stream).await {
+            return;
+        }
+        is_dialler.store(true, Relaxed);
         let from = stream
             .addresses()
             .map_or("this host".into(), |(_, peer)| peer.to_string());
-        let handshake = handshake::challenge(stream, self.key, self.identity);
-        match clock::within(HANDSHAKE_LIMIT, handshake).await {
-            Some(Ok(guest)) => drop(self.sender.try_send(guest)),
-            Some(Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => {
+        match handshake::challenge(stream, self.key, self.identity).await {
+            Ok(guest) => drop(self.sender.try_send(guest)),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 let is_first = self.wrong_secrets.fetch_add(1, Relaxed) == 0;
                 if is_first {
                     warn!(
@@ -170,7 +236,7 @@ impl Gate {
                     );
                 }
             }
-            _ => {}
+            Err(_) => {}
         }
     }
 }

@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-const MAX_FILE_BYTES: u64 = 4096;
+const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// Random bytes that name or challenge something. They are not secret.
 pub(crate) type Token = [u8; 16];
@@ -69,10 +69,10 @@ pub(crate) struct Secret {
 impl Secret {
     /// The `given` secret, or else the user's own, which is made on first use.
     pub fn load(given: Option<&str>) -> Result<Self> {
-        let key = |text: &str| Key(Sha256::digest(text.trim()).into());
+        let key = |bytes: &[u8]| Key(Sha256::digest(bytes).into());
         if let Some(given) = given {
             return Ok(Self {
-                key: key(given),
+                key: key(given.trim().as_bytes()),
                 file: None,
             });
         }
@@ -83,9 +83,9 @@ impl Secret {
         for folder in home.into_iter().chain([spare]) {
             let file = folder.join("secret");
             match read_or_make(&folder, &file) {
-                Ok(text) => {
+                Ok(bytes) => {
                     return Ok(Self {
-                        key: key(&text),
+                        key: key(&bytes),
                         file: Some(file),
                     });
                 }
@@ -113,7 +113,7 @@ fn user() -> u32 {
     rustix::process::geteuid().as_raw()
 }
 
-fn read_or_make(folder: &Path, file: &Path) -> io::Result<String> {
+fn read_or_make(folder: &Path, file: &Path) -> io::Result<Vec<u8>> {
     if !file.exists() {
         DirBuilder::new()
             .recursive(true)
@@ -137,19 +137,38 @@ fn read_or_make(folder: &Path, file: &Path) -> io::Result<String> {
             linked?;
         }
     }
-    let open = fs::File::open(file)?;
+    read(file)
+}
+
+fn read(file: &Path) -> io::Result<Vec<u8>> {
+    let refuse = |problem: &str| Err(io::Error::other(problem));
+    // Opening a named pipe would otherwise wait.
+    let open = OpenOptions::new()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK)
+        .open(file)?;
     let metadata = open.metadata()?;
-    if metadata.uid() != user() || metadata.mode() & 0o077 != 0 {
-        return Err(io::Error::other(
-            "it must belong to this user alone (chmod 600)",
-        ));
+    // In a shared temporary folder, another user could plant a link to some file of ours.
+    let is_planted = ![0, user()].contains(&file.symlink_metadata()?.uid());
+    if !metadata.is_file() {
+        return refuse("it must be a plain file");
+    } else if is_planted || metadata.uid() != user() || metadata.mode() & 0o077 != 0 {
+        return refuse("it must belong to this user alone (chmod 600)");
+    } else if metadata.len() > MAX_FILE_BYTES {
+        return refuse("it must hold at most 64 KiB");
     }
-    let mut text = String::new();
-    open.take(MAX_FILE_BYTES).read_to_string(&mut text)?;
-    let text = text.trim_start_matches('\u{feff}').trim();
-    if text.is_empty() {
-        Err(io::Error::other("it is empty"))
-    } else {
-        Ok(text.into())
+    let mut bytes = Vec::new();
+    open.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
+    // Text means the same as in RALLIER_SECRET, however an editor saved it.
+    let secret = match str::from_utf8(&bytes) {
+        Ok(text) => text.trim_start_matches('\u{feff}').trim().as_bytes(),
+        Err(_) if matches!(bytes[..], [0xff, 0xfe, _, 0, ..] | [0xfe, 0xff, 0, ..]) => {
+            return refuse("it is UTF-16, but must be UTF-8");
+        }
+        Err(_) => &bytes,
+    };
+    match secret {
+        [] => refuse("it is empty"),
+        secret => Ok(secret.into()),
     }
 }

@@ -10,8 +10,8 @@ use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-/// The longest frame: a roster of the most ranks fits.
-const MAX_FRAME: usize = 32 << 20;
+/// The longest frame: a roster of the most ranks fits, each with hundreds of cores.
+const MAX_FRAME: usize = 128 << 20;
 
 pub(crate) struct Stream {
     _private: Private,
@@ -104,8 +104,13 @@ impl Stream {
             let message = format!("a frame of {length} bytes is over the limit of {MAX_FRAME}");
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
-        let mut body = vec![0; length];
-        (&self.socket).read_exact(&mut body).await?;
+        // The buffer grows with what arrives, not with what is announced.
+        let mut body = Vec::new();
+        while body.len() < length {
+            let filled = body.len();
+            body.resize(length.min(2 * filled + (64 << 10)), 0);
+            (&self.socket).read_exact(&mut body[filled..]).await?;
+        }
         decode(&body)
     }
 

@@ -5,8 +5,8 @@ use crate::control::clock;
 use crate::env::Meeting;
 use crate::job::{Founding, Member};
 use crate::logging::warn;
-use crate::net::{self, Contact, Credentials, DialError, Key, Listener, Route, Stream};
-use crate::{Error, ErrorKind, Result, Store};
+use crate::net::{self, Contact, Credentials, DialError, Key, Listener, Route, Stream, Token};
+use crate::{Error, ErrorKind, Result, Store, text};
 use async_io::Timer;
 use socket2::SockAddr;
 use std::net::SocketAddr;
@@ -19,9 +19,10 @@ const ANSWER_MARGIN: Duration = Duration::from_secs(3);
 const WARN_AFTER: Duration = Duration::from_secs(20);
 
 /// Why an attempt came to nothing.
-pub(super) enum Setback {
+enum Setback {
     /// Rank 0 may not be there yet.
     Passing(String),
+    Silence,
     Final(Error),
 }
 
@@ -34,18 +35,19 @@ impl From<Error> for Setback {
 pub(super) async fn apply(rendezvous: &Rendezvous, started: Duration) -> Result<Founding> {
     let mut applicant = Applicant::new(rendezvous, started);
     let (mut pause, mut warned) = (FIRST_PAUSE, false);
+    let mut reason = format!("{} does not answer", applicant.place());
     loop {
-        let reason = match applicant.attempt().await {
+        reason = match applicant.attempt().await {
             Ok(founding) => return Ok(founding),
             Err(Setback::Final(error)) => return Err(error),
             Err(Setback::Passing(reason)) => reason,
+            // The last attempt has little time, so an earlier one says more.
+            Err(Setback::Silence) => reason,
         };
         let waited = clock::since(started);
         if waited >= rendezvous.timeout {
-            let message = format!(
-                "rank 0 did not appear in {:?}: {reason}",
-                rendezvous.timeout
-            );
+            let time = text::seconds(rendezvous.timeout);
+            let message = format!("rank 0 did not appear in {time}: {reason}");
             return Err(failure(message).blaming([0]));
         }
         if waited >= WARN_AFTER && !std::mem::replace(&mut warned, true) {
@@ -59,18 +61,49 @@ pub(super) async fn apply(rendezvous: &Rendezvous, started: Duration) -> Result<
     }
 }
 
-pub(super) struct Applicant<'a> {
+/// Applies as rank 0, wherever the other ranks would. Another rank 0 answers with a refusal.
+/// `own_door` lets this rank's door know its own knock.
+pub(super) async fn find_rival(rendezvous: &Rendezvous, own_door: Token) -> Option<Error> {
+    let applicant = Applicant::new(rendezvous, clock::now());
+    let (stream, _) = applicant.knock().await.ok()?;
+    let nowhere = Contact {
+        identity: own_door,
+        host: 0,
+        port: 0,
+        addresses: Vec::new(),
+        pinned: false,
+    };
+    let application = Application {
+        size: rendezvous.place.size,
+        member: Member::this_process(nowhere, &[], Duration::ZERO),
+        patience: Duration::MAX,
+    };
+    stream.send(&application).await.ok()?;
+    match stream.recv().await.ok()? {
+        Answer::Refused(error) => Some(error),
+        _ => None,
+    }
+}
+
+struct Applicant<'a> {
     rendezvous: &'a Rendezvous,
     started: Duration,
     listening: Option<(Key, Listener, Member)>,
 }
 
 impl<'a> Applicant<'a> {
-    pub fn new(rendezvous: &'a Rendezvous, started: Duration) -> Self {
+    fn new(rendezvous: &'a Rendezvous, started: Duration) -> Self {
         Self {
             rendezvous,
             started,
             listening: None,
+        }
+    }
+
+    fn place(&self) -> String {
+        match &self.rendezvous.meeting {
+            Meeting::Address { host, port } => format!("port {port} of {host}"),
+            Meeting::Store { .. } => "the store, or the address in it,".into(),
         }
     }
 
@@ -81,10 +114,9 @@ impl<'a> Applicant<'a> {
     }
 
     /// Applies once.
-    pub async fn attempt(&mut self) -> Result<Founding, Setback> {
-        let silent = || Setback::Passing("it does not answer".into());
+    async fn attempt(&mut self) -> Result<Founding, Setback> {
         let knocked = clock::within(self.patience().max(LONGEST_PAUSE), self.knock()).await;
-        let (stream, key) = knocked.ok_or_else(silent)??;
+        let (stream, key) = knocked.ok_or(Setback::Silence)??;
         let rendezvous = self.rendezvous;
         let (listener, mut member) = match self.listening.take() {
             Some((old, listener, member)) if old == key => (listener, member),
@@ -105,35 +137,36 @@ impl<'a> Applicant<'a> {
             stream.recv::<Answer>().await
         };
         let answer = clock::within(patience.saturating_add(ANSWER_MARGIN), exchange).await;
-        let reason = match answer.ok_or_else(silent)? {
-            Ok(Answer::Roster(mut roster)) if roster.len() == size => {
-                // The way to rank 0 is the best guess for the other ranks of its host.
-                let masters_host = roster[0].contact.host;
-                for member in roster
-                    .iter_mut()
-                    .filter(|each| each.contact.host == masters_host)
-                {
-                    route
-                        .iter()
-                        .for_each(|&(_, master)| member.contact.prefer(master));
+        let reason =
+            match answer.ok_or_else(|| Setback::Passing("it has stopped answering".into()))? {
+                Ok(Answer::Roster(mut roster)) if roster.len() == size => {
+                    // The way to rank 0 is the best guess for the other ranks of its host.
+                    let masters_host = roster[0].contact.host;
+                    for member in roster
+                        .iter_mut()
+                        .filter(|each| each.contact.host == masters_host)
+                    {
+                        route
+                            .iter()
+                            .for_each(|&(_, master)| member.contact.prefer(master));
+                    }
+                    let (rank, backends) = (rendezvous.place.rank, rendezvous.backends.clone());
+                    let connections = vec![(0, stream)];
+                    return Ok(Founding {
+                        rank,
+                        roster,
+                        key,
+                        backends,
+                        listener,
+                        connections,
+                        door: None,
+                    });
                 }
-                let (rank, backends) = (rendezvous.place.rank, rendezvous.backends.clone());
-                let connections = vec![(0, stream)];
-                return Ok(Founding {
-                    rank,
-                    roster,
-                    key,
-                    backends,
-                    listener,
-                    connections,
-                    door: None,
-                });
-            }
-            Ok(Answer::Refused(error)) => return Err(error.into()),
-            Ok(Answer::Later) => "it has not begun this rendezvous".into(),
-            Ok(Answer::Roster(_)) => "it sent a roster of another size".into(),
-            Err(error) => format!("it hung up: {error}"),
-        };
+                Ok(Answer::Refused(error)) => return Err(error.into()),
+                Ok(Answer::Later) => "it has not begun this rendezvous".into(),
+                Ok(Answer::Roster(_)) => "it sent a roster of another size".into(),
+                Err(error) => format!("it hung up: {error}"),
+            };
         self.listening = Some((key, listener, member));
         Err(Setback::Passing(reason))
     }
@@ -148,11 +181,8 @@ impl<'a> Applicant<'a> {
         } = self.rendezvous;
         match meeting {
             Meeting::Address { host, port } => {
-                let place = format!("{host}, port {port}");
-                let ips = match exposure
-                    .only
-                    .filter(|_| host.eq_ignore_ascii_case("localhost"))
-                {
+                let place = self.place();
+                let ips = match exposure.only {
                     Some(loopback) => vec![loopback],
                     None => resolve(host).await.map_err(|error| {
                         Setback::Passing(format!("the name {host:?} does not resolve: {error}"))
@@ -186,11 +216,8 @@ impl<'a> Applicant<'a> {
             card.ok_or_else(|| passing("its address is not in the store"))?;
         let here = net::host_key();
         if let Some(host) = host.filter(|_| door.host != here) {
-            for address in resolve(host).await.unwrap_or_default() {
-                if door.addresses.contains(&address) {
-                    door.prefer(address);
-                }
-            }
+            let addresses = resolve(host).await.unwrap_or_default();
+            addresses.into_iter().rev().for_each(|ip| door.prefer(ip));
         }
         let candidates = door.candidates(here, Route::Best);
         let dial = |key| net::dial(&candidates, self.credentials(key), Some(door.identity));
@@ -209,7 +236,7 @@ impl<'a> Applicant<'a> {
             super::warn_of_open_store();
             dialled = dial(key).await;
         }
-        let place = format!("{:?}, port {}", door.addresses, door.port);
+        let place = door.to_string();
         Ok((dialled.map_err(|error| self.setback(error, &place))?, key))
     }
 
@@ -242,7 +269,7 @@ impl<'a> Applicant<'a> {
             DialError::Version(theirs) => {
                 super::door::version_failure(own.rank, *version, theirs).into()
             }
-            other => Setback::Passing(format!("at {place}: {other}")),
+            other => Setback::Passing(format!("{place} was tried, with this result: {other}")),
         }
     }
 }

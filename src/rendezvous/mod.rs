@@ -6,13 +6,14 @@
 
 mod applicant;
 mod door;
+mod hall;
 
 pub(crate) use door::Door;
 
 use crate::control::{self, clock};
 use crate::env::{Meeting, Place};
 use crate::job::{Founding, Member};
-use crate::net::{Contact, Exposure, Key, Listener, Secret, Token};
+use crate::net::{Contact, Exposure, Key, Listener, Secret, Token, descriptors};
 use crate::{Error, ErrorKind, Result};
 use rallier_core::link::{Backend, Reach};
 use serde::{Deserialize, Serialize};
@@ -79,9 +80,10 @@ async fn resolve(host: &str) -> std::io::Result<Vec<IpAddr>> {
 impl Rendezvous {
     pub async fn meet(self) -> Result<Founding> {
         control::start("rendezvous")?;
+        descriptors::make_room_for(self.place.size);
         let started = clock::now();
         let founding = match self.place.rank {
-            0 => door::host(&self, started).await?,
+            0 => hall::host(&self, started).await?,
             _ => applicant::apply(&self, started).await?,
         };
         match founding

@@ -108,8 +108,12 @@ pub struct Bench {
 impl Bench {
     pub fn run(self, again: &[OsString]) -> Result<u8> {
         let cases = self.cases()?;
+        // A shell in a Slurm step of one task counts as a rank, but may start ranks of its own.
         if rallier::Launch::is_rank()? {
-            return rallier::block_on(self.run_as_rank(cases));
+            let gang = rallier::block_on(self.builder().build())?;
+            if gang.size() > 1 || self.ranks.is_none_or(|ranks| ranks == 1) {
+                return rallier::block_on(self.run_as_rank(gang, cases));
+            }
         }
         // What every rank would refuse is refused here, once.
         let ranks = self.ranks.unwrap_or(2);
@@ -120,8 +124,7 @@ impl Bench {
         Ok(outcome.code())
     }
 
-    async fn run_as_rank(&self, cases: Vec<Case>) -> Result<u8> {
-        let gang = self.builder().build().await?;
+    async fn run_as_rank(&self, gang: Gang, cases: Vec<Case>) -> Result<u8> {
         let (size, reports) = (gang.size(), gang.rank() == 0);
         if let Some(ranks) = self.ranks.filter(|&ranks| ranks != size) {
             return Err(usage_error(format!(

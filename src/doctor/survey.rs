@@ -1,0 +1,103 @@
+//! What this process finds on its own host.
+
+use crate::env::{Meeting, Settings};
+use crate::net::{Exposure, Secret};
+use crate::{MAX_EAGER_BYTES, MAX_OBJECT_BYTES, MAX_RANKS, Result, backends};
+use rustix::process::{Resource, getrlimit};
+
+/// The findings.
+pub struct Survey {
+    /// This process's rank, or 0.
+    pub rank: usize,
+    /// The number of ranks, or 1.
+    pub size: usize,
+    /// A topic, and what there is to say about it.
+    pub lines: Vec<(&'static str, String)>,
+}
+
+/// Fails on what would make `Gang::from_env` fail before it meets another rank.
+pub fn survey() -> Result<Survey> {
+    let settings = Settings::from_env()?;
+    let master = settings.meeting.as_ref().and_then(Meeting::host);
+    let interfaces = settings.interfaces.as_deref();
+    let exposure = Exposure::new(master, interfaces, settings.ports.clone())?;
+    let secret = match Secret::load(settings.secret.as_deref()).map(|secret| secret.file) {
+        Ok(Some(file)) => file.display().to_string(),
+        Ok(None) => "RALLIER_SECRET".into(),
+        Err(error) => format!("unusable: {}", error.message()),
+    };
+    let mut lines = vec![
+        ("version", env!("CARGO_PKG_VERSION").into()),
+        ("launcher", launcher(&settings)),
+    ];
+    lines.extend(settings.meeting.as_ref().map(|at| ("meeting", meeting(at))));
+    lines.extend([("addresses", addresses(&exposure)), ("secret", secret)]);
+    lines.extend(backends(&settings).map(|line| ("backend", line)));
+    lines.extend(limits().map(|line| ("limit", line)));
+    let (rank, size) = settings.place.map_or((0, 1), |at| (at.rank, at.size));
+    Ok(Survey { rank, size, lines })
+}
+
+fn launcher(settings: &Settings) -> String {
+    let Some(place) = settings.place else {
+        return "none, so this is a gang of one".into();
+    };
+    let local = settings.local.map(|local| local.size);
+    let local = local.map_or(String::new(), |size| format!(", {size} on this host"));
+    let (launcher, rank, size) = (settings.launcher, place.rank, place.size);
+    format!("{launcher}, rank {rank} of {size}{local}")
+}
+
+fn meeting(meeting: &Meeting) -> String {
+    match meeting {
+        Meeting::Address { host, port } => format!("{host}, port {port}"),
+        Meeting::Store { store, .. } if store.may_carry_secret() => "torchrun's store".into(),
+        Meeting::Store { .. } => "the folder in RALLIER_STORE".into(),
+    }
+}
+
+fn addresses(exposure: &Exposure) -> String {
+    let addresses: Vec<_> = exposure.addresses.iter().map(|ip| ip.to_string()).collect();
+    let reason = match (exposure.only, exposure.pinned) {
+        (Some(_), _) => " (loopback only)",
+        (None, true) => " (RALLIER_INTERFACE)",
+        (None, false) => "",
+    };
+    let ports = exposure.ports.as_ref().map_or("any port".into(), |ports| {
+        format!("ports {} to {}", ports.start(), ports.end())
+    });
+    format!("{}{reason}; {ports}", addresses.join(", "))
+}
+
+fn backends(settings: &Settings) -> impl Iterator<Item = String> {
+    let chosen = settings.backend.as_deref();
+    let known = backends::KNOWN.map(String::from);
+    let others = chosen.unwrap_or_default().iter();
+    let others: Vec<_> = others.filter(|it| !known.contains(it)).cloned().collect();
+    known.into_iter().chain(others).map(move |name| {
+        let found = crate::find_backend(&name).map_err(|error| error.message().to_owned());
+        match found.and_then(|backend| backend.probe().map_err(|error| error.to_string())) {
+            Ok(()) if chosen.is_none_or(|chosen| chosen.contains(&name)) => {
+                format!("{name}: usable")
+            }
+            Ok(()) => format!("{name}: usable, but not in RALLIER_BACKEND"),
+            Err(reason) => format!("{name}: unusable: {reason}"),
+        }
+    })
+}
+
+fn limits() -> impl Iterator<Item = String> {
+    let show = |limit: Option<u64>| limit.map_or("unlimited".into(), |limit| limit.to_string());
+    let (files, locked) = (getrlimit(Resource::Nofile), getrlimit(Resource::Memlock));
+    let (now, ceiling) = (show(files.current), show(files.maximum));
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    [
+        format!("cores: {cores}"),
+        format!("open files: {now}, and at most {ceiling}"),
+        format!("bytes of locked memory, for rdma: {}", show(locked.current)),
+        format!("ranks: {MAX_RANKS}"),
+        format!("bytes in a message that is sent eagerly: {MAX_EAGER_BYTES}"),
+        format!("bytes in an object: {MAX_OBJECT_BYTES}"),
+    ]
+    .into_iter()
+}

@@ -1,0 +1,112 @@
+//! Tries a gang's links one by one, where a call would fail the gang on the first bad one.
+
+use super::{Gang, describe};
+use crate::control::clock;
+use crate::job::{Claim, Lane, Membership, Port};
+use crate::text;
+use async_io::Timer;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Enough for full packets, which a path with a smaller MTU than its ends may swallow.
+const PATTERN_BYTES: usize = 32 << 10;
+const PAUSE: Duration = Duration::from_millis(5);
+
+/// The backend that works, or a sentence on what does not.
+type Outcome = Result<String, String>;
+
+struct Probe {
+    peer: usize,
+    port: Option<Port>,
+    sent: usize,
+    received: usize,
+    outcome: Option<Result<(), String>>,
+}
+
+impl Gang {
+    /// Exchanges bytes with every peer, until all is done or nothing has moved for `stillness`.
+    /// Every member calls it. It uses up the links for collectives.
+    pub(crate) async fn probe_links(&self, stillness: Duration) -> Vec<(usize, Outcome)> {
+        let gang = &self.0.membership;
+        // The last byte is sent only once the peer's pattern is in, so both ends learn the same.
+        let pattern: Vec<_> = (0..=PATTERN_BYTES).map(|at| (at % 251) as u8).collect();
+        let peers = (0..gang.size()).filter(|&peer| peer != gang.rank);
+        let mut probes: Vec<_> = peers.map(Probe::new).collect();
+        let (mut progress, mut moved) = (0, clock::now());
+        while probes.iter().any(|probe| probe.outcome.is_none()) && clock::since(moved) < stillness
+        {
+            for probe in probes.iter_mut().filter(|probe| probe.outcome.is_none()) {
+                probe.outcome = probe.advance(gang, &pattern).transpose();
+            }
+            let now = probes.iter().map(|probe| probe.sent + probe.received).sum();
+            if std::mem::replace(&mut progress, now) != now {
+                moved = clock::now();
+            }
+            Timer::after(PAUSE).await;
+        }
+        let judge = |probe: Probe| (probe.peer, probe.judge(gang, stillness));
+        probes.into_iter().map(judge).collect()
+    }
+}
+
+impl Probe {
+    fn new(peer: usize) -> Self {
+        Self {
+            peer,
+            port: None,
+            sent: 0,
+            received: 0,
+            outcome: None,
+        }
+    }
+
+    /// `Some` once the exchange is complete.
+    fn advance(&mut self, gang: &Arc<Membership>, pattern: &[u8]) -> Result<Option<()>, String> {
+        let port = match &mut self.port {
+            Some(port) => port,
+            None => match gang.claim(Lane::Collectives, self.peer) {
+                Claim::Opened(port) => self.port.insert(port),
+                Claim::Opening => return Ok(None),
+                Claim::Failed => {
+                    let reason = gang.opening_failure(Lane::Collectives, self.peer);
+                    return Err(reason.unwrap_or_default());
+                }
+            },
+        };
+        let link = port.link();
+        while self.received < pattern.len() {
+            let due = &pattern[self.received..];
+            let arrived = link.peek(due.len()).map_err(describe)?;
+            let count = arrived.len();
+            if !due.starts_with(arrived) {
+                return Err("it delivers other bytes than were sent".into());
+            } else if count == 0 {
+                break;
+            }
+            link.consume(count);
+            self.received += count;
+        }
+        let end = PATTERN_BYTES + usize::from(self.received >= PATTERN_BYTES);
+        if self.sent < end {
+            let rest = &pattern[self.sent..end];
+            self.sent += link.try_send(&[], rest).map_err(describe)?;
+        }
+        Ok((self.sent.min(self.received) == pattern.len()).then_some(()))
+    }
+
+    fn judge(self, gang: &Membership, stillness: Duration) -> Outcome {
+        let time = text::seconds(stillness);
+        let stuck = || match (&self.port, &gang.job) {
+            (None, Some(job)) => {
+                let contact = &job.roster[gang.members[self.peer]].contact;
+                format!("it did not open in {time}: does a firewall hide {contact}?")
+            }
+            _ => format!("it opened, but then stood still for {time}: do the MTUs differ?"),
+        };
+        let outcome = self.outcome.unwrap_or_else(|| Err(stuck()));
+        let (own, peer) = (gang.name(gang.rank), gang.name(self.peer));
+        outcome
+            .map(|()| gang.backend(self.peer).unwrap_or_default())
+            .map_err(|how| format!("from {own} to {peer}: {how}"))
+    }
+}
