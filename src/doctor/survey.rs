@@ -32,7 +32,7 @@ pub fn survey() -> Result<Survey> {
     ];
     lines.extend(settings.meeting.as_ref().map(|at| ("meeting", meeting(at))));
     lines.extend([("addresses", addresses(&exposure)), ("secret", secret)]);
-    lines.extend(backends(&settings).map(|line| ("backend", line)));
+    lines.extend(backend_lines(&settings).map(|line| ("backend", line)));
     lines.extend(limits().map(|line| ("limit", line)));
     let (rank, size) = settings.place.map_or((0, 1), |at| (at.rank, at.size));
     Ok(Survey { rank, size, lines })
@@ -69,7 +69,7 @@ fn addresses(exposure: &Exposure) -> String {
     format!("{}{reason}; {ports}", addresses.join(", "))
 }
 
-fn backends(settings: &Settings) -> impl Iterator<Item = String> {
+fn backend_lines(settings: &Settings) -> impl Iterator<Item = String> {
     let chosen = settings.backend.as_deref();
     let known = backends::KNOWN.map(String::from);
     let others = chosen.unwrap_or_default().iter();

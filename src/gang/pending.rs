@@ -6,7 +6,7 @@ use super::stall::Complaint;
 use super::{Inner, invalid};
 use crate::control::{Registration, lock, process};
 use crate::job::{Lane, Membership, Suspicion};
-use crate::{Algorithm, ErrorKind, Result};
+use crate::{Algorithm, Result};
 use rallier_core::fingerprint::Purpose;
 use rallier_core::{Call, Collective, Error as CoreError, LinkError, Operation};
 use std::pin::Pin;
@@ -199,9 +199,8 @@ impl<'a> Run<'a> {
                     mismatch.to_string(),
                     mismatch.fingerprints(),
                 );
-                let what = format!("differs from rank {}, where {text}", gang.rank);
                 let (call, theirs) = (gang.recorder.completed(), theirs.encode(0));
-                let fallback = gang.blame(ErrorKind::Mismatch, peer, &what);
+                let fallback = gang.clash(gang.rank, peer, &text);
                 Complaint::new(
                     Suspicion::Clash {
                         call,

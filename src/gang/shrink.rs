@@ -2,12 +2,15 @@
 
 use super::Gang;
 use super::order::Turn;
-use crate::control::process;
+use crate::control::{Registration, process};
+use crate::job::Decision;
 use crate::{Error, ErrorKind, Result, text};
+use futures_lite::future;
 use rallier_core::Call;
 use rallier_core::fingerprint::Purpose;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 
 /// No collective call has this number, so a shrunk gang's id is no sub-gang's.
 const OCCASION: u64 = u64::MAX;
@@ -55,20 +58,47 @@ impl Gang {
                 "this gang was shrunk already: shrink the new one",
             ));
         }
+        // Boxed, so that a training loop that may shrink is no large future.
+        let shrunk = Box::pin(future::or(self.removal(), self.regroup())).await;
+        shrunk.map_err(|error| {
+            let culprits = error.culprits().iter().copied();
+            Error::new(error.kind(), "shrink", error.message()).blaming(culprits)
+        })
+    }
+
+    /// Ends when the others go on without this rank, which can be after they have counted it.
+    async fn removal(&self) -> Result<Self> {
+        let (gang, mut registration) = (&self.0.membership, Registration::default());
+        future::poll_fn(|cx| {
+            if gang.job.is_some() {
+                gang.wakers.register(cx.waker(), &mut registration);
+            }
+            gang.removal()
+                .map_or(Poll::Pending, |error| Poll::Ready(Err(error)))
+        })
+        .await
+    }
+
+    async fn regroup(&self) -> Result<Self> {
         // Earlier attempts stay, to answer members that are still in them.
         let mut attempts = vec![self.clone()];
-        let (mut ended, mut completed) = (BTreeSet::new(), None);
+        let (mut ended, mut completed, mut outsiders) = (BTreeSet::new(), None, 0);
         loop {
             let failed = &attempts[attempts.len() - 1];
-            let decision = failed.0.membership.vote().await.map_err(as_shrink)?;
+            let here = |rank: usize| self.0.membership.rank_of(failed.job_ranks()[rank]);
+            let recount = |error: Error| {
+                let culprits = error.culprits().iter().filter_map(|&rank| here(rank));
+                error.clone().blaming(culprits)
+            };
+            let decision = failed.0.membership.vote(outsiders).await.map_err(recount)?;
             let completed_calls = *completed.get_or_insert(self.0.uncounted(decision.completed));
-            ended.extend(decision.ended.iter().map(|&rank| failed.job_ranks()[rank]));
-            let survivors: BTreeSet<_> = decision
-                .survivors
-                .iter()
-                .map(|&rank| failed.job_ranks()[rank])
-                .collect();
-            let old_ranks = self.check_quorum(&survivors, &ended)?;
+            ended.extend(decision.ended.iter().filter_map(|&rank| here(rank)));
+            let survivors = decision.survivors.iter();
+            let old_ranks: Vec<_> = survivors.filter_map(|&rank| here(rank)).collect();
+            if !decision.has_quorum() {
+                return Err(self.no_quorum(&decision, &old_ranks, &ended));
+            }
+            outsiders = decision.outsiders;
             let next = failed.child(&decision.survivors, OCCASION, self.0.options);
             let next = next.ok_or_else(|| failed.0.membership.error("shrink"))?;
             // Passing this shows that all the survivors hold the same decision.
@@ -78,15 +108,20 @@ impl Gang {
             drop(turn);
             match confirmed {
                 Ok(()) => {
+                    self.0.membership.forget_errors();
                     next.0.origin.get_or_init(|| Origin {
                         old_ranks,
                         completed_calls,
                     });
                     return Ok(next);
                 }
-                // Losing nobody more did not help.
-                Err(error) if attempts.len() > 1 && next.size() == failed.size() => {
-                    return Err(error);
+                // Living members cannot make a link, and losing nobody more has not helped.
+                Err(error)
+                    if error.kind() == ErrorKind::Link
+                        && attempts.len() > 1
+                        && next.size() == failed.size() =>
+                {
+                    return Err(recount(error));
                 }
                 Err(_) => attempts.push(next),
             }
@@ -98,29 +133,26 @@ impl Gang {
         self.0.origin.get()
     }
 
-    /// The survivors' ranks here, given theirs and those of the `ended` in the job.
-    fn check_quorum(
+    fn no_quorum(
         &self,
-        survivors: &BTreeSet<usize>,
+        decision: &Decision,
+        survivors: &[usize],
         ended: &BTreeSet<usize>,
-    ) -> Result<Vec<usize>> {
-        let in_job = |rank: usize| &self.job_ranks()[rank];
-        let (alive, unknown): (Vec<_>, Vec<_>) = (0..self.size())
-            .filter(|&rank| !ended.contains(in_job(rank)))
-            .partition(|&rank| survivors.contains(in_job(rank)));
-        if alive.len() > unknown.len() {
-            return Ok(alive);
+    ) -> Error {
+        let is_unknown = |rank: &usize| !ended.contains(rank) && !survivors.contains(rank);
+        let unknown: Vec<_> = (0..self.size()).filter(is_unknown).collect();
+        let (names, count) = (text::ranks(&unknown), survivors.len());
+        if decision.overslept {
+            let what = format!("was removed: while it stood still, {names} may have gone on");
+            return self
+                .0
+                .membership
+                .blame(ErrorKind::Removed, self.rank(), &what);
         }
         let message = format!(
-            "only {} of {} ranks can be reached, which is no majority; {} may still be running",
-            alive.len(),
-            alive.len() + unknown.len(),
-            text::ranks(&unknown)
+            "only {count} of {} ranks took part, which is no majority; {names} may still be running",
+            count + unknown.len(),
         );
-        Err(Error::new(ErrorKind::NoQuorum, "shrink", message).blaming(unknown))
+        Error::new(ErrorKind::NoQuorum, "shrink", message).blaming(unknown)
     }
-}
-
-fn as_shrink(error: Error) -> Error {
-    Error::new(error.kind(), "shrink", error.message()).blaming(error.culprits().iter().copied())
 }

@@ -10,7 +10,7 @@ const FIRST_CHECK: Duration = Duration::from_millis(200);
 const BETWEEN_CHECKS: Duration = Duration::from_millis(400);
 pub(super) const WARN_AFTER: Duration = Duration::from_secs(60);
 /// How long the hub has for a verdict, before this rank makes its own.
-const VERDICT_LIMIT: Duration = Duration::from_secs(3);
+const VERDICT_LIMIT: Duration = Duration::from_secs(4);
 
 /// A collective that waits for a peer.
 pub(super) struct Stall {
@@ -35,7 +35,10 @@ impl Stall {
         let waited = clock::since(self.since);
         if waited >= timeout.saturating_add(VERDICT_LIMIT) {
             let what = format!("has not answered for {}", text::seconds(waited));
-            return gang.fail(gang.blame(ErrorKind::Timeout, peer.unwrap_or(gang.rank), &what));
+            // The peer may only be waiting too, but the hub owes a verdict.
+            let hub = Some(gang.hub()).filter(|&hub| hub != gang.rank);
+            let culprit = hub.or(peer).unwrap_or(gang.rank);
+            return gang.fail(gang.blame(ErrorKind::Timeout, culprit, &what));
         }
         let overdue = waited >= timeout && !std::mem::replace(&mut self.gave_up, true);
         if overdue || waited >= self.next_check {
@@ -87,7 +90,9 @@ impl Complaint {
         if left || gang.has_failed() {
             return true;
         }
-        if waited >= VERDICT_LIMIT {
+        // If the hub or the peer is frozen, that is the first cause, and heartbeats will show it.
+        let patience = gang.heartbeat_timeout().saturating_mul(2).min(gang.timeout);
+        if waited >= patience.saturating_add(VERDICT_LIMIT) {
             gang.fail(self.fallback.clone());
             return true;
         }

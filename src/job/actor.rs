@@ -2,7 +2,8 @@
 
 use super::notes::{Hello, Note};
 use super::peers::Peers;
-use super::watch::Watch;
+use super::post::Post;
+use super::watches::Watches;
 use super::{Decision, Job, LINGER, Membership};
 use crate::Result;
 use crate::control::{self, clock, lock};
@@ -11,19 +12,20 @@ use crate::rendezvous::Door;
 use async_channel::{Receiver, Sender};
 use async_io::Timer;
 use futures_lite::{StreamExt, future};
-use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
-/// How many left gangs are remembered, to answer members that have not heard.
-const REMEMBERED: usize = 1024;
 
 pub(super) enum Event {
     Enter(Arc<Membership>),
     /// From a peer, or from this rank's own calls.
     Note(usize, u64, Note),
-    Vote(u64, Sender<Result<Decision>>),
+    Vote {
+        gang: u64,
+        outsiders: u32,
+        answer: Sender<Result<Decision>>,
+    },
     /// `done` is dropped when the others have been told. No gang means every gang.
     Leave {
         gang: Option<u64>,
@@ -34,6 +36,7 @@ pub(super) enum Event {
     Dialled(usize, Option<Stream>),
     Ended {
         rank: usize,
+        stream: Arc<Stream>,
         hung_up: bool,
     },
     Heartbeat(usize),
@@ -50,12 +53,14 @@ struct Leaving {
 struct Actor {
     job: Arc<Job>,
     peers: Peers,
-    watches: BTreeMap<u64, Watch>,
-    /// The gangs that this rank has left, and what it said.
-    farewells: VecDeque<(u64, Vec<Note>)>,
+    watches: Watches,
     leaving: Vec<Leaving>,
     heartbeat: Duration,
     last_heartbeat: Duration,
+    /// Ticks are events too, so a long time without one means that the process stood still.
+    last_event: Instant,
+    /// The shortest silence that some peer may take for a freeze.
+    suspicious_silence: Duration,
 }
 
 /// Runs until this rank has left its last gang.
@@ -73,13 +78,16 @@ pub(super) async fn run(
             control::spawn(greet(host.clone(), guest)).detach();
         }
     });
-    let timeouts = job.roster.iter().map(|member| member.heartbeat_timeout / 8);
+    let timeouts = job.roster.iter().map(|member| member.heartbeat_timeout);
+    let shortest = timeouts.min().unwrap_or_default();
+    let heartbeat = LONGEST_HEARTBEAT.min(shortest / 8);
     let mut actor = Actor {
         peers: Peers::new(job.clone()),
-        watches: BTreeMap::new(),
-        farewells: VecDeque::new(),
+        watches: Watches::new(job.roster[job.rank].heartbeat_timeout),
         leaving: Vec::new(),
-        heartbeat: timeouts.fold(LONGEST_HEARTBEAT, Duration::min),
+        heartbeat,
+        last_event: Instant::now(),
+        suspicious_silence: shortest - heartbeat,
         last_heartbeat: clock::now(),
         job,
     };
@@ -98,7 +106,13 @@ pub(super) async fn run(
         };
         actor.handle(event);
         while let Some((gang, note)) = actor.peers.own.pop_front() {
-            actor.deliver(actor.job.rank, gang, note);
+            let Actor {
+                watches,
+                peers,
+                job,
+                ..
+            } = &mut actor;
+            watches.deliver(job.rank, gang, note, peers);
         }
         let done = actor.take_finished_leaving();
         if actor.watches.is_empty() && actor.leaving.is_empty() {
@@ -141,44 +155,46 @@ async fn greet(job: Arc<Job>, guest: Guest) -> std::io::Result<()> {
 
 impl Actor {
     fn handle(&mut self, event: Event) {
-        let peers = &mut self.peers;
+        let Self { peers, watches, .. } = self;
+        let before = std::mem::replace(&mut self.last_event, Instant::now());
+        if self.last_event - before >= self.suspicious_silence {
+            watches.woke(peers);
+        }
         match event {
-            Event::Enter(gang) => drop(self.watches.insert(gang.id, Watch::new(gang, peers))),
+            Event::Enter(gang) => watches.enter(gang, peers),
             Event::Note(from, gang, note) if from == self.job.rank => {
-                if let Some(watch) = self.watches.get_mut(&gang) {
+                if let Some(watch) = watches.get(gang) {
                     watch.originate(note, peers);
                 }
             }
             Event::Note(from, gang, note) => {
                 peers.heard(from);
-                self.deliver(from, gang, note);
+                watches.deliver(from, gang, note, peers);
             }
-            Event::Vote(gang, answer) => {
-                if let Some(watch) = self.watches.get_mut(&gang) {
-                    watch.vote(answer, peers);
+            Event::Vote {
+                gang,
+                outsiders,
+                answer,
+            } => {
+                if let Some(watch) = watches.get(gang) {
+                    watch.vote(outsiders, answer, peers);
                 }
             }
-            Event::Leave { gang, closed, done } => {
-                let gangs =
-                    gang.map_or_else(|| self.watches.keys().copied().collect(), |id| vec![id]);
-                let told = gangs
-                    .into_iter()
-                    .flat_map(|gang| self.leave(gang, closed))
-                    .collect();
-                self.leaving.push(Leaving {
-                    told,
-                    since: clock::now(),
-                    done,
-                });
-            }
+            Event::Leave { gang, closed, done } => self.leave(gang, closed, done),
             Event::Accepted(rank, stream) => peers.add(rank, stream),
             Event::Dialled(rank, stream) => {
                 peers.dialled(rank, stream);
-                self.review();
+                if peers.has_exited(rank) {
+                    watches.review(peers);
+                }
             }
-            Event::Ended { rank, hung_up } => {
-                peers.ended(rank, hung_up);
-                self.review();
+            Event::Ended {
+                rank,
+                stream,
+                hung_up,
+            } => {
+                peers.ended(rank, &stream, hung_up);
+                watches.review(peers);
             }
             Event::Heartbeat(rank) => peers.heard(rank),
             Event::Room(rank) => peers.flush(rank),
@@ -187,53 +203,24 @@ impl Actor {
                     self.last_heartbeat = clock::now();
                     peers.send_heartbeats();
                 }
-                self.review();
+                watches.review(peers);
             }
         }
     }
 
-    fn review(&mut self) {
-        let limit = self.job.roster[self.job.rank].heartbeat_timeout;
-        self.watches
-            .values_mut()
-            .for_each(|watch| watch.review(limit, &mut self.peers));
-    }
-
-    fn deliver(&mut self, from: usize, gang: u64, note: Note) {
-        if let Some(watch) = self.watches.get_mut(&gang) {
-            watch.receive(from, note, &mut self.peers);
-        } else if matches!(
-            note,
-            Note::Enter | Note::Suspect(_) | Note::Ask(_) | Note::Vote(_)
-        ) && let Some((_, farewell)) = self.farewells.iter().find(|(id, _)| *id == gang)
-        {
-            farewell
-                .iter()
-                .for_each(|note| self.peers.send(from, gang, note.clone()));
+    fn leave(&mut self, gang: Option<u64>, closed: bool, done: mpsc::Sender<()>) {
+        let mut told = Vec::new();
+        for id in gang.map_or_else(|| self.watches.ids(), |id| vec![id]) {
+            let after = lock(&self.job.first_failure).clone();
+            told.extend(self.watches.leave(id, closed, after, &mut self.peers));
+            let mut gangs = lock(&self.job.gangs);
+            gangs.insert(id, Weak::new());
+            if let Some(oldest) = self.watches.forget() {
+                gangs.remove(&oldest);
+            }
         }
-    }
-
-    /// Returns the ranks that were told.
-    fn leave(&mut self, gang: u64, closed: bool) -> Vec<usize> {
-        let Some(watch) = self.watches.remove(&gang) else {
-            return Vec::new();
-        };
-        let after = lock(&self.job.first_failure).clone();
-        let (farewell, told) = watch.farewell(closed, after, &self.peers);
-        for &rank in &told {
-            farewell
-                .iter()
-                .for_each(|note| self.peers.send(rank, gang, note.clone()));
-        }
-        let mut gangs = lock(&self.job.gangs);
-        gangs.insert(gang, Weak::new());
-        if self.farewells.len() == REMEMBERED
-            && let Some((oldest, _)) = self.farewells.pop_front()
-        {
-            gangs.remove(&oldest);
-        }
-        self.farewells.push_back((gang, farewell));
-        told
+        let since = clock::now();
+        self.leaving.push(Leaving { told, since, done });
     }
 
     fn take_finished_leaving(&mut self) -> Vec<mpsc::Sender<()>> {

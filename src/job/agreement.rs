@@ -3,23 +3,31 @@
 //! Each votes at the hub, which decides once every member has voted or is gone. If the hub goes
 //! first, the next one starts over, and adopts any decision that a member already holds. A member
 //! takes a decision only from its present hub, so two members that reach each other never hold
-//! different ones. The quorum is the caller's to check.
+//! different ones. Across a partition two decisions can each count one vote; then only one of
+//! them passes the barrier with which the new gang begins.
 
-use super::notes::{Absence, Decision, Note};
-use super::peers::Peers;
+use super::notes::{Absence, Ballot, Decision, Note};
+use super::post::Post;
 use super::watch::Watch;
-use crate::control::clock;
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result, text};
 use async_channel::Sender;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+/// Votes and roll calls are repeated, since one is lost on a rank that has yet to make the gang.
+const REPEAT: Duration = Duration::from_millis(100);
+/// The longest between two repeats.
+const SLOWEST_REPEAT: Duration = Duration::from_secs(2);
+
 #[derive(Default)]
 pub(super) struct Agreement {
-    /// When this rank voted, and how many calls it had completed.
-    own_vote: Option<(Duration, u64)>,
+    ballot: Option<Ballot>,
     caller: Option<Sender<Result<Decision>>>,
-    votes: BTreeMap<usize, u64>,
+    votes: BTreeMap<usize, Ballot>,
+    /// When this rank voted at its present hub, or as the hub got the first vote.
+    since: Option<Duration>,
+    /// How long after that the next repeat is due.
+    next_repeat: Duration,
     outcome: Option<Result<Decision>>,
 }
 
@@ -28,104 +36,149 @@ impl Agreement {
         self.outcome.as_ref()?.as_ref().ok()
     }
 
-    /// The others go on without this rank.
-    pub fn exclude(&mut self, error: Error) {
-        self.settle(Err(error));
-    }
-
-    fn settle(&mut self, outcome: Result<Decision>) {
+    /// The first outcome stands.
+    pub fn settle(&mut self, outcome: Result<Decision>) {
         let outcome = self.outcome.get_or_insert(outcome);
         if let Some(caller) = self.caller.take() {
             let _ = caller.try_send(outcome.clone());
         }
     }
+
+    fn begin(&mut self, now: Duration) {
+        (self.since, self.next_repeat) = (Some(now), REPEAT);
+    }
 }
 
 impl Watch {
-    pub fn vote(&mut self, caller: Sender<Result<Decision>>, peers: &mut Peers) {
-        let agreement = &mut self.agreement;
-        agreement.caller = Some(caller);
-        agreement
-            .own_vote
-            .get_or_insert((clock::now(), self.gang.recorder.completed()));
-        match agreement.outcome.clone() {
-            Some(outcome) => agreement.settle(outcome),
-            None => self.rejoin_agreement(peers),
+    /// `outsiders` is as in [`Ballot`].
+    pub fn vote(&mut self, outsiders: u32, caller: Sender<Result<Decision>>, post: &mut dyn Post) {
+        self.agreement.caller = Some(caller);
+        if let Some(outcome) = self.agreement.outcome.clone() {
+            return self.agreement.settle(outcome);
+        }
+        self.agreement.ballot = Some(Ballot {
+            completed: self.gang.recorder.completed(),
+            outsiders,
+            stood_still: self.woke_at.is_some(),
+        });
+        self.vote_at_hub(post);
+    }
+
+    /// Gives the hub, which is new to it, this rank's vote if there is one.
+    pub fn vote_at_hub(&mut self, post: &mut dyn Post) {
+        if let (None, Some(ballot)) = (&self.agreement.outcome, self.agreement.ballot) {
+            if !self.is_hub() || self.agreement.votes.is_empty() {
+                self.agreement.begin(post.now());
+            }
+            self.tell_hub(Note::Vote(ballot), post);
         }
     }
 
-    /// Tells the hub, which may be new, where this rank stands.
-    pub fn rejoin_agreement(&mut self, peers: &mut Peers) {
-        match (&self.agreement.outcome, self.agreement.own_vote) {
-            (Some(Ok(decision)), _) => self.tell_hub(Note::Decided(decision.clone()), peers),
-            (None, Some((_, completed))) => self.tell_hub(Note::Vote(completed), peers),
-            _ => {}
-        }
-    }
-
-    pub fn consider_vote(&mut self, from: usize, completed: u64, peers: &mut Peers) {
+    pub fn consider_vote(&mut self, from: usize, ballot: Ballot, post: &mut dyn Post) {
         if let Some(decision) = self.agreement.decision() {
-            return self.send(from, Note::Decided(decision.clone()), peers);
+            return self.send(from, Note::Decided(decision.clone()), post);
         }
-        self.agreement.votes.insert(from, completed);
-        self.advance_agreement(peers);
+        if self.agreement.since.is_none() {
+            self.agreement.begin(post.now());
+        }
+        self.agreement.votes.insert(from, ballot);
+        self.advance_agreement(post);
     }
 
-    pub fn consider_decision(&mut self, from: usize, decision: Decision, peers: &mut Peers) {
-        let me = self.gang.rank;
-        if !decision.survivors.contains(&me) {
-            let what = "was removed: the others have shrunk the gang without it";
-            let error = self.gang.blame(ErrorKind::Removed, me, what);
-            self.gang
-                .suffer(Some(error.clone()), super::membership::Reach::EveryCall);
-            self.agreement.exclude(error);
-        } else if self.agreement.outcome.is_none() && !self.gone.contains_key(&from) {
-            if self.hub == me {
-                self.announce(decision, peers);
-            } else if from == self.hub {
-                self.agreement.settle(Ok(decision));
+    pub fn consider_decision(&mut self, from: usize, decision: Decision, post: &mut dyn Post) {
+        let binding = self.agreement.outcome.is_none()
+            && !self.gone.contains_key(&from)
+            && (self.is_hub() || from == self.hub);
+        if binding && self.is_hub() {
+            self.tell_others(&Note::Decided(decision.clone()), post);
+        }
+        if decision.has_quorum() && !decision.survivors.contains(&self.gang.rank) {
+            let what = "the others have shrunk the gang without it";
+            self.step_down(Absence::Silent(self.gang.timeout), what, post);
+        } else if binding {
+            self.agreement.settle(Ok(decision));
+        }
+    }
+
+    pub fn advance_agreement(&mut self, post: &mut dyn Post) {
+        let (None, Some(since)) = (&self.agreement.outcome, self.agreement.since) else {
+            return;
+        };
+        let waited = post.since(since);
+        let repeat = waited >= self.agreement.next_repeat;
+        if repeat {
+            self.agreement.next_repeat = waited + waited.min(SLOWEST_REPEAT);
+        }
+        if !self.is_hub() {
+            return self.await_hub(waited, repeat, post);
+        }
+        let has_voted = |rank: &usize| self.agreement.votes.contains_key(rank);
+        // A member that is alive may be busy, so it has as long as it would for any call.
+        if waited >= self.gang.timeout || self.present().all(|rank| has_voted(&rank)) {
+            match self.decide(post) {
+                Some(decision) => self.consider_decision(self.hub, decision, post),
+                None => self.agreement.since = None,
+            }
+        } else if repeat {
+            for rank in self.present().filter(|rank| !has_voted(rank)) {
+                self.brief(rank, post);
+                self.send(rank, Note::RollCall, post);
             }
         }
     }
 
-    pub fn advance_agreement(&mut self, peers: &mut Peers) {
-        let Agreement {
-            own_vote: Some((since, _)),
-            votes,
-            outcome: None,
-            ..
-        } = &self.agreement
-        else {
+    fn await_hub(&mut self, waited: Duration, repeat: bool, post: &mut dyn Post) {
+        let Some(ballot) = self.agreement.ballot else {
             return;
         };
-        if self.hub != self.gang.rank || !votes.contains_key(&self.hub) {
-            return;
+        // A hub that never made the gang sends heartbeats, but no decision.
+        if waited
+            >= self
+                .gang
+                .timeout
+                .saturating_add(self.heartbeat_timeout.saturating_mul(2))
+        {
+            let what = format!("has not joined the shrink in {}", text::seconds(waited));
+            let error = self.gang.blame(ErrorKind::Timeout, self.hub, &what);
+            self.agreement.settle(Err(error));
+        } else if repeat {
+            self.brief(self.hub, post);
+            self.tell_hub(Note::Vote(ballot), post);
         }
-        // A member that is alive may be busy, so it has as long as it would for any call.
-        let overdue = clock::since(*since) >= self.gang.timeout;
-        if !overdue && self.present().any(|rank| !votes.contains_key(&rank)) {
-            return;
-        }
+    }
+
+    /// None if all who voted are gone.
+    fn decide(&self, post: &dyn Post) -> Option<Decision> {
+        let votes = &self.agreement.votes;
         let survivors: Vec<_> = self
             .present()
             .filter(|rank| votes.contains_key(rank))
             .collect();
-        let has_ended = |absence: &Absence| match absence {
-            Absence::Exited => true,
-            Absence::Silent(_) => false,
+        let ballots = || survivors.iter().map(|rank| votes[rank]);
+        let has_ended = |&(rank, absence): &(&usize, &Absence)| match absence {
+            Absence::Exited | Absence::Vanished => true,
             Absence::Left(departure) => !departure.moved_on,
+            // One that ran again before it exited may have gone on elsewhere.
+            Absence::Silent(_) => {
+                post.has_exited(self.gang.members[*rank]) && !self.revived.contains(rank)
+            }
         };
-        let ended = self.gone.iter().filter(|(_, absence)| has_ended(absence));
-        let decision = Decision {
-            completed: survivors.iter().map(|rank| votes[rank]).min().unwrap_or(0),
-            ended: ended.map(|(&rank, _)| rank).collect(),
+        // So may all that ended while every survivor stood still.
+        let overslept = ballots().all(|ballot| ballot.stood_still);
+        let ended = self
+            .gone
+            .iter()
+            .filter(|each| !overslept && has_ended(each));
+        let ended: Vec<_> = ended.map(|(&rank, _)| rank).collect();
+        let left_out = (self.gang.size() - survivors.len() - ended.len()) as u32;
+        // A member that got through the last shrink has seen that it needs no earlier majority.
+        let earlier = ballots().map(|ballot| ballot.outsiders).min()?;
+        Some(Decision {
+            completed: ballots().map(|ballot| ballot.completed).min()?,
+            outsiders: earlier.saturating_add(left_out),
+            overslept,
+            ended,
             survivors,
-        };
-        self.announce(decision, peers);
-    }
-
-    fn announce(&mut self, decision: Decision, peers: &mut Peers) {
-        self.tell_others(&Note::Decided(decision.clone()), peers);
-        self.agreement.settle(Ok(decision));
+        })
     }
 }

@@ -1,9 +1,9 @@
 //! Turns the members' flight records into a verdict.
 
 use super::Membership;
-use super::notes::{Report, Suspicion};
+use super::notes::{Report, Suspicion, their_call};
 use crate::{Error, ErrorKind, text};
-use rallier_core::fingerprint::{Fingerprint, Signature};
+use rallier_core::fingerprint::Signature;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,6 +14,14 @@ pub(super) type Reports = BTreeMap<usize, Report>;
 const SHOWN: usize = 4;
 
 impl Membership {
+    /// The mismatch that `from` found in the bytes from `peer`, and describes as `text`.
+    pub fn clash(&self, from: usize, peer: usize, text: &str) -> Error {
+        let text = text.replace("this rank", &format!("rank {from}"));
+        let what = format!("differs from rank {from}: {text}");
+        self.blame(ErrorKind::Mismatch, peer, &what)
+            .blaming([peer, from])
+    }
+
     pub fn broken_link(&self, from: usize, to: usize, reason: &str) -> Error {
         let message = format!(
             "the link from rank {from} to {} failed: {reason}",
@@ -36,13 +44,8 @@ pub(super) fn mismatch(
             call, peer, theirs, ..
         } = *suspicion
         {
-            let theirs = Fingerprint::decode(theirs);
-            let ahead = theirs.sequence.wrapping_sub(call as u32) as i32;
-            let number = call.saturating_add_signed(ahead.into());
-            calls
-                .entry(number)
-                .or_default()
-                .insert(peer, theirs.signature);
+            let (number, signature) = their_call(call, theirs);
+            calls.entry(number).or_default().insert(peer, signature);
         }
     }
     for (&rank, report) in reports {
@@ -76,9 +79,11 @@ pub(super) fn mismatch(
         _ => format!("{} called {call}", text::ranks(ranks)),
     };
     let odd_calls: Vec<_> = odd.iter().take(SHOWN - 1).map(describe).collect();
+    let unheard = gang.size() - made.len();
     let others = match majority.len() {
         1 => text::ranks(majority),
-        count => format!("the other {count} ranks"),
+        count if unheard == 0 => format!("the other {count} ranks"),
+        count => format!("{count} other ranks"),
     };
     let (number, odd_calls) = (number.saturating_add(1), odd_calls.join(", "));
     let mut message =
@@ -86,7 +91,6 @@ pub(super) fn mismatch(
     if let Some(what) = usual.hidden_difference(odd[0].0) {
         message += &format!("; they differ in {what}");
     }
-    let unheard = gang.size() - made.len();
     let settled = unheard == 0 || majority.len() > odd[0].1.len() + unheard;
     Some((
         Error::new(ErrorKind::Mismatch, "gang", message).blaming(culprits),
@@ -99,6 +103,7 @@ pub(super) fn absence(
     gang: &Membership,
     reports: &Reports,
     present: &[usize],
+    polls: impl Fn(usize) -> bool,
     call: u64,
     waited: Duration,
 ) -> Error {
@@ -128,22 +133,22 @@ pub(super) fn absence(
         text::seconds(waited)
     );
     if missing.is_empty() {
-        let unfinished = reports
-            .iter()
-            .filter(|(_, report)| report.completed <= call);
-        let unfinished: Vec<_> = unfinished.map(|(&rank, _)| rank).collect();
-        let message = format!(
-            "{waiting}, though every rank has made it: a link is blocked, or one of {} has \
-             stopped polling it",
-            text::ranks(&unfinished)
-        );
-        return Error::new(ErrorKind::Timeout, "gang", message);
+        let idle = |rank: &usize| reports[rank].completed <= call && !polls(*rank);
+        let idle: Vec<_> = present.iter().copied().filter(idle).collect();
+        let names = text::list(idle.iter().map(|&rank| gang.name(rank)));
+        let message = match idle.len() {
+            0 => format!("{waiting}, though every rank polls it: a link is blocked"),
+            _ => format!("{waiting} for {names}, which made the call and stopped polling it"),
+        };
+        return Error::new(ErrorKind::Timeout, "gang", message).blaming(idle);
     }
     let describe = |&rank: &usize| {
         let state = match reports.get(&rank).map(|report| report.calls().next()) {
             None => "which does not answer".into(),
             Some(None) => "which has made no call".into(),
-            Some(Some((number, last))) => format!("whose last call was #{} {last}", number + 1),
+            Some(Some((number, last))) => {
+                format!("whose last call was #{} {last}", number.saturating_add(1))
+            }
         };
         format!("{}, {state}", gang.name(rank))
     };

@@ -1,16 +1,19 @@
 //! The hub asks every member what it has called, to explain a suspicion.
 
 use super::diagnosis::{self, Reports};
-use super::notes::{Absence, Note, Report, Suspicion, Urgency};
-use super::peers::Peers;
+use super::notes::{Note, Report, Suspicion, Urgency};
+use super::post::Post;
 use super::watch::Watch;
-use crate::control::clock;
-use crate::{Error, ErrorKind};
+use crate::Error;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 /// How long the members have to answer.
 const ANSWER_LIMIT: Duration = Duration::from_millis(600);
+/// One that does not answer is then named as absent, so it has longer.
+const LAST_ANSWER_LIMIT: Duration = Duration::from_millis(1500);
+/// A rank that polls a call that is stuck says so more often than this.
+const POLLING: Duration = Duration::from_secs(1);
 /// Stalls are normal, so they start an inquiry no more often than this.
 const PAUSE: Duration = Duration::from_millis(150);
 /// How long a mismatch waits for ranks that could still show which side is the odd one.
@@ -26,62 +29,76 @@ pub(super) struct Inquiry {
     waiting: BTreeMap<usize, Suspicion>,
     reports: Reports,
     tied_since: Option<Duration>,
+    /// When each member last raised a suspicion.
+    raised: BTreeMap<usize, Duration>,
+    answer_limit: Duration,
 }
 
-fn is_routine(suspicion: &Suspicion) -> bool {
-    matches!(
-        suspicion,
-        Suspicion::Stalled {
-            urgency: Urgency::Check,
-            ..
-        }
-    )
+fn has_urgency(suspicion: &Suspicion, wanted: Urgency) -> bool {
+    matches!(*suspicion, Suspicion::Stalled { urgency, .. } if urgency == wanted)
 }
 
 impl Watch {
-    pub fn consider_suspicion(&mut self, from: usize, suspicion: Suspicion, peers: &mut Peers) {
-        let routine = is_routine(&suspicion);
+    pub fn consider_suspicion(&mut self, from: usize, suspicion: Suspicion, post: &mut dyn Post) {
+        let routine = has_urgency(&suspicion, Urgency::Check);
+        self.inquiry.raised.insert(from, post.now());
         if !routine || !self.inquiry.waiting.contains_key(&from) {
             self.inquiry.waiting.insert(from, suspicion);
         }
         if !routine && self.inquiry.examined.is_empty() {
-            self.begin_inquiry(peers);
+            self.begin_inquiry(post);
         }
     }
 
-    pub fn consider_report(&mut self, from: usize, round: u64, report: Report, peers: &mut Peers) {
+    pub fn consider_report(
+        &mut self,
+        from: usize,
+        round: u64,
+        report: Report,
+        post: &mut dyn Post,
+    ) {
         if round == self.inquiry.round && !self.inquiry.examined.is_empty() {
             self.inquiry.reports.insert(from, report);
-            self.advance_inquiry(peers);
+            self.advance_inquiry(post);
         }
     }
 
-    fn begin_inquiry(&mut self, peers: &mut Peers) {
+    fn begin_inquiry(&mut self, post: &mut dyn Post) {
         let inquiry = &mut self.inquiry;
         inquiry.examined = std::mem::take(&mut inquiry.waiting);
-        (inquiry.round, inquiry.began) = (inquiry.round + 1, clock::now());
+        (inquiry.round, inquiry.began) = (inquiry.round + 1, post.now());
         inquiry.reports.clear();
-        self.present()
-            .for_each(|rank| self.send(rank, Note::Ask(self.inquiry.round), peers));
+        let suspicions = || inquiry.examined.values();
+        let last = suspicions().any(|suspicion| has_urgency(suspicion, Urgency::GiveUp));
+        let call = suspicions().filter_map(Suspicion::call).min();
+        let (round, call) = (inquiry.round, call.unwrap_or(u64::MAX));
+        inquiry.answer_limit = if last {
+            LAST_ANSWER_LIMIT
+        } else {
+            ANSWER_LIMIT
+        };
+        for rank in self.present() {
+            self.send(rank, Note::Ask { round, call }, post);
+        }
     }
 
-    pub fn advance_inquiry(&mut self, peers: &mut Peers) {
-        let (inquiry, age) = (&self.inquiry, clock::since(self.inquiry.began));
+    pub fn advance_inquiry(&mut self, post: &mut dyn Post) {
+        let (inquiry, age) = (&self.inquiry, post.since(self.inquiry.began));
         if self.failure.is_some() {
             self.inquiry = Inquiry::default();
         } else if inquiry.examined.is_empty() {
             if !inquiry.waiting.is_empty() && age >= PAUSE {
-                self.begin_inquiry(peers);
+                self.begin_inquiry(post);
             }
-        } else if age >= ANSWER_LIMIT
+        } else if age >= inquiry.answer_limit
             || inquiry.reports.len() + self.gone.len() >= self.gang.size()
                 && self
                     .present()
                     .all(|rank| inquiry.reports.contains_key(&rank))
         {
             let examined = std::mem::take(&mut self.inquiry.examined);
-            if let Some(verdict) = self.conclude(examined, peers) {
-                self.fail(verdict, peers);
+            if let Some(verdict) = self.conclude(examined, post) {
+                self.fail(verdict, post);
             }
         }
     }
@@ -89,12 +106,12 @@ impl Watch {
     fn conclude(
         &mut self,
         examined: BTreeMap<usize, Suspicion>,
-        peers: &mut Peers,
+        post: &mut dyn Post,
     ) -> Option<Error> {
         let (gang, reports) = (&self.gang, &self.inquiry.reports);
         if let Some((error, settled)) = diagnosis::mismatch(gang, reports, &examined) {
-            let tied_since = *self.inquiry.tied_since.get_or_insert_with(clock::now);
-            if settled || clock::since(tied_since) >= TIE_LIMIT {
+            let tied_since = *self.inquiry.tied_since.get_or_insert(post.now());
+            if settled || post.since(tied_since) >= TIE_LIMIT {
                 return Some(error);
             }
             self.inquiry.waiting.extend(examined);
@@ -107,25 +124,30 @@ impl Watch {
                     urgency: Urgency::Check,
                     ..
                 } => {}
+                // It got through at the last moment.
+                Suspicion::Stalled { call, .. }
+                    if reports.get(&from).is_some_and(|own| own.completed > call) => {}
                 Suspicion::Stalled {
                     call,
                     waited,
                     urgency,
                 } => {
-                    let error = diagnosis::absence(gang, reports, &present, call, waited);
+                    let polls = |rank: usize| {
+                        let raised = self.inquiry.raised.get(&rank);
+                        raised.is_some_and(|&at| at + POLLING >= self.inquiry.began)
+                    };
+                    let error = diagnosis::absence(gang, reports, &present, polls, call, waited);
                     if urgency == Urgency::GiveUp {
                         return Some(error);
                     }
-                    self.send(from, Note::Warning(error.message().into()), peers);
+                    self.send(from, Note::Warning(error.message().into()), post);
                 }
                 // The calls that differ have left the flight recorders.
                 Suspicion::Clash { peer, text, .. } => {
-                    let what = format!("differs from rank {from}, where {text}");
-                    return Some(gang.blame(ErrorKind::Mismatch, peer, &what));
+                    return Some(gang.clash(from, peer, &text));
                 }
                 Suspicion::Lost { peer, reason } => match self.gone.get(&peer) {
-                    Some(Absence::Exited) => return Some(self.death(peer)),
-                    Some(absence) => self.send(from, Note::Gone(peer, absence.clone()), peers),
+                    Some(absence) => self.send(from, Note::Gone(peer, absence.clone()), post),
                     None if reports.contains_key(&peer) => {
                         return Some(gang.broken_link(from, peer, &reason));
                     }

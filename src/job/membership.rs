@@ -1,7 +1,7 @@
 //! This rank's place in one gang: what its calls share with the control thread.
 
 use super::actor::Event;
-use super::notes::{Departure, Note};
+use super::notes::{Cause, Departure, Note};
 use super::opening::Slots;
 use super::recorder::Recorder;
 use super::{Decision, Job, Suspicion};
@@ -40,10 +40,14 @@ struct Fate {
     failure: Option<Error>,
     /// How far the failure reaches.
     reach: Reach,
-    departures: BTreeMap<usize, Departure>,
+    /// With each one's goodbye, unless that was lost.
+    departures: BTreeMap<usize, Option<Departure>>,
     /// The first call that a departed member did not make, and that member.
     first_missed: Option<(u64, usize)>,
     reported: bool,
+    /// Why the others go on without this rank.
+    removal: Option<Error>,
+    hub: usize,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -90,7 +94,8 @@ impl Membership {
         self.members.len()
     }
 
-    pub(super) fn rank_of(&self, job_rank: usize) -> Option<usize> {
+    /// The rank here of the job's rank `job_rank`.
+    pub fn rank_of(&self, job_rank: usize) -> Option<usize> {
         self.ranks.get(&job_rank).copied()
     }
 
@@ -148,18 +153,36 @@ impl Membership {
         let Some(departure) = lock(&self.fate).departures.get(&rank).cloned() else {
             return false;
         };
-        let mut what = format!("left the gang after {} collective calls", departure.calls);
-        let mut culprit = rank;
-        if let Some((cause, text)) = departure.after {
-            what += &format!(", having met an error: {text}");
-            culprit = cause.and_then(|cause| self.rank_of(cause)).unwrap_or(rank);
-        }
-        self.fail(self.blame(ErrorKind::Left, rank, &what).blaming([culprit]));
+        let (what, after) = match departure {
+            Some(Departure { calls, after, .. }) => (
+                format!("left the gang after {calls} collective calls"),
+                after,
+            ),
+            None => ("has left the gang, or died".into(), None),
+        };
+        self.announce(self.trace_back(self.blame(ErrorKind::Left, rank, &what), after));
         true
+    }
+
+    /// Blames what a rank did after an error of its own, perhaps in another gang, on its cause.
+    fn trace_back(&self, error: Error, after: Option<Cause>) -> Error {
+        let Some(Cause { culprit, text }) = after else {
+            return error;
+        };
+        let culprit = culprit.and_then(|culprit| self.rank_of(culprit));
+        let message = format!("{}, having met an error: {text}", error.message());
+        Error::new(error.kind(), "gang", message).blaming(culprit.or(error.culprit()))
     }
 
     /// Fails every call, and tells the other members unless the gang has failed already.
     pub fn fail(&self, error: Error) {
+        let gave_up = error.kind() == ErrorKind::Cancelled;
+        let job = self.job.as_ref().filter(|_| gave_up);
+        let after = job.and_then(|job| lock(&job.first_failure).clone());
+        self.announce(self.trace_back(error, after));
+    }
+
+    fn announce(&self, error: Error) {
         if let Some(job) = self.job.as_ref().filter(|_| !self.has_failed()) {
             job.notify(Event::Note(job.rank, self.id, Note::Failed(error.clone())));
         }
@@ -169,17 +192,7 @@ impl Membership {
     /// Records a failure, or lets the known one reach further.
     pub(super) fn suffer(&self, error: Option<Error>, reach: Reach) {
         let mut fate = lock(&self.fate);
-        if let (None, Some(error)) = (&fate.failure, error) {
-            if let Some(job) = self
-                .job
-                .as_ref()
-                .filter(|_| error.kind() != ErrorKind::Closed)
-            {
-                let culprit = error.culprit().map(|rank| self.members[rank]);
-                lock(&job.first_failure).get_or_insert((culprit, error.message().into()));
-            }
-            fate.failure = Some(error);
-        }
+        fate.failure = fate.failure.take().or(error);
         if reach > fate.reach {
             fate.reach = reach;
         }
@@ -188,13 +201,36 @@ impl Membership {
         self.wakers.wake_all();
     }
 
-    pub(super) fn note_departure(&self, rank: usize, departure: Departure) {
+    pub(super) fn suffer_removal(&self, error: Error) {
+        lock(&self.fate).removal = Some(error.clone());
+        self.suffer(Some(error), Reach::EveryCall);
+    }
+
+    /// Why the others go on without this rank, if they do.
+    pub fn removal(&self) -> Option<Error> {
+        lock(&self.fate).removal.clone()
+    }
+
+    pub(super) fn note_hub(&self, hub: usize) {
+        lock(&self.fate).hub = hub;
+    }
+
+    /// The member that looks into suspicions.
+    pub fn hub(&self) -> usize {
+        lock(&self.fate).hub
+    }
+
+    pub fn heartbeat_timeout(&self) -> Duration {
+        let own = |job: &Arc<Job>| job.roster[job.rank].heartbeat_timeout;
+        self.job.as_ref().map_or(Duration::ZERO, own)
+    }
+
+    pub(super) fn note_departure(&self, rank: usize, departure: Option<Departure>) {
         let mut fate = lock(&self.fate);
-        if fate
-            .first_missed
-            .is_none_or(|(call, _)| departure.calls < call)
+        if let Some(Departure { calls, .. }) = departure
+            && fate.first_missed.is_none_or(|(call, _)| calls < call)
         {
-            fate.first_missed = Some((departure.calls, rank));
+            fate.first_missed = Some((calls, rank));
         }
         fate.departures.insert(rank, departure);
         self.alarm.store(true, Release);
@@ -217,14 +253,19 @@ impl Membership {
         };
         let failure = fate.failure.clone().unwrap_or_else(unknown);
         drop(fate);
-        if let Some(culprit) = failure
-            .culprit()
-            .filter(|_| first_report && self.job.is_some())
+        if let Some(job) = &self.job
+            && first_report
+            && failure.kind() != ErrorKind::Closed
         {
-            crate::launch::report_blame(self.members[culprit]);
+            let culprit = failure.culprit().map(|rank| self.members[rank]);
+            let text = failure.message().into();
+            lock(&job.first_failure).get_or_insert(Cause { culprit, text });
+            if let Some(culprit) = culprit {
+                crate::launch::report_blame(culprit);
+            }
         }
         let mut message = failure.message().to_owned();
-        let report = self.recorder.report();
+        let report = self.recorder.report(u64::MAX);
         if report.started > 0 && failure.kind() != ErrorKind::Closed {
             let quote = |(number, call): (u64, _)| format!("#{} {call}", number + 1);
             let calls: Vec<_> = report.calls().take(QUOTED).map(quote).collect();
@@ -250,8 +291,9 @@ impl Membership {
         }
     }
 
-    /// Agrees with the other survivors on who they are.
-    pub async fn vote(&self) -> Result<Decision> {
+    /// Agrees with the other survivors on who they are. `outsiders` is that of the decision that
+    /// made this gang, while the same shrink goes on, and otherwise 0.
+    pub async fn vote(&self, outsiders: u32) -> Result<Decision> {
         self.fail(self.blame(
             ErrorKind::Cancelled,
             self.rank,
@@ -263,12 +305,25 @@ impl Membership {
                 survivors,
                 ended: Vec::new(),
                 completed,
+                outsiders,
+                overslept: false,
             });
         };
         let (answer, decision) = async_channel::bounded(1);
-        job.notify(Event::Vote(self.id, answer));
+        job.notify(Event::Vote {
+            gang: self.id,
+            outsiders,
+            answer,
+        });
         let closed = || Error::new(ErrorKind::Closed, "shrink", "this rank has closed the gang");
         decision.recv().await.map_err(|_| closed())?
+    }
+
+    /// The caller has got over its errors so far, so they explain nothing that it does later.
+    pub fn forget_errors(&self) {
+        if let Some(job) = &self.job {
+            *lock(&job.first_failure) = None;
+        }
     }
 
     /// Tells the others that this rank is done with the gang. `closed` says that they all are.

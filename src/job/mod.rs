@@ -14,8 +14,10 @@ mod notes;
 mod opening;
 mod peers;
 mod port;
+mod post;
 mod recorder;
 mod watch;
+mod watches;
 
 pub(crate) use membership::Membership;
 pub(crate) use notes::{Decision, Suspicion, Urgency};
@@ -116,8 +118,8 @@ pub(crate) struct Job {
     gangs: Mutex<HashMap<u64, Weak<Membership>>>,
     /// Which ranks have a control connection to this one.
     connected: Vec<AtomicBool>,
-    /// The first error in any gang: its culprit's rank in the job, and its text.
-    first_failure: Mutex<Option<(Option<usize>, String)>>,
+    /// Until a shrink has got over it.
+    first_failure: Mutex<Option<notes::Cause>>,
 }
 
 impl Job {

@@ -2,7 +2,7 @@
 
 use super::Lane;
 use crate::Error;
-use rallier_core::fingerprint::{HEADER_BYTES, Signature};
+use rallier_core::fingerprint::{Fingerprint, HEADER_BYTES, Signature};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -39,13 +39,19 @@ pub(crate) enum Note {
     Failed(Error),
     /// To the hub.
     Suspect(Suspicion),
-    /// From the hub, with the number of its inquiry.
-    Ask(u64),
+    /// From the hub: say that you are there, or what was decided, or that you have left.
+    RollCall,
+    Present,
+    /// From the hub: report your calls, also those up to number `call`.
+    Ask {
+        round: u64,
+        call: u64,
+    },
     Tell(u64, Report),
     /// From the hub, for the log of a rank that has waited long.
     Warning(String),
-    /// To the hub: I am shrinking, and have completed this many calls.
-    Vote(u64),
+    /// To the hub: I am shrinking.
+    Vote(Ballot),
     Decided(Decision),
 }
 
@@ -53,6 +59,8 @@ pub(crate) enum Note {
 pub(crate) enum Absence {
     /// Its process was seen to end.
     Exited,
+    /// So was this one's, but it may have said its goodbye to a hub that has left.
+    Vanished,
     /// Nothing came from it for this long.
     Silent(Duration),
     Left(Departure),
@@ -66,8 +74,15 @@ pub(crate) struct Departure {
     pub closed: bool,
     /// It knows the outcome of a shrink, and may live on in another gang.
     pub moved_on: bool,
-    /// The job's first error, if it knew of one: the culprit's rank in the job, and the text.
-    pub after: Option<(Option<usize>, String)>,
+    pub after: Option<Cause>,
+}
+
+/// The first error that a rank's caller was given, in any gang of the job.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Cause {
+    /// Counted in the job.
+    pub culprit: Option<usize>,
+    pub text: String,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -89,6 +104,24 @@ pub(crate) enum Suspicion {
     Lost { peer: usize, reason: String },
 }
 
+impl Suspicion {
+    /// The earliest call that it casts doubt on.
+    pub fn call(&self) -> Option<u64> {
+        match *self {
+            Self::Stalled { call, .. } => Some(call),
+            Self::Clash { call, theirs, .. } => Some(call.min(their_call(call, theirs).0)),
+            Self::Lost { .. } => None,
+        }
+    }
+}
+
+/// The number and signature of the call whose fingerprint arrived during our call number `ours`.
+pub(super) fn their_call(ours: u64, fingerprint: [u8; HEADER_BYTES]) -> (u64, Signature) {
+    let theirs = Fingerprint::decode(fingerprint);
+    let ahead = theirs.sequence.wrapping_sub(ours as u32) as i32;
+    (ours.saturating_add_signed(ahead.into()), theirs.signature)
+}
+
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) enum Urgency {
     /// Look for a mismatch.
@@ -104,16 +137,15 @@ pub(crate) enum Urgency {
 pub(crate) struct Report {
     pub started: u64,
     pub completed: u64,
-    /// The calls just before number `started`, the newest first.
-    pub recent: Vec<Packed>,
+    /// Some of its calls and their numbers, the newest first.
+    pub recent: Vec<(u64, Packed)>,
 }
 
 impl Report {
     /// The remembered calls and their numbers, the newest first.
     pub fn calls(&self) -> impl Iterator<Item = (u64, Signature)> {
-        (0..self.started)
-            .rev()
-            .zip(self.recent.iter().map(|&packed| unpack(packed)))
+        let calls = self.recent.iter();
+        calls.map(|&(number, packed)| (number, unpack(packed)))
     }
 }
 
@@ -145,6 +177,17 @@ fn unpack([first, second]: Packed) -> Signature {
     }
 }
 
+/// What a member brings to a shrink.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Ballot {
+    /// How many calls it has completed.
+    pub completed: u64,
+    /// The [`Decision::outsiders`] of the attempt before, if this shrink has made one.
+    pub outsiders: u32,
+    /// It was frozen, and cannot tell whether it was removed meanwhile.
+    pub stood_still: bool,
+}
+
 /// The outcome of a shrink.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Decision {
@@ -154,9 +197,27 @@ pub(crate) struct Decision {
     pub ended: Vec<usize>,
     /// The fewest calls that a survivor completed.
     pub completed: u64,
+    /// How many are left out but may go on, by this attempt and those before.
+    pub outsiders: u32,
+    /// Every survivor stood still, so no rank counts as ended.
+    pub overslept: bool,
+}
+
+impl Decision {
+    pub fn has_quorum(&self) -> bool {
+        self.survivors.len() > self.outsiders as usize
+    }
 }
 
 impl Note {
+    /// Whether its sender waits for something from the receiver.
+    pub fn expects_answer(&self) -> bool {
+        matches!(
+            self,
+            Self::Enter | Self::Suspect(_) | Self::RollCall | Self::Ask { .. } | Self::Vote(_)
+        )
+    }
+
     /// Whether every rank that it names is in a gang of `size`.
     pub fn fits(&self, size: usize) -> bool {
         let within = |ranks: &[usize]| ranks.iter().all(|&rank| rank < size);

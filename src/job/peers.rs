@@ -1,21 +1,27 @@
 //! A job's control connections. Ranks here are the job's.
 
-use super::Job;
 use super::actor::Event;
+use super::membership::Reach;
 use super::notes::{Frame, Hello, Note};
+use super::post::Post;
+use super::{Job, Membership};
 use crate::control::{self, clock};
 use crate::net::{DialError, Route, Stream, frame};
 use async_executor::Task;
 use async_io::Timer;
 use std::collections::{HashMap, VecDeque};
-use std::io::ErrorKind::{ConnectionReset, UnexpectedEof, WouldBlock};
+use std::io::ErrorKind::{ConnectionRefused, UnexpectedEof, WouldBlock};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Notes to a peer that has this much unread are dropped. It is soon found silent.
 const MAX_UNSENT: usize = 16 << 20;
-const FIRST_PAUSE: Duration = Duration::from_millis(10);
+/// After a death, running calls have this long to finish with what the dead rank sent. So a rank
+/// that is killed just after its last call seldom fails those who are a moment behind.
+const LAST_CALLS: Duration = Duration::from_millis(20);
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) struct Peers {
@@ -26,18 +32,69 @@ pub(super) struct Peers {
     heartbeat: Vec<u8>,
 }
 
-/// Two ranks that dial each other at once have two connections. Each reads both and writes to
-/// one, so notes stay in order. Neither is ever closed for silence, which would look like an exit.
+/// Two ranks that dial each other at once have two connections. Each reads both and writes to its
+/// first, so notes stay in order. Neither is ever closed for silence, which would look like an exit.
 #[derive(Default)]
 struct Peer {
-    writer: Option<Arc<Stream>>,
+    connections: Vec<(Arc<Stream>, Task<()>)>,
     unsent: Vec<u8>,
     awaiting_room: Option<Task<()>>,
     dialling: Option<Task<()>>,
-    readers: Vec<Task<()>>,
-    open_readers: usize,
+    /// Where it listens, at an address that has reached it.
+    listener: Option<SocketAddr>,
     hung_up: bool,
     heard: Duration,
+}
+
+impl Post for Peers {
+    fn now(&self) -> Duration {
+        clock::now()
+    }
+
+    fn connect(&mut self, rank: usize) {
+        let job = &self.job;
+        self.peers.entry(rank).or_insert_with(|| Peer {
+            dialling: Some(control::spawn(dial(job.clone(), rank, None))),
+            heard: clock::now(),
+            ..Peer::default()
+        });
+    }
+
+    fn knows(&self, rank: usize) -> bool {
+        self.peers.contains_key(&rank)
+    }
+
+    fn has_exited(&self, rank: usize) -> bool {
+        let exited = |peer: &Peer| peer.hung_up && peer.connections.is_empty();
+        self.peers.get(&rank).is_some_and(exited)
+    }
+
+    fn silence(&self, rank: usize) -> Duration {
+        self.peers
+            .get(&rank)
+            .map_or(Duration::ZERO, |peer| clock::since(peer.heard))
+    }
+
+    /// Writes at once where it can, so that a verdict is out before any caller can exit on it.
+    fn send(&mut self, rank: usize, gang: u64, note: Note) {
+        if rank == self.job.rank {
+            return self.own.push_back((gang, note));
+        }
+        self.connect(rank);
+        let peer = self.peers.entry(rank).or_default();
+        if peer.unsent.len() < MAX_UNSENT && !peer.hung_up {
+            peer.unsent.extend(frame(&Frame::Some((gang, note))));
+            self.flush(rank);
+        }
+    }
+
+    fn end_last_calls(&mut self, gang: Arc<Membership>) {
+        control::spawn(async move {
+            Timer::after(LAST_CALLS).await;
+            gang.suffer(None, Reach::CallsThatWait);
+        })
+        .detach();
+    }
 }
 
 impl Peers {
@@ -48,20 +105,6 @@ impl Peers {
             own: VecDeque::new(),
             heartbeat: frame(&Frame::None),
         }
-    }
-
-    /// Makes sure that there is a connection to `rank`, or an attempt at one.
-    pub fn connect(&mut self, rank: usize) {
-        let job = &self.job;
-        self.peers.entry(rank).or_insert_with(|| Peer {
-            dialling: Some(control::spawn(dial(job.clone(), rank))),
-            heard: clock::now(),
-            ..Peer::default()
-        });
-    }
-
-    pub fn knows(&self, rank: usize) -> bool {
-        self.peers.contains_key(&rank)
     }
 
     /// The outcome of this rank's dial: no stream if nobody listens any more.
@@ -76,23 +119,32 @@ impl Peers {
 
     pub fn add(&mut self, rank: usize, stream: Stream) {
         let (peer, stream) = (self.peers.entry(rank).or_default(), Arc::new(stream));
-        peer.readers
-            .push(control::spawn(read(self.job.clone(), rank, stream.clone())));
-        (peer.open_readers, peer.heard) = (peer.open_readers + 1, clock::now());
-        peer.writer.get_or_insert(stream);
+        let port = self.job.roster[rank].contact.port;
+        peer.listener = stream.addresses().map(|(_, ip)| (ip, port).into());
+        let reader = control::spawn(read(self.job.clone(), rank, stream.clone()));
+        peer.connections.push((stream, reader));
+        peer.heard = clock::now();
         self.job.connected[rank].store(true, Relaxed);
         self.flush(rank);
     }
 
-    pub fn ended(&mut self, rank: usize, hung_up: bool) {
+    /// Only the peer itself hangs up. A reset may come from the network, and so proves no exit
+    /// until a new connection is refused.
+    pub fn ended(&mut self, rank: usize, stream: &Arc<Stream>, hung_up: bool) {
         let Some(peer) = self.peers.get_mut(&rank) else {
             return;
         };
-        peer.open_readers -= 1;
+        let is_it = |(each, _): &(Arc<Stream>, Task<()>)| Arc::ptr_eq(each, stream);
+        if peer.connections.first().is_some_and(is_it) {
+            // The rest of a frame would only confuse the next connection.
+            (peer.unsent, peer.awaiting_room) = (Vec::new(), None);
+        }
+        peer.connections.retain(|each| !is_it(each));
         peer.hung_up |= hung_up;
-        if peer.open_readers == 0 {
-            (peer.writer, peer.awaiting_room) = (None, None);
+        if peer.connections.is_empty() {
             self.job.connected[rank].store(false, Relaxed);
+            let dial = || control::spawn(dial(self.job.clone(), rank, peer.listener));
+            peer.dialling = (!peer.hung_up).then(dial);
         }
     }
 
@@ -102,19 +154,6 @@ impl Peers {
         }
     }
 
-    /// Whether its process was seen to end, and all that it wrote has been read.
-    pub fn has_exited(&self, rank: usize) -> bool {
-        let exited =
-            |peer: &Peer| peer.hung_up && peer.open_readers == 0 && peer.dialling.is_none();
-        self.peers.get(&rank).is_some_and(exited)
-    }
-
-    pub fn silence(&self, rank: usize) -> Duration {
-        self.peers
-            .get(&rank)
-            .map_or(Duration::ZERO, |peer| clock::since(peer.heard))
-    }
-
     /// Whether the kernel has all the notes for `rank`, or it will never read them.
     pub fn is_flushed(&self, rank: usize) -> bool {
         self.peers
@@ -122,22 +161,9 @@ impl Peers {
             .is_none_or(|peer| peer.unsent.is_empty() || peer.hung_up)
     }
 
-    /// Writes at once where it can, so that a verdict is out before any caller can exit on it.
-    pub fn send(&mut self, rank: usize, gang: u64, note: Note) {
-        if rank == self.job.rank {
-            return self.own.push_back((gang, note));
-        }
-        self.connect(rank);
-        let peer = self.peers.entry(rank).or_default();
-        if peer.unsent.len() < MAX_UNSENT && !peer.hung_up {
-            peer.unsent.extend(frame(&Frame::Some((gang, note))));
-            self.flush(rank);
-        }
-    }
-
     pub fn send_heartbeats(&mut self) {
         for (&rank, peer) in &mut self.peers {
-            if peer.writer.is_some() && peer.unsent.is_empty() {
+            if !peer.connections.is_empty() && peer.unsent.is_empty() {
                 peer.unsent.extend_from_slice(&self.heartbeat);
                 peer.flush(&self.job, rank);
             }
@@ -153,12 +179,8 @@ impl Peers {
     /// Returns once every connection is closed.
     pub async fn close(self) {
         for peer in self.peers.into_values() {
-            for task in peer
-                .readers
-                .into_iter()
-                .chain(peer.dialling)
-                .chain(peer.awaiting_room)
-            {
+            let readers = peer.connections.into_iter().map(|(_, reader)| reader);
+            for task in readers.chain(peer.dialling).chain(peer.awaiting_room) {
                 task.cancel().await;
             }
         }
@@ -167,13 +189,13 @@ impl Peers {
 
 impl Peer {
     fn flush(&mut self, job: &Arc<Job>, rank: usize) {
-        let Some(writer) = self.writer.as_ref().filter(|_| !self.unsent.is_empty()) else {
+        let Some((writer, _)) = self.connections.first().filter(|_| !self.unsent.is_empty()) else {
             return;
         };
         let written = match writer.try_write(&self.unsent) {
             Ok(written) => written,
             Err(error) if error.kind() == WouldBlock => 0,
-            // The reader will find out why.
+            // The reader will find that the connection has ended.
             Err(_) => self.unsent.len(),
         };
         self.unsent.drain(..written);
@@ -188,9 +210,17 @@ impl Peer {
 }
 
 /// Dials until it is through or nobody listens. Meanwhile the peer counts as silent.
-async fn dial(job: Arc<Job>, rank: usize) {
+async fn dial(job: Arc<Job>, rank: usize, listener: Option<SocketAddr>) {
     let mut pause = FIRST_PAUSE;
     loop {
+        // A whole dial would first wait for every address that leads nowhere.
+        if let Some(listener) = listener
+            && let Some(Err(error)) =
+                clock::within(LONGEST_PAUSE, Stream::connect(&listener.into())).await
+            && error.kind() == ConnectionRefused
+        {
+            return job.notify(Event::Dialled(rank, None));
+        }
         let attempt = async {
             let stream = job.dial(rank, Route::Best).await?;
             stream.send(&Hello::Control).await?;
@@ -215,6 +245,10 @@ async fn read(job: Arc<Job>, rank: usize, stream: Arc<Stream>) {
         // The events are handled before more are read, which bounds their queue.
         futures_lite::future::yield_now().await;
     };
-    let hung_up = matches!(error.kind(), UnexpectedEof | ConnectionReset);
-    job.notify(Event::Ended { rank, hung_up });
+    let hung_up = error.kind() == UnexpectedEof;
+    job.notify(Event::Ended {
+        rank,
+        stream,
+        hung_up,
+    });
 }

@@ -5,7 +5,10 @@ use rallier_core::fingerprint::Signature;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-const KEPT: usize = 64;
+/// A rank that only sends can be hundreds of calls ahead of the one that finds a mismatch.
+const KEPT: usize = 1024;
+/// A report has this many of the latest calls, and of those up to the call in question.
+const REPORTED: u64 = 24;
 
 /// Only the call whose turn it is writes.
 pub(crate) struct Recorder {
@@ -47,18 +50,20 @@ impl Recorder {
         self.completed.store(self.completed() + 1, Release);
     }
 
-    pub(super) fn report(&self) -> Report {
+    pub(super) fn report(&self, in_question: u64) -> Report {
         let completed = self.completed.load(Acquire);
         let started = self.started.load(Acquire);
+        let before = |end: u64| end.saturating_sub(REPORTED)..end;
+        let (latest, earlier) = (before(started), before(in_question.saturating_add(1)));
+        let earlier = earlier.start..earlier.end.min(latest.start);
         let read = |number: u64| {
-            self.ring[number as usize % KEPT]
-                .each_ref()
-                .map(|word| word.load(Acquire))
+            let words = self.ring[number as usize % KEPT].each_ref();
+            (number, words.map(|word| word.load(Acquire)))
         };
-        let mut recent: Vec<_> = (0..started).rev().take(KEPT).map(read).collect();
+        let mut recent: Vec<_> = earlier.chain(latest).rev().map(read).collect();
         // Calls that started meanwhile, or are starting, have overwritten the oldest.
-        let overwritten = self.started.load(Acquire) - started + 1;
-        recent.truncate(KEPT.saturating_sub(overwritten as usize));
+        let oldest = (self.started.load(Acquire) + 1).saturating_sub(KEPT as u64);
+        recent.retain(|&(number, _)| number >= oldest);
         Report {
             started,
             completed,

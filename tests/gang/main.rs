@@ -3,14 +3,14 @@
 mod arguments;
 mod collectives;
 mod fake;
+mod memory;
 mod meshes;
 mod messages;
 mod objects;
 mod options;
-mod subgangs;
-mod memory;
 mod order;
 mod reductions;
+mod subgangs;
 #[path = "../support/mod.rs"]
 mod support;
 mod uneven;
