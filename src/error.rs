@@ -61,6 +61,12 @@ pub enum ErrorKind {
     Closed,
     /// A stage of a pipeline failed.
     Stage,
+    /// A server's handler failed on a request.
+    Handler,
+    /// A federated update came after its round had ended. Pull, and go on.
+    Late,
+    /// A checkpoint is damaged, or does not fit this job.
+    Checkpoint,
 }
 
 impl Error {

@@ -28,9 +28,13 @@ mod job;
 mod launch;
 mod logging;
 mod net;
+#[cfg(feature = "params")]
+pub mod params;
 #[cfg(feature = "pipeline")]
 pub mod pipeline;
 mod rendezvous;
+#[cfg(feature = "params")]
+pub mod roles;
 mod store;
 mod text;
 

@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod run;
+mod serve;
 mod split;
 
 use clap::{Parser, Subcommand};
@@ -26,6 +27,7 @@ enum Command {
     Run(run::Run),
     Bench(bench::Bench),
     Doctor(doctor::Doctor),
+    Serve(serve::Serve),
     Split(split::Split),
 }
 
@@ -45,7 +47,9 @@ pub fn main_embedded(
     let args: Vec<OsString> = args.into_iter().map(Into::into).collect();
     let again = [own_command, args.get(1..).unwrap_or_default()].concat();
     let status = match CommandLine::try_parse_from(args) {
-        Ok(line) => dispatch(line.command, &again).unwrap_or_else(|error| report(&error)),
+        Ok(line) => {
+            dispatch(line.command, own_command, &again).unwrap_or_else(|error| report(&error))
+        }
         Err(usage) => {
             let _ = usage.print();
             usage.exit_code() as u8
@@ -57,11 +61,12 @@ pub fn main_embedded(
 }
 
 /// `again` is the whole command that runs this same command line once more.
-fn dispatch(command: Command, again: &[OsString]) -> Result<u8> {
+fn dispatch(command: Command, own_command: &[OsString], again: &[OsString]) -> Result<u8> {
     match command {
-        Command::Run(run) => run.run(),
+        Command::Run(run) => run.run(own_command),
         Command::Bench(bench) => bench.run(again),
         Command::Doctor(doctor) => doctor.run(),
+        Command::Serve(serve) => serve.run(),
         Command::Split(split) => split.run(),
     }
 }

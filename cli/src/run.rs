@@ -1,6 +1,7 @@
 //! `rallier run`.
 
-use rallier::{Launch, Result};
+use crate::serve::ServerOptions;
+use rallier::{Error, ErrorKind, Launch, Result};
 use std::ffi::OsString;
 use std::time::Duration;
 
@@ -14,6 +15,10 @@ pub struct Run {
     /// How many ranks to start
     #[arg(short = 'n', long, value_name = "N")]
     ranks: usize,
+
+    /// Also start this many parameter servers; the N ranks are then their clients
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    servers: usize,
 
     /// Let the job go on, and succeed, while K ranks have not failed [default: N]
     #[arg(long, value_name = "K")]
@@ -34,23 +39,39 @@ pub struct Run {
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+
+    #[command(flatten)]
+    server_options: ServerOptions,
 }
 
 impl Run {
-    pub fn run(self) -> Result<u8> {
+    pub fn run(self, own_command: &[OsString]) -> Result<u8> {
+        let options = self.server_options.words();
+        if let (0, Some(option)) = (self.servers, options.first()) {
+            let message = format!("{} is for servers: add --servers", option.display());
+            return Err(Error::new(ErrorKind::InvalidArgument, "run", message));
+        }
+        let serve = [own_command, &["serve".into()], &options].concat();
         let mut launch = Launch::new(self.ranks)
             .min_ranks(self.min_ranks.unwrap_or(self.ranks))
+            .servers(self.servers)
             .pin(!self.no_pin)
             .label(self.label);
         if let Some(grace) = self.grace {
             launch = launch.grace(grace);
         }
-        let outcome = launch.run(|_| crate::command_from(&self.command))?;
+        let outcome = launch.run(|rank| {
+            crate::command_from(if rank < self.servers {
+                &serve
+            } else {
+                &self.command
+            })
+        })?;
         Ok(outcome.code())
     }
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let number = text.trim().trim_end_matches('s').parse().ok();
     number
         .and_then(|number| Duration::try_from_secs_f64(number).ok())

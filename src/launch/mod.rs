@@ -14,6 +14,8 @@ use crate::{Error, ErrorKind, Result};
 pub(crate) use blame::report_blame;
 pub use outcome::Outcome;
 use rustix::rand::{GetRandomFlags, getrandom};
+#[cfg(feature = "params")]
+pub(crate) use signals::Signals;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use std::os::unix::process::CommandExt;

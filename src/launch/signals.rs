@@ -48,7 +48,7 @@ fn exchange(signal: Signal, new: Option<&libc::sigaction>) -> libc::sigaction {
 }
 
 /// While one of these lives, the signals in [`CAUGHT`] are counted instead of acted on.
-pub(super) struct Signals {
+pub(crate) struct Signals {
     seen: [usize; CAUGHT.len()],
 }
 
@@ -91,6 +91,21 @@ impl Drop for Signals {
         if *users == 0 {
             for (signal, old) in replaced.drain(..) {
                 exchange(signal, Some(&old));
+            }
+        }
+    }
+}
+
+#[cfg(feature = "params")]
+impl Signals {
+    /// Waits for a signal that asks the process to end.
+    pub async fn termination(&mut self) {
+        loop {
+            match self.take() {
+                None => drop(async_io::Timer::after(std::time::Duration::from_millis(50)).await),
+                Some(Signal::TSTP) => suspend_this_process(),
+                Some(Signal::USR1 | Signal::USR2) => {}
+                Some(_) => return,
             }
         }
     }

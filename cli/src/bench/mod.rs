@@ -2,7 +2,7 @@
 
 mod measure;
 mod operation;
-mod parse;
+pub mod parse;
 mod pattern;
 mod plot;
 mod report;

@@ -2,6 +2,9 @@
 
 mod bench;
 mod doctor;
+#[path = "../../../tests/support/mod.rs"]
+mod jobs;
 mod run;
+mod serve;
 mod split;
 mod support;

@@ -1,0 +1,250 @@
+//! The checkpoint file: one safetensors file of whole tensors, however many servers there are.
+//!
+//! Buffer B of weight W is the tensor `B/W`. The metadata holds the format's version, and each
+//! weight's rule and round. The last tensor is a CRC-32 of every byte before it.
+//!
+//! The `safetensors` crate wants every tensor in memory at once, so the header is made here.
+
+use super::Precision;
+use super::aggregator::LEARNING_RATE;
+use super::protocol::Saved;
+use crate::{Error, ErrorKind, Result};
+use serde_json::{Map, Value, json};
+use std::fmt::Display;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+const FILE_NAME: &str = "checkpoint.safetensors";
+const VERSION_KEY: &str = "rallier.params.version";
+const WEIGHTS_KEY: &str = "rallier.params.weights";
+const VERSION: &str = "1";
+
+/// The limit of the safetensors format.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// Each buffer, by its weight's place in `weights`, in the order of the file.
+pub(super) fn tensors(weights: &[Saved]) -> Vec<(usize, &str)> {
+    let mut tensors = Vec::new();
+    // The wider type goes first, so that every tensor is aligned.
+    for precision in [Precision::F64, Precision::F32] {
+        for (id, saved) in weights.iter().enumerate() {
+            if saved.spec.precision == precision {
+                tensors.extend(saved.buffers.iter().map(|buffer| (id, buffer.as_str())));
+            }
+        }
+    }
+    tensors
+}
+
+/// The header's entries for the tensors, and the length of their data.
+fn layout(weights: &[Saved]) -> (Map<String, Value>, u64) {
+    let (mut entries, mut end) = (Map::new(), 0u64);
+    let mut append = |name: String, dtype: Value, shape: &[usize], bytes: usize| {
+        let offsets = [end, end.saturating_add(bytes as u64)];
+        entries.insert(
+            name,
+            json!({"dtype": dtype, "shape": shape, "data_offsets": offsets}),
+        );
+        end = offsets[1];
+    };
+    for (id, buffer) in tensors(weights) {
+        let spec = &weights[id].spec;
+        let shape = if buffer == LEARNING_RATE {
+            &[1]
+        } else {
+            &spec.shape[..]
+        };
+        let bytes = spec.buffer_len(buffer) * spec.precision.bytes();
+        append(
+            format!("{buffer}/{}", spec.name),
+            json!(spec.precision),
+            shape,
+            bytes,
+        );
+    }
+    append("checksum".into(), json!("U8"), &[4], 4);
+    (entries, end)
+}
+
+/// A folder of checkpoints, which one job at a time may use.
+pub(super) struct Folder {
+    path: PathBuf,
+    handle: File,
+}
+
+impl Folder {
+    pub fn open(path: &Path) -> Result<Self> {
+        let handle = fs::create_dir_all(path).and_then(|()| File::open(path));
+        let handle = handle.map_err(|error| io_error("open", path, error))?;
+        // Some network file systems have no locks. They still serve a single job.
+        if let Err(TryLockError::WouldBlock) = handle.try_lock() {
+            let message = format!("{} is in use by another job", path.display());
+            return Err(Error::new(ErrorKind::Config, "checkpoint", message));
+        }
+        Ok(Self {
+            path: path.into(),
+            handle,
+        })
+    }
+
+    pub fn file(&self) -> PathBuf {
+        self.path.join(FILE_NAME)
+    }
+
+    /// The last checkpoint, if there is one.
+    pub fn read(&self) -> Result<Option<Reader<BufReader<File>>>> {
+        let path = self.file();
+        match File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))) {
+            Ok((len, file)) => Reader::new(BufReader::new(file), len, path).map(Some),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(io_error("read", &path, error)),
+        }
+    }
+
+    /// Starts a checkpoint. The last one stays as it is until [`Writer::finish`].
+    pub fn write(&self, weights: &[Saved]) -> Result<Writer<'_>> {
+        let partial = self.path.join(format!("{FILE_NAME}.partial"));
+        let (mut entries, _) = layout(weights);
+        let metadata = json!({VERSION_KEY: VERSION, WEIGHTS_KEY: json!(weights).to_string()});
+        entries.insert("__metadata__".into(), metadata);
+        let mut header = Value::Object(entries).to_string().into_bytes();
+        header.resize(header.len().next_multiple_of(8), b' ');
+        if header.len() as u64 > MAX_HEADER_BYTES {
+            let why = format!("the names and rules take over {MAX_HEADER_BYTES} bytes");
+            return Err(io_error("write", &partial, why));
+        }
+        let file = File::create(&partial).map_err(|error| io_error("write", &partial, error))?;
+        let mut writer = Writer {
+            folder: self,
+            partial,
+            file: BufWriter::new(file),
+            checksum: crc32fast::Hasher::new(),
+        };
+        writer.write(&(header.len() as u64).to_le_bytes())?;
+        writer.write(&header)?;
+        Ok(writer)
+    }
+}
+
+pub(super) struct Writer<'a> {
+    folder: &'a Folder,
+    partial: PathBuf,
+    file: BufWriter<File>,
+    checksum: crc32fast::Hasher,
+}
+
+impl Writer<'_> {
+    /// Takes the bytes of the [`tensors`], in order.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.checksum.update(bytes);
+        let written = self.file.write_all(bytes);
+        written.map_err(|error| io_error("write", &self.partial, error))
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        self.write(&self.checksum.clone().finalize().to_le_bytes())?;
+        (self.file.flush())
+            .and_then(|()| self.file.get_ref().sync_all())
+            .and_then(|()| fs::rename(&self.partial, self.folder.file()))
+            .and_then(|()| self.folder.handle.sync_all())
+            .map_err(|error| io_error("write", &self.partial, error))
+    }
+}
+
+impl Drop for Writer<'_> {
+    fn drop(&mut self) {
+        // After a failure, this gives a full disk its space back.
+        let _ = fs::remove_file(&self.partial);
+    }
+}
+
+pub(super) struct Reader<R> {
+    pub weights: Vec<Saved>,
+    path: PathBuf,
+    source: R,
+    checksum: crc32fast::Hasher,
+}
+
+impl<R: Read> Reader<R> {
+    /// Reads the header of a file of `len` bytes, and checks that they agree.
+    pub fn new(source: R, len: u64, path: PathBuf) -> Result<Self> {
+        let (weights, checksum) = Default::default();
+        let mut reader = Self {
+            weights,
+            path,
+            source,
+            checksum,
+        };
+        let mut header_len = [0; 8];
+        reader.read(&mut header_len)?;
+        let header_len = u64::from_le_bytes(header_len);
+        if header_len > MAX_HEADER_BYTES.min(len) {
+            return Err(reader.damaged(format!("its header claims {header_len} bytes")));
+        }
+        let mut header = vec![0; header_len as usize];
+        reader.read(&mut header)?;
+        let mut entries: Map<_, _> =
+            serde_json::from_slice(&header).map_err(|e| reader.damaged(e))?;
+        reader.weights = reader.describe(&entries.remove("__metadata__").unwrap_or_default())?;
+        let (expected, data_len) = layout(&reader.weights);
+        let expected_len = data_len.saturating_add(8 + header_len);
+        if entries != expected {
+            return Err(reader.damaged("its tensors are not those that its metadata lists"));
+        } else if len != expected_len {
+            return Err(reader.damaged(format!("it has {len} bytes, not {expected_len}")));
+        }
+        Ok(reader)
+    }
+
+    fn describe(&self, metadata: &Value) -> Result<Vec<Saved>> {
+        match metadata[VERSION_KEY].as_str() {
+            Some(VERSION) => {}
+            Some(other) => {
+                let why = format!("its format is {other:?}, and this release reads {VERSION:?}");
+                return Err(self.refuse(why));
+            }
+            None => return Err(self.damaged("it has no format version")),
+        }
+        let listed = metadata[WEIGHTS_KEY].as_str().unwrap_or_default();
+        let weights: Vec<Saved> = serde_json::from_str(listed).map_err(|e| self.damaged(e))?;
+        let checked = weights.iter().try_for_each(|saved| saved.spec.check());
+        checked.map_err(|why| self.damaged(why))?;
+        Ok(weights)
+    }
+
+    /// Gives the bytes of the [`tensors`], in order. Trust none before [`Self::finish`].
+    pub fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.source
+            .read_exact(bytes)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => self.damaged("it ends early"),
+                _ => io_error("read", &self.path, error),
+            })?;
+        self.checksum.update(bytes);
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        let (computed, mut stored) = (self.checksum.clone().finalize(), [0; 4]);
+        self.read(&mut stored)?;
+        match u32::from_le_bytes(stored) == computed {
+            true => Ok(()),
+            false => Err(self.damaged("its checksum does not match")),
+        }
+    }
+
+    fn damaged(&self, why: impl Display) -> Error {
+        self.refuse(format!("it is damaged: {why}"))
+    }
+
+    pub fn refuse(&self, why: impl Display) -> Error {
+        let message = format!("cannot resume from {}: {why}", self.path.display());
+        Error::new(ErrorKind::Checkpoint, "checkpoint", message)
+    }
+}
+
+fn io_error(verb: &str, path: &Path, error: impl Display) -> Error {
+    let message = format!("cannot {verb} {}: {error}", path.display());
+    Error::new(ErrorKind::Io, "checkpoint", message)
+}

@@ -1,0 +1,221 @@
+//! How a client carries out its calls: it checks, then pushes, then pulls.
+
+use super::known::Known;
+use super::session::{Cargo, Session, unexpected};
+use super::{Pull, Push};
+use crate::Result;
+use crate::params::Scalar;
+use crate::params::aggregator::{LEARNING_RATE, WEIGHT};
+use crate::params::checks::{check_len, check_rate, refusal};
+use crate::params::protocol::{Action, Answer, Description, Request, Sequence, WeightId};
+use crate::params::spec::{Origin, Spec};
+use crate::roles::wire::MAX_IN_FLIGHT;
+use async_executor::Task;
+use std::collections::HashMap;
+
+/// Each deferred push keeps a call in flight, and the other calls need room too.
+const MAX_DEFERRED: usize = MAX_IN_FLIGHT / 2;
+
+/// A push that came before its turn. The servers have no room for it, so a copy waits here.
+struct Deferred {
+    weights: Vec<WeightId>,
+    delivery: Task<Result<()>>,
+}
+
+pub(super) struct Calls {
+    pub session: Session,
+    known: HashMap<String, Known>,
+    deferred: Vec<Deferred>,
+}
+
+impl Calls {
+    pub fn new(session: Session) -> Self {
+        Self {
+            session,
+            known: HashMap::new(),
+            deferred: Vec::new(),
+        }
+    }
+
+    pub async fn describe(&self, name: &str) -> Result<Description> {
+        match self
+            .session
+            .ask(Request::Describe { name: name.into() })
+            .await?
+        {
+            Answer::Described(description) => Ok(*description),
+            other => Err(unexpected(other)),
+        }
+    }
+
+    pub async fn learn(&mut self, name: &str) -> Result<&Known> {
+        if !self.known.contains_key(name) {
+            let known = Known::new(self.describe(name).await?, self.session.servers());
+            self.known.insert(name.into(), known);
+        }
+        Ok(&self.known[name])
+    }
+
+    /// Gives the number of rounds that have ended. `bytes` are ignored if `origin` is a fill.
+    pub async fn init(&mut self, spec: Spec, origin: Origin, bytes: &[u8]) -> Result<u64> {
+        let (name, servers) = (spec.name.clone(), self.session.servers());
+        let refuse = |message| refusal("init", format!("{name:.512?}: {message}"));
+        spec.check().map_err(refuse)?;
+        let mut cargo = Cargo::new(servers);
+        if let Origin::Values { .. } = origin {
+            check_len(bytes.len() / spec.precision.bytes(), spec.len()).map_err(refuse)?;
+            spec.precision.check_finite(bytes).map_err(refuse)?;
+            cargo.add(&spec.placement(servers), WEIGHT, bytes);
+        }
+        self.session
+            .act(Action::Init { spec, origin }, &cargo, false)
+            .await?;
+        let description = self.describe(&name).await?;
+        let round = description.status.round;
+        self.known
+            .entry(name)
+            .or_insert_with(|| Known::new(description, servers));
+        Ok(round)
+    }
+
+    pub async fn set<T: Scalar>(&mut self, name: &str, buffer: &str, values: &[T]) -> Result<()> {
+        let bytes = bytemuck::cast_slice(values);
+        let mut cargo = Cargo::new(self.session.servers());
+        let weight = self.learn(name).await?;
+        let checked = weight
+            .check_layout(buffer, None, T::PRECISION, bytes)
+            .and_then(|()| match buffer {
+                LEARNING_RATE => check_rate("learning rate", values[0].to_f64(), T::PRECISION),
+                _ => T::PRECISION.check_finite(bytes),
+            });
+        checked.map_err(|message| weight.refuse("set", message))?;
+        cargo.add(&weight.placement, buffer, bytes);
+        let action = Action::Set {
+            weight: weight.id,
+            buffer: buffer.into(),
+        };
+        self.session.act(action, &cargo, false).await.map(drop)
+    }
+
+    /// Without `settle`, the pulls wait for no round and leave no trace.
+    pub async fn exchange(
+        &mut self,
+        pushes: &[Push<'_>],
+        pulls: &mut [Pull<'_>],
+        settle: bool,
+    ) -> Result<()> {
+        for pull in pulls.iter_mut() {
+            self.learn(pull.name).await?.check_pull(pull)?;
+        }
+        self.push(pushes, pulls).await?;
+        let pulled = self.pull(pulls, settle).await;
+        for push in pushes.iter().filter(|_| pulled.is_err()) {
+            self.edit(push.name, |weight| weight.note_doubt(push));
+        }
+        pulled
+    }
+
+    async fn push(&mut self, pushes: &[Push<'_>], pulls: &mut [Pull<'_>]) -> Result<()> {
+        if pushes.is_empty() {
+            return Ok(());
+        }
+        let (mut parts, mut cargo) = (Vec::new(), Cargo::new(self.session.servers()));
+        for push in pushes {
+            let weight = self.learn(push.name).await?;
+            parts.push(weight.check_push(push)?);
+            match push.ids {
+                None => cargo.add(&weight.placement, WEIGHT, push.bytes),
+                Some(ids) => cargo.add_rows(&weight.spec, &weight.placement, ids, push.bytes),
+            }
+        }
+        let weights: Vec<_> = parts.iter().map(|part| part.weight).collect();
+        let rounds: Vec<_> = parts.iter().map(|part| part.round).collect();
+        self.collect(|deferred| deferred.delivery.is_finished())
+            .await?;
+        if self
+            .deferred
+            .iter()
+            .any(|deferred| deferred.touches(&weights))
+        {
+            self.settle(weights.clone()).await?;
+        }
+        // A call that pulls what it pushes waits for the round anyway, and so needs no copy.
+        let waits_anyway = pulls.iter().any(|pull| pull.name == pushes[0].name);
+        let may_defer = !waits_anyway && self.deferred.len() < MAX_DEFERRED;
+        if let Some(ticket) = self
+            .session
+            .act(Action::Push(parts), &cargo, may_defer)
+            .await?
+        {
+            let delivery = self.session.clone().resume(ticket, cargo.into_owned());
+            match self.session.requests.spawn(delivery) {
+                Ok(delivery) => self.deferred.push(Deferred { weights, delivery }),
+                Err(error) => {
+                    return self
+                        .session
+                        .ask(Request::Cancel(ticket))
+                        .await
+                        .and(Err(error));
+                }
+            }
+        }
+        for (push, round) in pushes.iter().zip(rounds) {
+            self.edit(push.name, |weight| weight.note_pushed(round));
+        }
+        Ok(())
+    }
+
+    async fn pull(&mut self, pulls: &mut [Pull<'_>], settle: bool) -> Result<()> {
+        if pulls.is_empty() {
+            return Ok(());
+        }
+        let awaited = pulls
+            .iter()
+            .filter(|_| settle)
+            .map(|pull| self.known[pull.name].id);
+        let after = self.settle(awaited.collect()).await?;
+        let weights: Vec<_> = pulls.iter().map(|pull| &self.known[pull.name]).collect();
+        self.session.read(pulls, &weights, after).await?;
+        for pull in pulls.iter().filter(|_| settle) {
+            self.edit(pull.name, |weight| weight.note_pulled(pull.round));
+        }
+        Ok(())
+    }
+
+    pub async fn checkpoint(&mut self) -> Result<()> {
+        self.settle(self.known.values().map(|weight| weight.id).collect())
+            .await?;
+        self.session.ask(Request::Checkpoint).await.map(drop)
+    }
+
+    async fn settle(&mut self, weights: Vec<WeightId>) -> Result<Sequence> {
+        let after = self.session.settle(weights.clone()).await?;
+        // A deferred push that failed holds no round up, so its error is found only here.
+        self.collect(|deferred| deferred.touches(&weights)).await?;
+        Ok(after)
+    }
+
+    /// Waits until the servers have every deferred push.
+    pub async fn flush(&mut self) -> Result<()> {
+        self.collect(|_| true).await
+    }
+
+    /// Waits for the deferred pushes that are `chosen`, and gives the first error among them.
+    async fn collect(&mut self, chosen: impl Fn(&Deferred) -> bool) -> Result<()> {
+        let mut outcome = Ok(());
+        for deferred in Vec::from_iter(self.deferred.extract_if(.., |deferred| chosen(deferred))) {
+            outcome = outcome.and(deferred.delivery.await);
+        }
+        outcome
+    }
+
+    fn edit(&mut self, name: &str, edit: impl FnOnce(&mut Known)) {
+        self.known.get_mut(name).map(edit);
+    }
+}
+
+impl Deferred {
+    fn touches(&self, weights: &[WeightId]) -> bool {
+        self.weights.iter().any(|id| weights.contains(id))
+    }
+}

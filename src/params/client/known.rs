@@ -1,0 +1,126 @@
+//! What a client knows of a weight, which lets it check a call before it sends any of it.
+
+use super::{Pull, Push};
+use crate::params::aggregator::no_buffer;
+use crate::params::checks::{
+    check_ids, check_len, check_rate, check_rows_size, check_samples, refusal,
+};
+use crate::params::protocol::{Description, Part, WeightId};
+use crate::params::spec::{Placement, Spec};
+use crate::params::{Mode, Precision};
+use crate::{Error, Result};
+
+pub(super) struct Known {
+    pub id: WeightId,
+    pub spec: Spec,
+    pub placement: Placement,
+    buffers: Vec<String>,
+    next_round: u64,
+    /// The checksum of the last push, if it counted but its call failed later and may be retried.
+    in_doubt: Option<u32>,
+}
+
+impl Known {
+    pub fn new(description: Description, servers: usize) -> Self {
+        Self {
+            id: description.id,
+            placement: description.spec.placement(servers),
+            spec: description.spec,
+            buffers: description.buffers,
+            next_round: description.next_round,
+            in_doubt: None,
+        }
+    }
+
+    pub fn refuse(&self, operation: &'static str, message: String) -> Error {
+        refusal(operation, format!("{:?}: {message}", self.spec.name))
+    }
+
+    /// Checks the type and length of `bytes`, which stand for `buffer` or for some rows of it.
+    pub fn check_layout(
+        &self,
+        buffer: &str,
+        ids: Option<&[u64]>,
+        precision: Precision,
+        bytes: &[u8],
+    ) -> Result<(), String> {
+        let spec = &self.spec;
+        if precision != spec.precision {
+            return Err(format!(
+                "the type given is {precision}, and it takes {}",
+                spec.precision
+            ));
+        } else if !self.buffers.iter().any(|name| name == buffer) {
+            return Err(no_buffer(buffer, &self.buffers));
+        }
+        let len = match ids {
+            None => spec.buffer_len(buffer),
+            Some(_) if !spec.is_table => return Err("only a table has rows".into()),
+            Some(ids) => {
+                check_rows_size(ids.len(), spec.row_bytes())?;
+                check_ids(ids, spec.shape[0])?;
+                ids.len() * spec.width()
+            }
+        };
+        check_len(bytes.len() / precision.bytes(), len)
+    }
+
+    pub fn check_pull(&self, pull: &Pull) -> Result<()> {
+        let checked = self.check_layout(pull.buffer, pull.ids, pull.precision, pull.bytes);
+        checked.map_err(|message| self.refuse("pull", message))
+    }
+
+    pub fn check_push(&self, push: &Push) -> Result<Part> {
+        let samples = push.samples.unwrap_or(1);
+        let check = || {
+            if self.spec.is_table && push.ids.is_none() {
+                return Err("a table takes rows, with their ids".into());
+            }
+            self.check_layout(
+                crate::params::aggregator::WEIGHT,
+                push.ids,
+                push.precision,
+                push.bytes,
+            )?;
+            check_samples(samples)?;
+            check_rate(
+                "learning rate",
+                push.learning_rate.unwrap_or(0.0),
+                push.precision,
+            )?;
+            push.precision.check_finite(push.bytes)
+        };
+        check().map_err(|message| self.refuse("push", message))?;
+        let is_retry = self.in_doubt.is_some_and(|last| last == checksum(push));
+        Ok(Part {
+            weight: self.id,
+            round: push.round.unwrap_or(self.next_round - u64::from(is_retry)),
+            samples,
+            learning_rate: push.learning_rate,
+        })
+    }
+
+    pub fn note_pushed(&mut self, round: u64) {
+        self.next_round = self.next_round.max(round.saturating_add(1));
+        self.in_doubt = None;
+    }
+
+    /// The caller saw a call fail whose `push` had counted, so the same push again is a retry.
+    pub fn note_doubt(&mut self, push: &Push) {
+        self.in_doubt = Some(checksum(push));
+    }
+
+    pub fn note_pulled(&mut self, round: u64) {
+        self.in_doubt = None;
+        if let Mode::Federated(_) = self.spec.rule.mode {
+            self.next_round = self.next_round.max(round);
+        }
+    }
+}
+
+fn checksum(push: &Push) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(bytemuck::cast_slice(push.ids.unwrap_or_default()));
+    hasher.update(push.bytes);
+    hasher.finalize()
+}

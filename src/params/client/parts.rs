@@ -1,0 +1,96 @@
+//! The parts of a fused call.
+
+use crate::params::aggregator::WEIGHT;
+use crate::params::{Precision, Scalar};
+
+/// One weight's gradient, or in federated mode its new value.
+#[derive(Clone, Copy)]
+pub struct Push<'a> {
+    pub(super) name: &'a str,
+    pub(super) ids: Option<&'a [u64]>,
+    pub(super) precision: Precision,
+    pub(super) bytes: &'a [u8],
+    pub(super) samples: Option<u64>,
+    pub(super) learning_rate: Option<f64>,
+    pub(super) round: Option<u64>,
+}
+
+impl<'a> Push<'a> {
+    /// A value for every element of the weight.
+    pub fn dense<T: Scalar>(name: &'a str, values: &'a [T]) -> Self {
+        Self {
+            name,
+            ids: None,
+            precision: T::PRECISION,
+            bytes: bytemuck::cast_slice(values),
+            samples: None,
+            learning_rate: None,
+            round: None,
+        }
+    }
+
+    /// One row of `values` for each of `ids`, to a table. Rows with the same id are summed.
+    pub fn rows<T: Scalar>(name: &'a str, ids: &'a [u64], values: &'a [T]) -> Self {
+        Self {
+            ids: Some(ids),
+            ..Self::dense(name, values)
+        }
+    }
+
+    /// How many samples it stands for, which weights a federated average; 1 by default.
+    pub fn samples(mut self, samples: u64) -> Self {
+        self.samples = Some(samples);
+        self
+    }
+
+    /// The learning rate from this round on. Of a round's rates, the last to be added holds.
+    pub fn learning_rate(mut self, rate: f64) -> Self {
+        self.learning_rate = Some(rate);
+        self
+    }
+
+    /// The round that it is for; by default, the one after this client's last push.
+    ///
+    /// A push is skipped if one from this client has counted under this round or a later one.
+    pub fn round(mut self, round: u64) -> Self {
+        self.round = Some(round);
+        self
+    }
+}
+
+/// Where to put one weight.
+pub struct Pull<'a> {
+    pub(super) name: &'a str,
+    pub(super) buffer: &'a str,
+    pub(super) ids: Option<&'a [u64]>,
+    pub(super) precision: Precision,
+    pub(super) bytes: &'a mut [u8],
+    pub(super) round: u64,
+}
+
+impl<'a> Pull<'a> {
+    /// The whole weight, or a whole table.
+    pub fn dense<T: Scalar>(name: &'a str, out: &'a mut [T]) -> Self {
+        Self {
+            name,
+            buffer: WEIGHT,
+            ids: None,
+            precision: T::PRECISION,
+            bytes: bytemuck::cast_slice_mut(out),
+            round: 0,
+        }
+    }
+
+    /// One row of a table for each of `ids`.
+    pub fn rows<T: Scalar>(name: &'a str, ids: &'a [u64], out: &'a mut [T]) -> Self {
+        Self {
+            ids: Some(ids),
+            ..Self::dense(name, out)
+        }
+    }
+
+    /// After the call, how many rounds had ended when the values were read.
+    pub fn round(&self) -> u64 {
+        self.round
+    }
+}

@@ -1,0 +1,155 @@
+//! A client's side of the protocol for reading weights.
+
+use super::Pull;
+use super::known::Known;
+use super::rows::{Share, by_holder};
+use super::session::Session;
+use crate::params::Mode;
+use crate::params::aggregator::scatter;
+use crate::params::protocol::{READ, Read, Selection, Sequence, Version};
+use crate::roles::wire::Bulk;
+use crate::{Error, ErrorKind, Result};
+use futures_util::future::join_all;
+use std::time::Instant;
+
+/// What one server sends for one pull.
+struct Delivery<'a> {
+    pull: usize,
+    selection: Selection,
+    ids: &'a [u64],
+    out: &'a mut [u8],
+}
+
+/// The rows of a sharded table, as each holder sends them.
+type Scattered = Vec<(Share, Vec<u8>)>;
+
+impl Session {
+    /// Fills each of `pulls` from a single round of its weight, no older than `after`.
+    pub async fn read(
+        &self,
+        pulls: &mut [Pull<'_>],
+        weights: &[&Known],
+        mut after: Sequence,
+    ) -> Result<()> {
+        let mut scattered: Vec<_> = pulls
+            .iter()
+            .zip(weights)
+            .map(|(p, w)| make_room(p, w))
+            .collect();
+        let started = Instant::now();
+        loop {
+            let versions = self
+                .read_once(pulls, weights, &mut scattered, after)
+                .await?;
+            for &(pull, version) in &versions {
+                pulls[pull].round = version.round;
+                after = after.max(version.changed_at);
+            }
+            // A round can end between two shards' replies, if it does not need this client.
+            let torn = versions.windows(2).find(|pair| {
+                let is_async = matches!(weights[pair[0].0].spec.rule.mode, Mode::Asynchronous(_));
+                pair[0].0 == pair[1].0 && pair[0].1 != pair[1].1 && !is_async
+            });
+            let Some(&[(torn, _), _]) = torn else { break };
+            if started.elapsed() > self.timeout {
+                let (name, timeout) = (pulls[torn].name, self.timeout);
+                let message =
+                    format!("for {timeout:?}, {name:?} changed faster than it could be read");
+                return Err(Error::new(ErrorKind::Timeout, "pull", message));
+            }
+        }
+        for ((pull, weight), shares) in pulls.iter_mut().zip(weights).zip(scattered) {
+            for (share, rows) in shares {
+                scatter(pull.bytes, &share.places, weight.spec.row_bytes(), &rows);
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives the version of every shard that was read, sorted by pull.
+    async fn read_once(
+        &self,
+        pulls: &mut [Pull<'_>],
+        weights: &[&Known],
+        scattered: &mut [Scattered],
+        after: Sequence,
+    ) -> Result<Vec<(usize, Version)>> {
+        let mut by_server: Vec<Vec<Delivery>> = (0..self.servers()).map(|_| Vec::new()).collect();
+        for (nth, (pull, shares)) in pulls.iter_mut().zip(scattered).enumerate() {
+            let (weight, buffer, placement) =
+                (weights[nth].id, pull.buffer, &weights[nth].placement);
+            let (mut rest, mut shares) = (&mut *pull.bytes, shares.iter_mut());
+            for server in placement.sources(buffer) {
+                let (ids, out) = match (shares.next(), pull.ids) {
+                    (Some((share, rows)), _) => (Some(&share.ids[..]), &mut rows[..]),
+                    (None, Some(ids)) => (Some(ids), std::mem::take(&mut rest)),
+                    (None, None) => {
+                        let len = placement.bytes(buffer, server).len();
+                        (None, rest.split_off_mut(..len).unwrap_or_default())
+                    }
+                };
+                let selection = Selection {
+                    weight,
+                    buffer: buffer.into(),
+                    ids: ids.map(<[_]>::len),
+                };
+                by_server[server].push(Delivery {
+                    pull: nth,
+                    selection,
+                    ids: ids.unwrap_or_default(),
+                    out,
+                });
+            }
+        }
+        let mut reads = Vec::new();
+        for (server, deliveries) in by_server.into_iter().enumerate() {
+            reads.extend(
+                (!deliveries.is_empty()).then(|| self.read_from(server, deliveries, after)),
+            );
+        }
+        let mut versions = join_all(reads)
+            .await
+            .into_iter()
+            .collect::<Result<Vec<_>>>()?
+            .concat();
+        versions.sort_by_key(|&(pull, _)| pull);
+        Ok(versions)
+    }
+
+    async fn read_from(
+        &self,
+        server: usize,
+        deliveries: Vec<Delivery<'_>>,
+        after: Sequence,
+    ) -> Result<Vec<(usize, Version)>> {
+        let pulls: Vec<_> = deliveries.iter().map(|delivery| delivery.pull).collect();
+        let selections = deliveries.iter().map(|d| d.selection.clone()).collect();
+        let request = Read { after, selections };
+        let versions = self
+            .requests
+            .call_with(server, READ, &request, |bulk| receive(bulk, deliveries));
+        Ok(pulls.into_iter().zip(versions.await?).collect())
+    }
+}
+
+fn make_room(pull: &Pull, weight: &Known) -> Scattered {
+    let Some(ids) = pull.ids.filter(|_| weight.placement.holders.len() > 1) else {
+        return Vec::new();
+    };
+    let with_room = |share: Share| {
+        let rows = vec![0; share.ids.len() * weight.spec.row_bytes()];
+        (share, rows)
+    };
+    by_holder(&weight.placement, ids)
+        .into_iter()
+        .map(with_room)
+        .collect()
+}
+
+async fn receive(bulk: Bulk<'_>, deliveries: Vec<Delivery<'_>>) -> Result<()> {
+    for delivery in deliveries {
+        bulk.send(bytemuck::cast_slice(delivery.ids)).await?;
+        bulk.recv(delivery.out).await?;
+    }
+    Ok(())
+}

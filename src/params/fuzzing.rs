@@ -1,0 +1,262 @@
+//! Entry points for the fuzz targets.
+
+use super::checkpoint::{Reader, tensors};
+use super::ledger::{Ledger, Limits, Schedule};
+use super::protocol::{Action, Answer, Command, Part, Query, Read, Request, Stage};
+use super::registry::Registry;
+use super::spec::{Origin, Spec};
+use super::{Asynchronous, Federated, Mode, Precision, Rule, Sgd, Synchronous};
+use crate::roles::wire::{Envelope, decode, open_head};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+const CLIENTS: usize = 4;
+const SLOTS: usize = 2;
+
+fn ledger(now: Instant) -> Ledger {
+    let limits = Limits {
+        clients: CLIENTS,
+        slots: SLOTS,
+        memory: vec![1 << 30; 2],
+    };
+    let period = Some(Duration::from_secs(5));
+    Ledger::new(limits, Registry::default(), Some(Schedule { period }), now)
+}
+
+/// Reads `bytes` as a checkpoint, and says whether they are a sound one.
+pub fn checkpoint(bytes: &[u8]) -> bool {
+    let Ok(mut file) = Reader::new(bytes, bytes.len() as u64, "fuzz".into()) else {
+        return false;
+    };
+    let weights = file.weights.clone();
+    let _ = ledger(Instant::now()).restore(&weights);
+    for (id, buffer) in tensors(&weights) {
+        let spec = &weights[id].spec;
+        let mut tensor = vec![0; spec.buffer_len(buffer) * spec.precision.bytes()];
+        file.read(&mut tensor)
+            .expect("the header agrees with the length");
+    }
+    file.finish().is_ok()
+}
+
+/// Reads `bytes` as each thing that a peer can send, and gives the ledger what it can take.
+pub fn request(bytes: &[u8]) {
+    let _ = (
+        open_head(bytes),
+        Envelope::open(bytes),
+        decode::<Stage>(bytes),
+        decode::<Read>(bytes),
+    );
+    let _ = (
+        decode::<crate::Result<Answer>>(bytes),
+        decode::<Vec<Command>>(bytes),
+    );
+    let (mut run, mut rest) = (Run::new(), bytes);
+    while let Ok(((client, query), after)) = postcard::take_from_bytes::<(usize, Query)>(rest) {
+        run.ask(client % CLIENTS, query.request, query.timeout);
+        rest = after;
+    }
+    run.finish();
+}
+
+/// Lets `bytes` choose what clients do and when they die, and checks the ledger's promises.
+pub fn schedule(bytes: &[u8]) {
+    let mut run = Run::new();
+    let (mut keys, mut gone) = ([[0; MODES]; CLIENTS], [false; CLIENTS]);
+    for &[choice, detail] in bytes.as_chunks().0 {
+        let (client, weight) = (usize::from(choice) % CLIENTS, usize::from(detail) % MODES);
+        let request = match (usize::from(choice) / CLIENTS, run.owed[client].pop_first()) {
+            (0, _) if !gone[client] && detail < 64 => {
+                gone[client] = true;
+                run.ledger.depart(client, detail % 2 == 0, run.now);
+                continue;
+            }
+            (1..4, None) => {
+                run.now += Duration::from_secs(2);
+                run.ledger.tick(run.now);
+                continue;
+            }
+            (_, Some((ticket, false))) => Request::Turn(ticket),
+            (4, Some((ticket, true))) => Request::Cancel(ticket),
+            (_, Some((ticket, true))) => Request::Commit(ticket),
+            (4..8, None) => Request::TakePart(detail > 64),
+            (8..16, None) => Request::Settle(vec![weight]),
+            (_, None) => {
+                let fused = weight..MODES.min(weight + 1 + usize::from(detail > 200));
+                let part = |weight: usize| {
+                    keys[client][weight] += u64::from(detail % 7 != 0);
+                    let round = keys[client][weight].saturating_sub(1);
+                    Part {
+                        weight,
+                        round,
+                        samples: 1,
+                        learning_rate: None,
+                    }
+                };
+                let action = Action::Push(fused.map(part).collect());
+                Request::Offer {
+                    action,
+                    may_defer: detail % 3 != 0,
+                }
+            }
+        };
+        run.ask(client, request, Duration::from_secs(10));
+    }
+    run.finish();
+}
+
+const MODES: usize = 6;
+
+fn modes() -> [Mode; MODES] {
+    [
+        Synchronous::new().into(),
+        Synchronous::new().shrink(true).into(),
+        Synchronous::new().quota(2).into(),
+        Asynchronous::new().max_lead(1).into(),
+        Federated::new().into(),
+        Federated::new()
+            .quorum(3)
+            .deadline(Duration::from_secs(3))
+            .into(),
+    ]
+}
+
+/// A ledger with one weight of each mode, and what a server would make of its commands.
+struct Run {
+    ledger: Ledger,
+    now: Instant,
+    calls: u64,
+    unanswered: BTreeMap<u64, usize>,
+    /// For each client, the tickets that it must act on, and whether they were granted.
+    owed: [BTreeSet<(u64, bool)>; CLIENTS],
+    reserved: BTreeMap<u64, Action>,
+    counted: BTreeSet<(usize, usize, u64)>,
+    /// For each weight, who has been added to its open round.
+    added: BTreeMap<usize, Vec<usize>>,
+}
+
+impl Run {
+    fn new() -> Self {
+        let now = Instant::now();
+        let (calls, unanswered, owed, reserved, counted, added) = Default::default();
+        let mut run = Self {
+            ledger: ledger(now),
+            now,
+            calls,
+            unanswered,
+            owed,
+            reserved,
+            counted,
+            added,
+        };
+        for mode in modes() {
+            let rule = match mode {
+                Mode::Federated(mode) => mode.into(),
+                _ => Rule::from(Sgd::new(1.0)).mode(mode),
+            };
+            let (name, precision) = (format!("{mode:?}"), Precision::F32);
+            let spec = Spec {
+                name,
+                precision,
+                shape: vec![1],
+                is_table: false,
+                rule,
+            };
+            let action = Action::Init {
+                spec,
+                origin: Origin::Values { checksum: 0 },
+            };
+            run.ask(
+                0,
+                Request::Offer {
+                    action,
+                    may_defer: false,
+                },
+                Duration::MAX,
+            );
+            let (ticket, _) = run.owed[0].pop_first().expect("an init is granted at once");
+            run.ask(0, Request::Commit(ticket), Duration::MAX);
+        }
+        run
+    }
+
+    fn ask(&mut self, client: usize, request: Request, timeout: Duration) {
+        self.calls += 1;
+        self.unanswered.insert(self.calls, client);
+        self.ledger
+            .request(self.calls, client, Query { request, timeout }, self.now);
+        self.check();
+    }
+
+    fn check(&mut self) {
+        for command in std::mem::take(&mut self.ledger.commands) {
+            match command {
+                Command::Reserve(ticket, action) => {
+                    assert!(self.reserved.insert(ticket, action).is_none())
+                }
+                Command::Release(ticket) => assert!(self.reserved.remove(&ticket).is_some()),
+                Command::Apply { ticket, client } => self.apply(ticket, client),
+                Command::Step(weight) | Command::Skip(weight) => {
+                    assert!(self.added.remove(&weight).is_some(), "a round ended empty");
+                }
+                Command::Checkpoint => self.ledger.saved(Ok(()), self.now),
+                Command::Stop => {}
+            }
+            assert!(self.reserved.len() <= SLOTS, "too many pushes are staged");
+        }
+        for (call, answer) in self.ledger.answers.drain(..) {
+            let client = self
+                .unanswered
+                .remove(&call)
+                .expect("a call is answered once");
+            match answer {
+                Ok(Answer::Granted(ticket, _)) => self.owed[client].insert((ticket, true)),
+                Ok(Answer::Later(ticket)) => self.owed[client].insert((ticket, false)),
+                _ => continue,
+            };
+        }
+    }
+
+    fn apply(&mut self, ticket: u64, client: usize) {
+        for part in self
+            .reserved
+            .remove(&ticket)
+            .expect("it was reserved")
+            .parts()
+        {
+            assert!(
+                self.counted.insert((part.weight, client, part.round)),
+                "a push counted twice"
+            );
+            let added = self.added.entry(part.weight).or_default();
+            assert!(
+                !added.contains(&client),
+                "a round has two pushes of one client"
+            );
+            added.push(client);
+        }
+    }
+
+    fn finish(mut self) {
+        (0..CLIENTS).for_each(|client| self.ledger.depart(client, true, self.now));
+        self.check();
+        assert_eq!(self.unanswered, BTreeMap::new(), "a call hangs");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), cases: 300, failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn the_ledger_keeps_its_promises(bytes in prop::collection::vec(any::<u8>(), 0..400)) {
+            super::schedule(&bytes);
+            super::request(&bytes);
+            super::checkpoint(&bytes);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The weights that exist, and the memory that they take on each server.
+
+use super::rounds::Rounds;
+use crate::params::checks::refusal;
+use crate::params::protocol::{Saved, WeightId};
+use crate::params::registry::Registry;
+use crate::params::spec::{Origin, Spec};
+use crate::roles::{Role, describe};
+use crate::{Error, Result};
+use std::collections::HashMap;
+
+const MAX_WEIGHTS: usize = 65_536;
+
+/// What the ledger needs to know about the job.
+pub(in crate::params) struct Limits {
+    pub clients: usize,
+    /// How many actions may be staged at once.
+    pub slots: usize,
+    /// For each server, its limit in bytes.
+    pub memory: Vec<u64>,
+}
+
+pub(super) struct Weight {
+    pub spec: Spec,
+    pub buffers: Vec<String>,
+    pub rounds: Rounds,
+    /// Unknown if the weight comes from a checkpoint.
+    origin: Option<Origin>,
+}
+
+impl Weight {
+    pub fn refuse(&self, operation: &'static str, message: String) -> Error {
+        refusal(operation, format!("{:?}: {message}", self.spec.name))
+    }
+}
+
+pub(super) struct Catalog {
+    pub weights: Vec<Weight>,
+    pub limits: Limits,
+    ids: HashMap<String, WeightId>,
+    used: Vec<u64>,
+    registry: Registry,
+}
+
+impl Catalog {
+    pub fn new(limits: Limits, registry: Registry) -> Self {
+        Self {
+            weights: Vec::new(),
+            ids: HashMap::new(),
+            used: vec![0; limits.memory.len()],
+            limits,
+            registry,
+        }
+    }
+
+    pub fn find(&self, name: &str) -> Result<WeightId> {
+        self.ids.get(name).copied().ok_or_else(|| {
+            let known: Vec<_> = self.weights.iter().take(8).map(|w| &w.spec.name).collect();
+            let count = self.weights.len();
+            let message = format!(
+                "there is no weight {name:?}: call init first. The servers have {count}, \
+                 starting with {known:?}"
+            );
+            refusal("find", message)
+        })
+    }
+
+    pub fn get(&self, id: WeightId) -> Result<&Weight> {
+        let unknown = || refusal("find", format!("there is no weight number {id}"));
+        self.weights.get(id).ok_or_else(unknown)
+    }
+
+    /// Whether this very weight exists. Another by the same name is an error.
+    pub fn has(&self, spec: &Spec, origin: Origin) -> Result<bool> {
+        let Some(first) = self.ids.get(&spec.name).map(|&id| &self.weights[id]) else {
+            return Ok(false);
+        };
+        let layout = |spec: &Spec| {
+            let kind = if spec.is_table { "a table" } else { "an array" };
+            format!("{kind} of {} with shape {:?}", spec.precision, spec.shape)
+        };
+        let conflict = if layout(&first.spec) != layout(spec) {
+            format!("as {}, not {}", layout(&first.spec), layout(spec))
+        } else if first.spec.rule != spec.rule {
+            format!("with {:?}, not {:?}", first.spec.rule, spec.rule)
+        } else if first.origin.is_some_and(|first| first != origin) {
+            "with other first values: seed the clients alike, call init on only one, or use set"
+                .into()
+        } else {
+            return Ok(true);
+        };
+        Err(first.refuse("init", format!("it exists already, {conflict}")))
+    }
+
+    /// Checks that a new weight works and fits. Returns its buffers.
+    pub fn admit(&self, spec: &Spec) -> Result<Vec<String>> {
+        let name: String = spec.name.chars().take(512).collect();
+        let refuse = |message: &str| refusal("init", format!("{name:?}: {message}"));
+        let checked = spec
+            .check()
+            .and_then(|()| spec.rule.check(self.limits.clients));
+        checked.map_err(|message| refuse(&message))?;
+        if self.weights.len() >= MAX_WEIGHTS || self.ids.contains_key(&spec.name) {
+            return Err(refuse(&format!(
+                "a job holds up to {MAX_WEIGHTS} weights, each once"
+            )));
+        }
+        let buffers = self
+            .registry
+            .buffers(spec)
+            .map_err(|e| refuse(e.message()))?;
+        for (server, (&used, &limit)) in self.used.iter().zip(&self.limits.memory).enumerate() {
+            let needed = self.bytes_on(server, spec, &buffers);
+            if needed > limit - used {
+                return Err(refuse(&format!(
+                    "it needs {needed} bytes on {}, which has {} left of its memory limit of {limit}",
+                    describe(Role::Server, server, self.used.len()),
+                    limit - used
+                )));
+            }
+        }
+        Ok(buffers)
+    }
+
+    fn bytes_on(&self, server: usize, spec: &Spec, buffers: &[String]) -> u64 {
+        // One buffer is the learning rate. A table's accumulator and pushes hold only some rows.
+        let passing = if spec.is_table {
+            0
+        } else {
+            1 + self.limits.slots
+        };
+        let shard = spec.placement(self.used.len()).rows(server).len() * spec.row_bytes();
+        (shard as u64).saturating_mul((buffers.len() - 1 + passing) as u64)
+    }
+
+    pub fn create(&mut self, spec: Spec, origin: Origin) -> Result<()> {
+        let rounds = Rounds::new(spec.rule.mode, self.limits.clients, 0, 0);
+        self.insert(spec, Some(origin), rounds)
+    }
+
+    pub fn restore(&mut self, saved: &Saved) -> Result<()> {
+        let buffers = self.admit(&saved.spec)?;
+        if buffers != saved.buffers {
+            let (name, stored) = (&saved.spec.name, &saved.buffers);
+            let message = format!("{name:?} has the buffers {stored:?}, and needs {buffers:?}");
+            return Err(refusal("init", message));
+        }
+        let mode = saved.spec.rule.mode;
+        let rounds = Rounds::new(mode, self.limits.clients, saved.round, saved.steps);
+        self.insert(saved.spec.clone(), None, rounds)
+    }
+
+    fn insert(&mut self, spec: Spec, origin: Option<Origin>, rounds: Rounds) -> Result<()> {
+        let buffers = self.admit(&spec)?;
+        for server in 0..self.used.len() {
+            self.used[server] += self.bytes_on(server, &spec, &buffers);
+        }
+        self.ids.insert(spec.name.clone(), self.weights.len());
+        self.weights.push(Weight {
+            spec,
+            buffers,
+            rounds,
+            origin,
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,336 @@
+//! The decisions of a parameter server, apart from its tensors and its I/O.
+//!
+//! Requests and the time go in. Answers, and commands for every server, come out.
+
+mod catalog;
+mod roster;
+mod rounds;
+mod saving;
+mod tickets;
+
+pub(super) use catalog::Limits;
+pub(super) use saving::Schedule;
+
+use super::Mode;
+use super::protocol::{
+    Answer, Command, Description, Query, Request, Saved, Sequence, Status, TicketId, WeightId,
+};
+use super::registry::Registry;
+use crate::{Error, Result};
+use catalog::Catalog;
+use roster::{Presence, Roster};
+use saving::Saving;
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+use std::time::{Duration, Instant};
+use tickets::Tickets;
+
+/// Names a request until it is answered.
+pub(super) type CallId = u64;
+
+pub(super) struct Ledger {
+    catalog: Catalog,
+    roster: Roster,
+    tickets: Tickets,
+    saving: Saving,
+    waits: BTreeMap<CallId, Wait>,
+    /// The weights whose rounds may be able to move.
+    touched: BTreeSet<WeightId>,
+    now: Instant,
+    failure: Option<Error>,
+    sequence: Sequence,
+    pub commands: Vec<Command>,
+    pub answers: Vec<(CallId, Result<Answer>)>,
+}
+
+/// A request that cannot be answered yet.
+struct Wait {
+    client: usize,
+    since: Instant,
+    timeout: Duration,
+    what: Awaited,
+}
+
+enum Awaited {
+    Grant(TicketId),
+    Steps(Vec<WeightId>),
+}
+
+impl Ledger {
+    pub fn new(limits: Limits, registry: Registry, saves: Option<Schedule>, now: Instant) -> Self {
+        Self {
+            roster: Roster::new(limits.memory.len(), limits.clients),
+            catalog: Catalog::new(limits, registry),
+            tickets: Tickets::default(),
+            saving: Saving::new(saves, now),
+            waits: BTreeMap::new(),
+            touched: BTreeSet::new(),
+            now,
+            failure: None,
+            sequence: 0,
+            commands: Vec::new(),
+            answers: Vec::new(),
+        }
+    }
+
+    /// Takes in the weights of a checkpoint, before the first request.
+    pub fn restore(&mut self, weights: &[Saved]) -> Result<()> {
+        self.saving.any_saved = true;
+        for saved in weights {
+            self.catalog.restore(saved)?;
+            self.note_new_weight();
+        }
+        Ok(())
+    }
+
+    fn note_new_weight(&mut self) {
+        let id = self.catalog.weights.len() - 1;
+        if !matches!(self.catalog.weights[id].rounds.mode, Mode::Asynchronous(_)) {
+            self.saving.expect_in_step(id);
+        }
+    }
+
+    /// Every call gets exactly one answer, now or later.
+    pub fn request(&mut self, call: CallId, client: usize, query: Query, now: Instant) {
+        self.now = now;
+        let wait = |what| Wait {
+            client,
+            since: now,
+            timeout: query.timeout,
+            what,
+        };
+        let answer = match (self.failure.clone(), query.request) {
+            (Some(failure), _) => Err(failure),
+            // A request can be overtaken by the news of its sender's death.
+            _ if self.roster.is_gone(client) => Err(self.roster.farewell(client)),
+            (_, Request::Describe { name }) => self.describe(client, &name).map(Some),
+            (_, Request::Offer { action, may_defer }) => {
+                self.offer(client, action).map(|ticket| match ticket {
+                    None => Some(Answer::Done),
+                    Some(ticket) => {
+                        self.seek_grant(call, wait(Awaited::Grant(ticket)), ticket, may_defer)
+                    }
+                })
+            }
+            (_, Request::Turn(ticket)) => self
+                .check_deferred(client, ticket)
+                .map(|()| self.seek_grant(call, wait(Awaited::Grant(ticket)), ticket, false)),
+            (_, Request::Commit(ticket)) => {
+                self.commit(client, ticket).map(|()| Some(Answer::Done))
+            }
+            (_, Request::Cancel(ticket)) => {
+                self.cancel_where(|id, owner| (id, owner) == (ticket, client));
+                Ok(Some(Answer::Done))
+            }
+            (_, Request::Settle(weights)) => {
+                let known = weights
+                    .iter()
+                    .try_for_each(|&id| self.catalog.get(id).map(drop));
+                known.map(|()| {
+                    self.waits.insert(call, wait(Awaited::Steps(weights)));
+                    None
+                })
+            }
+            (_, Request::Checkpoint) => self.save_for(call).map(|()| None),
+            (_, Request::TakePart(part)) => {
+                self.set_presence(
+                    client,
+                    if part {
+                        Presence::Present
+                    } else {
+                        Presence::Away
+                    },
+                );
+                Ok(Some(Answer::Done))
+            }
+        };
+        self.answers
+            .extend(answer.transpose().map(|answer| (call, answer)));
+        self.advance();
+        self.review(call);
+    }
+
+    /// Notes that `client` will make no more requests.
+    pub fn depart(&mut self, client: usize, died: bool, now: Instant) {
+        self.now = now;
+        self.set_presence(
+            client,
+            if died {
+                Presence::Dead
+            } else {
+                Presence::Closed
+            },
+        );
+        // Its waiting calls end first, so that no slot that it gives up goes back to it.
+        self.review_all();
+        self.cancel_where(|_, owner| owner == client);
+        self.tick(now);
+    }
+
+    /// Acts on deadlines, timeouts and the period of checkpoints.
+    pub fn tick(&mut self, now: Instant) {
+        self.now = now;
+        for id in 0..self.catalog.weights.len() {
+            self.end_if_overdue(id);
+        }
+        self.advance();
+        self.review_all();
+    }
+
+    /// Answers every request with `error`, from now on.
+    pub fn fail(&mut self, error: Error) {
+        let failure = self.failure.get_or_insert(error);
+        let calls = mem::take(&mut self.waits).into_keys();
+        self.answers
+            .extend(calls.map(|call| (call, Err(failure.clone()))));
+    }
+
+    fn describe(&self, client: usize, name: &str) -> Result<Answer> {
+        let id = self.catalog.find(name)?;
+        let weight = &self.catalog.weights[id];
+        let dead = |&client: &usize| self.roster.is(client, Presence::Dead);
+        Ok(Answer::Described(Box::new(Description {
+            id,
+            spec: weight.spec.clone(),
+            buffers: weight.buffers.clone(),
+            next_round: weight.rounds.next_round(client),
+            status: Status {
+                round: weight.rounds.round,
+                steps: weight.rounds.steps,
+                pushes: weight.rounds.pushes(),
+                waiting_for: weight.rounds.missing(&self.roster).collect(),
+                dead: self.roster.all().filter(dead).collect(),
+            },
+        })))
+    }
+
+    fn set_presence(&mut self, client: usize, presence: Presence) {
+        for (id, weight) in self.catalog.weights.iter_mut().enumerate() {
+            if presence == Presence::Present {
+                weight.rounds.rejoin(client, &self.roster);
+            }
+            self.touched.insert(id);
+        }
+        self.roster.clients[client] = presence;
+    }
+
+    fn command(&mut self, command: Command) {
+        if self.failure.is_none() {
+            self.sequence += 1;
+            self.commands.push(command);
+        }
+    }
+
+    /// Does all that has become possible.
+    fn advance(&mut self) {
+        let mut rounds_ended = false;
+        while let Some(id) = self.touched.pop_first() {
+            if self.catalog.weights[id].rounds.is_complete(&self.roster) {
+                self.end_round(id, true);
+                rounds_ended = true;
+            }
+            for ticket in self.catalog.weights[id].rounds.call_up(&self.roster) {
+                self.unblock(ticket);
+            }
+        }
+        self.grant_ready();
+        if rounds_ended {
+            self.review_all();
+        }
+        self.save_if_due();
+    }
+
+    fn end_if_overdue(&mut self, id: WeightId) {
+        if self.catalog.weights[id].rounds.is_overdue(self.now) {
+            self.end_round(id, false);
+        }
+    }
+
+    fn end_round(&mut self, id: WeightId, step: bool) {
+        if !matches!(self.catalog.weights[id].rounds.mode, Mode::Asynchronous(_)) {
+            self.before_round_ends(id);
+        }
+        self.catalog.weights[id].rounds.end(step);
+        self.saving.unsaved_changes = true;
+        self.command(if step {
+            Command::Step(id)
+        } else {
+            Command::Skip(id)
+        });
+    }
+
+    fn review_all(&mut self) {
+        for call in Vec::from_iter(self.waits.keys().copied()) {
+            self.review(call);
+        }
+    }
+
+    /// Answers a waiting call if it is satisfied, hopeless or out of time.
+    fn review(&mut self, call: CallId) {
+        let Some(wait) = self.waits.get_mut(&call) else {
+            return;
+        };
+        let weights = &self.catalog.weights;
+        if let Awaited::Steps(ids) = &mut wait.what {
+            ids.retain(|&id| !weights[id].rounds.is_settled(wait.client));
+        }
+        let answer = match &self.waits[&call] {
+            Wait {
+                what: Awaited::Steps(ids),
+                ..
+            } if ids.is_empty() => Ok(Answer::Settled(self.sequence)),
+            wait => match self.reason_to_give_up(wait) {
+                Some(error) => Err(error),
+                None => return,
+            },
+        };
+        self.answers.push((call, answer));
+        if let Some(Wait {
+            what: Awaited::Grant(ticket),
+            ..
+        }) = self.waits.remove(&call)
+        {
+            self.cancel(ticket);
+            self.advance();
+        }
+    }
+
+    fn reason_to_give_up(&self, wait: &Wait) -> Option<Error> {
+        let overdue = self.now - wait.since >= wait.timeout;
+        if !overdue && !self.roster.all().any(|client| self.roster.is_gone(client)) {
+            return None;
+        }
+        let (operation, ids) = match &wait.what {
+            Awaited::Steps(ids) => ("pull", ids.clone()),
+            Awaited::Grant(ticket) => self.tickets.subject(*ticket),
+        };
+        if self.roster.is_gone(wait.client) {
+            return Some(self.roster.farewell(wait.client));
+        }
+        let stuck = ids.iter().find_map(|&id| self.stuck(id, operation));
+        stuck.or_else(|| {
+            overdue.then(|| {
+                let after = format!("after {:?}", wait.timeout);
+                let Some(weight) = ids.first().map(|&id| &self.catalog.weights[id]) else {
+                    return self.roster.blame(
+                        &[],
+                        operation,
+                        &format!("{after}, it still waits for"),
+                    );
+                };
+                let (name, round) = (&weight.spec.name, weight.rounds.round);
+                let missing: Vec<_> = weight.rounds.missing(&self.roster).collect();
+                let wait = format!("{after}, round {round} of {name:?} still waits for");
+                self.roster.blame(&missing, operation, &wait)
+            })
+        })
+    }
+
+    fn stuck(&self, id: WeightId, operation: &'static str) -> Option<Error> {
+        let weight = &self.catalog.weights[id];
+        let gone = weight.rounds.stuck_on(&self.roster)?;
+        let (name, round) = (&weight.spec.name, weight.rounds.round);
+        let wait = format!("round {round} of {name:?} may not shrink, and cannot end without");
+        Some(self.roster.blame(&gone, operation, &wait))
+    }
+}

@@ -1,0 +1,71 @@
+//! Which clients take part.
+
+use crate::roles::{Role, describe};
+use crate::{Error, ErrorKind};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Presence {
+    Present,
+    /// Connected, but it has left the rounds.
+    Away,
+    Closed,
+    Dead,
+}
+
+pub(super) struct Roster {
+    servers: usize,
+    pub clients: Vec<Presence>,
+}
+
+impl Roster {
+    pub fn new(servers: usize, clients: usize) -> Self {
+        let clients = vec![Presence::Present; clients];
+        Self { servers, clients }
+    }
+
+    pub fn all(&self) -> std::ops::Range<usize> {
+        0..self.clients.len()
+    }
+
+    pub fn is(&self, client: usize, presence: Presence) -> bool {
+        self.clients[client] == presence
+    }
+
+    pub fn is_gone(&self, client: usize) -> bool {
+        matches!(self.clients[client], Presence::Closed | Presence::Dead)
+    }
+
+    /// The answer to a client that is gone.
+    pub fn farewell(&self, client: usize) -> Error {
+        self.blame(&[client], "serve", "the call came from")
+    }
+
+    /// The error of a wait for `clients`, which can never end if they are gone.
+    pub fn blame(&self, clients: &[usize], operation: &'static str, wait: &str) -> Error {
+        const MOST_NAMED: usize = 8;
+        let name = |&client: &usize| {
+            let fate = match self.clients[client] {
+                Presence::Closed => ", which has closed",
+                Presence::Dead => ", which has died",
+                Presence::Present | Presence::Away => "",
+            };
+            describe(Role::Client, client, self.servers) + fate
+        };
+        let mut names: Vec<_> = clients.iter().take(MOST_NAMED).map(name).collect();
+        if clients.len() > MOST_NAMED {
+            names.push(format!("{} more", clients.len() - MOST_NAMED));
+        }
+        let kind = if clients.is_empty() || !clients.iter().all(|&c| self.is_gone(c)) {
+            ErrorKind::Timeout
+        } else if clients.iter().any(|&c| self.is(c, Presence::Dead)) {
+            ErrorKind::Died
+        } else {
+            ErrorKind::Left
+        };
+        let message = match names.is_empty() {
+            true => format!("{wait} the pushes ahead of it"),
+            false => format!("{wait} {}", names.join(" and ")),
+        };
+        Error::new(kind, operation, message).blaming(clients.iter().map(|c| self.servers + c))
+    }
+}

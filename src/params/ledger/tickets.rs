@@ -1,0 +1,327 @@
+//! The life of an action, from its offer to its effect, and the slots that staging takes.
+
+use super::{CallId, Ledger, Presence, Wait};
+use crate::params::Mode;
+use crate::params::aggregator::no_buffer;
+use crate::params::checks::{check_rate, check_samples, refusal};
+use crate::params::protocol::{Action, Answer, Command, Part, TicketId, WeightId};
+use crate::{Error, Result};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+#[derive(Default)]
+pub(super) struct Tickets {
+    all: BTreeMap<TicketId, Ticket>,
+    issued: TicketId,
+    /// Those whose turn has come, and whose clients wait for a slot.
+    ready: VecDeque<TicketId>,
+    /// Those that hold a slot.
+    holding: BTreeSet<TicketId>,
+}
+
+struct Ticket {
+    client: usize,
+    action: Action,
+    /// On how many of its weights it is not yet its turn.
+    blocked: usize,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Deferred,
+    Asking(CallId),
+    Granted,
+    Staged,
+}
+
+impl Tickets {
+    /// A ticket's operation, and the weights on which it may be waiting.
+    pub fn subject(&self, id: TicketId) -> (&'static str, Vec<WeightId>) {
+        let action = &self.all[&id].action;
+        (
+            action.operation(),
+            action.parts().iter().map(|part| part.weight).collect(),
+        )
+    }
+
+    fn held(&self) -> impl Iterator<Item = &Ticket> {
+        self.holding.iter().map(|id| &self.all[id])
+    }
+}
+
+impl Ledger {
+    /// Issues a ticket, unless the action has been done already.
+    pub(super) fn offer(&mut self, client: usize, action: Action) -> Result<Option<TicketId>> {
+        let done = match &action {
+            Action::Init { spec, origin } => {
+                origin
+                    .check(spec.precision)
+                    .map_err(|m| refusal("init", m))?;
+                self.catalog.has(spec, *origin)?
+            }
+            Action::Push(parts) => self.check_push(client, parts)?,
+            Action::Set { weight, buffer } => {
+                let weight = self.catalog.get(*weight)?;
+                if !weight.buffers.contains(buffer) {
+                    return Err(weight.refuse("set", no_buffer(buffer, &weight.buffers)));
+                }
+                false
+            }
+        };
+        if done {
+            return Ok(None);
+        }
+        self.tickets.issued += 1;
+        let id = self.tickets.issued;
+        for part in action.parts() {
+            self.catalog.weights[part.weight].rounds.enqueue(client, id);
+            self.touched.insert(part.weight);
+        }
+        let (blocked, phase) = (action.parts().len(), Phase::Deferred);
+        self.tickets.all.insert(
+            id,
+            Ticket {
+                client,
+                action,
+                blocked,
+                phase,
+            },
+        );
+        self.advance();
+        Ok(Some(id))
+    }
+
+    /// Returns whether the push has been counted already.
+    fn check_push(&mut self, client: usize, parts: &[Part]) -> Result<bool> {
+        if !self.roster.is(client, Presence::Present) {
+            return Err(refusal(
+                "push",
+                "this client has left the rounds: call join first",
+            ));
+        }
+        let mut seen = BTreeSet::new();
+        let mut repeats = 0;
+        for part in parts {
+            let weight = self.catalog.get(part.weight)?;
+            let rate = part.learning_rate.unwrap_or(0.0);
+            let checked = check_samples(part.samples)
+                .and_then(|()| check_rate("learning rate", rate, weight.spec.precision));
+            checked.map_err(|message| weight.refuse("push", message))?;
+            if !seen.insert(part.weight) {
+                return Err(weight.refuse("push", "one call can push it only once".into()));
+            }
+            repeats += usize::from(weight.rounds.is_repeat(client, part.round));
+        }
+        if repeats == parts.len() {
+            return Ok(true);
+        } else if repeats > 0 {
+            let message = "only some of these pushes were counted before: retry a call whole";
+            return Err(refusal("push", message));
+        }
+        self.check_rounds(parts)?;
+        let stuck = parts
+            .iter()
+            .find_map(|part| self.stuck(part.weight, "push"));
+        stuck.map_or(Ok(false), Err)
+    }
+
+    fn check_rounds(&mut self, parts: &[Part]) -> Result<()> {
+        parts
+            .iter()
+            .for_each(|part| self.end_if_overdue(part.weight));
+        parts.iter().try_for_each(|part| {
+            let weight = &self.catalog.weights[part.weight];
+            let name = &weight.spec.name;
+            let checked = weight.rounds.check_round(part.round);
+            checked.map_err(|(kind, why)| Error::new(kind, "push", format!("{name:?}: {why}")))
+        })
+    }
+
+    pub(super) fn check_deferred(&self, client: usize, id: TicketId) -> Result<()> {
+        self.check_phase(client, id, Phase::Deferred)
+    }
+
+    fn check_phase(&self, client: usize, id: TicketId, phase: Phase) -> Result<()> {
+        match self.tickets.all.get(&id) {
+            Some(ticket) if (ticket.client, ticket.phase) == (client, phase) => Ok(()),
+            _ => Err(refusal("push", format!("ticket {id} is not at this step"))),
+        }
+    }
+
+    /// Lets `call` wait for a slot, unless there is an answer at once.
+    pub(super) fn seek_grant(
+        &mut self,
+        call: CallId,
+        wait: Wait,
+        id: TicketId,
+        may_defer: bool,
+    ) -> Option<Answer> {
+        if let Some(failure) = self.failure.clone() {
+            self.answers.push((call, Err(failure)));
+            return None;
+        }
+        let ticket = &self.tickets.all[&id];
+        let mode = |part: &Part| self.catalog.weights[part.weight].rounds.mode;
+        // Holding up a client is the very purpose of an asynchronous bound.
+        let waits_for_order = ticket.blocked > 0
+            && ticket
+                .action
+                .parts()
+                .iter()
+                .all(|p| matches!(mode(p), Mode::Synchronous(_)));
+        if waits_for_order {
+            // Half the slots stay for pushes whose turn it is, or nothing could ever move.
+            let slots = self.catalog.limits.slots;
+            let early = self
+                .tickets
+                .held()
+                .filter(|other| other.blocked > 0)
+                .count();
+            if early < slots / 2 && self.tickets.holding.len() < slots {
+                return Some(self.grant(id));
+            } else if may_defer {
+                return Some(Answer::Later(id));
+            }
+        }
+        if ticket.blocked == 0 {
+            self.tickets.ready.push_back(id);
+        }
+        self.set_phase(id, Phase::Asking(call));
+        self.waits.insert(call, wait);
+        None
+    }
+
+    fn set_phase(&mut self, id: TicketId, phase: Phase) {
+        self.tickets
+            .all
+            .entry(id)
+            .and_modify(|ticket| ticket.phase = phase);
+    }
+
+    fn grant(&mut self, id: TicketId) -> Answer {
+        self.set_phase(id, Phase::Granted);
+        self.tickets.holding.insert(id);
+        self.command(Command::Reserve(id, self.tickets.all[&id].action.clone()));
+        Answer::Granted(id, self.sequence)
+    }
+
+    pub(super) fn grant_ready(&mut self) {
+        let is_init = |ticket: &Ticket| matches!(ticket.action, Action::Init { .. });
+        while self.tickets.holding.len() < self.catalog.limits.slots && self.failure.is_none() {
+            // Weights are made one at a time, so each is checked against all before it.
+            let making = self.tickets.held().any(is_init);
+            let may_go = |id: &TicketId| !(making && is_init(&self.tickets.all[id]));
+            let next = self.tickets.ready.iter().position(may_go);
+            let Some(id) = next.and_then(|at| self.tickets.ready.remove(at)) else {
+                return;
+            };
+            let Ticket {
+                action,
+                phase: Phase::Asking(call),
+                ..
+            } = &self.tickets.all[&id]
+            else {
+                continue;
+            };
+            let call = *call;
+            let needed = match action {
+                Action::Init { spec, origin } => match self.catalog.has(spec, *origin) {
+                    Ok(false) => self.catalog.admit(spec).map(|_| true),
+                    exists => exists.map(|_| false),
+                },
+                Action::Push(_) | Action::Set { .. } => Ok(true),
+            };
+            let answer = match needed {
+                Ok(true) => Ok(self.grant(id)),
+                other => {
+                    self.tickets.all.remove(&id);
+                    other.map(|_| Answer::Done)
+                }
+            };
+            self.waits.remove(&call);
+            self.answers.push((call, answer));
+        }
+    }
+
+    /// Notes that its turn has come on one more of its weights.
+    pub(super) fn unblock(&mut self, id: TicketId) {
+        let Some(ticket) = self.tickets.all.get_mut(&id) else {
+            return;
+        };
+        ticket.blocked -= 1;
+        match (ticket.blocked, ticket.phase) {
+            (0, Phase::Asking(_)) => self.tickets.ready.push_back(id),
+            (0, Phase::Staged) => self.apply(id),
+            _ => {}
+        }
+    }
+
+    pub(super) fn commit(&mut self, client: usize, id: TicketId) -> Result<()> {
+        self.check_phase(client, id, Phase::Granted)?;
+        let ticket = &self.tickets.all[&id];
+        let (parts, blocked) = (ticket.action.parts().to_vec(), ticket.blocked);
+        let is_repeat = |p: &Part| {
+            self.catalog.weights[p.weight]
+                .rounds
+                .is_repeat(client, p.round)
+        };
+        let checked = match &ticket.action {
+            Action::Init { spec, origin } => {
+                let created = self.catalog.create(spec.clone(), *origin);
+                created.map(|()| self.note_new_weight())
+            }
+            _ if parts.iter().any(is_repeat) => Err(refusal("push", "it was offered twice")),
+            _ => self.check_rounds(&parts),
+        };
+        checked.inspect_err(|_| self.cancel(id))?;
+        for part in parts {
+            self.catalog.weights[part.weight]
+                .rounds
+                .use_key(client, part.round);
+        }
+        self.set_phase(id, Phase::Staged);
+        if blocked == 0 {
+            self.apply(id);
+        }
+        Ok(())
+    }
+
+    fn apply(&mut self, id: TicketId) {
+        let Some(Ticket { client, action, .. }) = self.tickets.all.remove(&id) else {
+            return;
+        };
+        self.tickets.holding.remove(&id);
+        self.command(Command::Apply { ticket: id, client });
+        self.saving.unsaved_changes |= action.parts().is_empty();
+        for part in action.parts() {
+            self.catalog.weights[part.weight]
+                .rounds
+                .add(client, &self.roster, self.now);
+            self.touched.insert(part.weight);
+        }
+    }
+
+    /// Cancels the tickets that `chosen` picks by id and client. A committed push still counts, and
+    /// a ticket that a call waits on ends with that call.
+    pub(super) fn cancel_where(&mut self, chosen: impl Fn(TicketId, usize) -> bool) {
+        let ids: Vec<_> = (self.tickets.all.iter())
+            .filter(|(_, ticket)| matches!(ticket.phase, Phase::Deferred | Phase::Granted))
+            .filter_map(|(&id, ticket)| chosen(id, ticket.client).then_some(id))
+            .collect();
+        ids.into_iter().for_each(|id| self.cancel(id));
+    }
+
+    pub(super) fn cancel(&mut self, id: TicketId) {
+        let Some(ticket) = self.tickets.all.remove(&id) else {
+            return;
+        };
+        self.tickets.ready.retain(|&other| other != id);
+        if self.tickets.holding.remove(&id) {
+            self.command(Command::Release(id));
+        }
+        for part in ticket.action.parts() {
+            self.catalog.weights[part.weight].rounds.withdraw(id);
+            self.touched.insert(part.weight);
+        }
+    }
+}

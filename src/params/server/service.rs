@@ -1,0 +1,258 @@
+//! A server's life: it starts, runs the stream of commands beside the clients' requests, and ends.
+
+use super::crew::Crew;
+use super::desk::Desk;
+use super::shards::Shards;
+use super::store::Store;
+use super::{Options, memory};
+use crate::logging::{info, warn};
+use crate::params::checkpoint::Folder;
+use crate::params::ledger::{Ledger, Limits, Schedule};
+use crate::params::protocol::{Command, LEDGER, LEDGER_SERVER, READ, STAGE};
+use crate::roles::{self, Member, patient};
+use crate::{Error, ErrorKind, Result};
+use async_io::Timer;
+use async_lock::OnceCell;
+use futures_lite::StreamExt;
+use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::stream::FuturesUnordered;
+use std::future::pending;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How late a deadline or a timeout may be noticed.
+const TICK: Duration = Duration::from_millis(25);
+const MAX_STAGED_PUSHES: usize = 1024;
+
+struct Service {
+    crew: Crew,
+    shards: Shards,
+    /// Only on server 0.
+    desk: Option<Desk>,
+    /// Set when this server has no more reason to stay.
+    dismissed: OnceCell<()>,
+}
+
+pub(super) async fn run(
+    requests: roles::Server,
+    options: Options,
+    stop: impl Future<Output = ()>,
+) -> Result<()> {
+    let service = Arc::new(Service::new(requests.member(), &options).await?);
+    let folder = service.resume(&options).await;
+    if let Err(error) = &folder {
+        service.fail(error);
+    }
+    let requests = add_handlers(requests, &service);
+    let commands = async {
+        let outcome = async { service.run_commands(folder?.as_ref()).await }.await;
+        if let Err(error) = &outcome {
+            service.fail(error);
+            warn!("{}", error.message());
+            service.dismissed.wait().await;
+        }
+        outcome
+    };
+    let clients = async {
+        requests.serve().await?;
+        service.dismiss(false).await
+    };
+    let chores = [
+        clients.boxed(),
+        service.keep_time().boxed(),
+        service.watch_crew().boxed(),
+    ];
+    // Each is polled only when it is woken: one that waits on a gang spins a little at every poll.
+    let mut tasks: FuturesUnordered<BoxFuture<_>> = chores.into_iter().collect();
+    tasks.push(commands.boxed());
+    let stop = async {
+        stop.await;
+        service.dismiss(true).await
+    };
+    futures_lite::future::or(async { tasks.next().await.unwrap_or(Ok(())) }, stop).await
+}
+
+fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Server {
+    let [staging, reading, asking, noting] = std::array::from_fn(|_| service.clone());
+    requests
+        .handle_with(STAGE, move |bulk, request| {
+            let service = staging.clone();
+            Box::pin(async move { service.shards.stage(bulk, request).await })
+        })
+        .handle_with(READ, move |bulk, request| {
+            let service = reading.clone();
+            Box::pin(async move { service.shards.read(bulk, request).await })
+        })
+        .handle(LEDGER, move |client, query| {
+            let service = asking.clone();
+            async move {
+                let desk = service.desk.as_ref();
+                let desk = desk.ok_or_else(|| config("only server 0 keeps the ledger".into()))?;
+                desk.ask(client, query).await
+            }
+        })
+        .on_departure(move |client, failure| {
+            if let Some(desk) = &noting.desk {
+                desk.with(|ledger, now| ledger.depart(client, failure.is_some(), now));
+            }
+        })
+}
+
+impl Service {
+    async fn new(member: &Member, options: &Options) -> Result<Self> {
+        let (rank, servers) = (member.context().rank(), member.context().servers());
+        let gang = member
+            .gang()
+            .create_gang_with(&Vec::from_iter(0..servers), patient())
+            .await?;
+        let gang = gang.expect("the list holds every server");
+        let memory = options.memory_limit.unwrap_or_else(memory::available);
+        let all = gang
+            .all_gather_objects(&(memory, options.registry.names()))
+            .await?;
+        if let Some(odd) = all.iter().position(|(_, kernels)| *kernels != all[0].1) {
+            let (first, other) = (&all[0].1, &all[odd].1);
+            return Err(config(format!(
+                "server 0 has the kernels {first:?}, and server {odd} has {other:?}"
+            )));
+        }
+        let desk = (rank == LEDGER_SERVER).then(|| {
+            let limits = Limits {
+                clients: member.context().clients(),
+                slots: options.staged_pushes,
+                memory: all.iter().map(|&(memory, _)| memory).collect(),
+            };
+            let schedule = options.checkpoint_dir.as_ref().map(|_| Schedule {
+                period: options.checkpoint_period,
+            });
+            Desk::new(Ledger::new(
+                limits,
+                options.registry.clone(),
+                schedule,
+                Instant::now(),
+            ))
+        });
+        Ok(Self {
+            crew: Crew(gang),
+            shards: Shards::new(Store::new(rank, servers, options.registry.clone())),
+            desk,
+            dismissed: OnceCell::new(),
+        })
+    }
+
+    /// Loads the last checkpoint. Gives the folder on server 0, if it has one.
+    async fn resume(&self, options: &Options) -> Result<Option<Folder>> {
+        let store = &mut *self.shards.store.write().await;
+        let Some(desk) = &self.desk else {
+            return self.crew.receive_shards(store).await.map(|()| None);
+        };
+        check(options)?;
+        let folder = options
+            .checkpoint_dir
+            .as_deref()
+            .map(Folder::open)
+            .transpose()?;
+        let file = folder.as_ref().map(Folder::read).transpose()?.flatten();
+        if let Some(file) = &file {
+            let restored = desk.with(|ledger, _| ledger.restore(&file.weights));
+            restored.map_err(|error| file.refuse(error.message()))?;
+            info!("resuming {} weights from a checkpoint", file.weights.len());
+        }
+        self.crew.load(store, file).await?;
+        Ok(folder)
+    }
+
+    async fn run_commands(&self, folder: Option<&Folder>) -> Result<()> {
+        let mut last_save = Ok(());
+        loop {
+            let commands = match &self.desk {
+                None => self.crew.hear_commands().await?,
+                Some(desk) => {
+                    let commands = desk.next_commands().await?;
+                    self.crew.announce(&commands).await?;
+                    commands
+                }
+            };
+            for command in commands {
+                match command {
+                    Command::Checkpoint => last_save = self.save(folder).await?,
+                    Command::Stop => return self.crew.part().await.and(last_save),
+                    _ => {}
+                }
+                self.shards.run(command).await?;
+            }
+        }
+    }
+
+    /// The inner error is the file's, which training can go on after.
+    async fn save(&self, folder: Option<&Folder>) -> Result<Result<()>> {
+        let store = self.shards.store.read().await;
+        let (Some(desk), Some(folder)) = (&self.desk, folder) else {
+            return self.crew.send_shards(&store).await.map(Ok);
+        };
+        let outcome = self.crew.save(&store, folder).await?;
+        match &outcome {
+            Ok(()) => info!("wrote {}", folder.file().display()),
+            Err(error) => warn!("{error}"),
+        }
+        desk.with(|ledger, now| ledger.saved(outcome.clone(), now));
+        Ok(outcome)
+    }
+
+    fn fail(&self, error: &Error) {
+        self.shards.fail(error.clone());
+        if let Some(desk) = &self.desk {
+            desk.fail(error.clone());
+        }
+        self.crew.0.abort(error.message());
+    }
+
+    /// Never ends: the server does, at [`Command::Stop`].
+    async fn dismiss(&self, everybody: bool) -> Result<()> {
+        let _ = self.dismissed.set(()).await;
+        match &self.desk {
+            Some(desk) => desk.with(Ledger::stop),
+            // If the crew has failed, the stream of commands says so.
+            None if everybody => drop(self.crew.ask_to_stop().await),
+            None => {}
+        }
+        pending().await
+    }
+
+    async fn keep_time(&self) -> Result<()> {
+        while let Some(desk) = &self.desk {
+            Timer::after(TICK).await;
+            desk.with(Ledger::tick);
+        }
+        pending().await
+    }
+
+    async fn watch_crew(&self) -> Result<()> {
+        while let Some(desk) = &self.desk {
+            if let Err(error) = self.crew.hear_stop().await {
+                desk.fail(error);
+                break;
+            }
+            desk.with(Ledger::stop);
+        }
+        pending().await
+    }
+}
+
+fn check(options: &Options) -> Result<()> {
+    let pushes = options.staged_pushes;
+    if !(1..=MAX_STAGED_PUSHES).contains(&pushes) {
+        return Err(config(format!(
+            "{pushes} staged pushes: give from 1 to {MAX_STAGED_PUSHES}"
+        )));
+    } else if options.checkpoint_period.is_some() && options.checkpoint_dir.is_none() {
+        return Err(config(
+            "a period for checkpoints needs a folder for them".into(),
+        ));
+    }
+    Ok(())
+}
+
+fn config(message: String) -> Error {
+    Error::new(ErrorKind::Config, "serve", message)
+}

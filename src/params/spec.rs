@@ -1,0 +1,187 @@
+//! What a weight is, and which servers hold which part of it.
+
+use super::aggregator::LEARNING_RATE;
+use super::checks::check_rate;
+use super::{Mode, Precision, Rule, Scalar};
+use serde::{Deserialize, Serialize};
+use std::ops::Range;
+
+const MAX_NAME_BYTES: usize = 512;
+const MAX_DIMENSIONS: usize = 32;
+const MAX_ELEMENTS: usize = 1 << 44;
+
+/// Below this size, a message to each server costs more than sharing the work saves.
+const SHARDED_FROM_BYTES: usize = 256 << 10;
+
+/// The first values of a table, which the servers make themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Fill {
+    /// All zeros.
+    Zeros,
+    /// Uniform between `-bound` and `bound`, and the same on any number of servers.
+    Uniform {
+        /// The largest magnitude.
+        bound: f64,
+        /// Which random values.
+        seed: u64,
+    },
+}
+
+impl Fill {
+    /// Fills zeroed `values`, which start at element `first` of the table.
+    pub(super) fn write<T: Scalar>(self, values: &mut [T], first: usize) {
+        let Self::Uniform { bound, seed } = self else {
+            return;
+        };
+        let stream = mix(seed);
+        for (at, value) in (first as u64..).zip(values) {
+            let unit = (mix(stream.wrapping_add(at)) >> 11) as f64 / (1u64 << 52) as f64;
+            *value = T::from_f64((unit - 1.0) * bound);
+        }
+    }
+}
+
+/// The `index`th output of SplitMix64.
+fn mix(index: u64) -> u64 {
+    let x = index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+/// Everything about a weight that never changes. Checkpoints store it as it is declared here.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Spec {
+    pub name: String,
+    pub precision: Precision,
+    pub shape: Vec<usize>,
+    pub is_table: bool,
+    pub rule: Rule,
+}
+
+/// Where a weight's first values come from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum Origin {
+    Values { checksum: u32 },
+    Fill(Fill),
+}
+
+impl Origin {
+    pub fn check(self, precision: Precision) -> Result<(), String> {
+        match self {
+            Self::Fill(Fill::Uniform { bound, .. }) => check_rate("bound", bound, precision),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Spec {
+    /// The other methods may be used only on a spec that has passed this.
+    pub fn check(&self) -> Result<(), String> {
+        let (name, shape) = (self.name.len(), &self.shape);
+        if !(1..=MAX_NAME_BYTES).contains(&name) {
+            return Err(format!(
+                "the name has {name} bytes, and must have from 1 to {MAX_NAME_BYTES}"
+            ));
+        }
+        let len = (shape.iter()).fold(1, |len: usize, &n| len.saturating_mul(n.max(1)));
+        if shape.len() > MAX_DIMENSIONS || len > MAX_ELEMENTS {
+            return Err(format!(
+                "the shape {shape:?} is past the limit of {MAX_DIMENSIONS} dimensions and \
+                 {MAX_ELEMENTS} elements"
+            ));
+        }
+        if self.is_table && !matches!(shape[..], [rows, width] if rows > 0 && width > 0) {
+            return Err(format!(
+                "the shape is {shape:?}, and a table needs at least one row and one column"
+            ));
+        }
+        if self.is_table && matches!(self.rule.mode, Mode::Federated(_)) {
+            return Err("a table cannot be federated: an update is a whole model".into());
+        }
+        Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The elements that always stay together: a table's row, or a single one.
+    pub fn width(&self) -> usize {
+        if self.is_table { self.shape[1] } else { 1 }
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.width() * self.precision.bytes()
+    }
+
+    pub fn buffer_len(&self, buffer: &str) -> usize {
+        if buffer == LEARNING_RATE {
+            1
+        } else {
+            self.len()
+        }
+    }
+
+    pub fn placement(&self, servers: usize) -> Placement {
+        let holders = if self.len() * self.precision.bytes() >= SHARDED_FROM_BYTES {
+            0..servers
+        } else {
+            let home = mix(crc32fast::hash(self.name.as_bytes()).into()) as usize % servers;
+            home..home + 1
+        };
+        let rows = self.len() / self.width();
+        Placement {
+            rows,
+            rows_each: rows.div_ceil(holders.len()),
+            row_bytes: self.row_bytes(),
+            element_bytes: self.precision.bytes(),
+            holders,
+        }
+    }
+}
+
+/// Each holder has one run of consecutive rows.
+#[derive(Clone, Debug)]
+pub(super) struct Placement {
+    pub holders: Range<usize>,
+    rows: usize,
+    rows_each: usize,
+    row_bytes: usize,
+    element_bytes: usize,
+}
+
+impl Placement {
+    /// Empty for a server that is no holder.
+    pub fn rows(&self, server: usize) -> Range<usize> {
+        let start_of = |server: usize| {
+            let nth = server.clamp(self.holders.start, self.holders.end) - self.holders.start;
+            (nth * self.rows_each).min(self.rows)
+        };
+        start_of(server)..start_of(server + 1)
+    }
+
+    /// The bytes of `buffer` that `server` has. Every holder has the one learning rate.
+    pub fn bytes(&self, buffer: &str, server: usize) -> Range<usize> {
+        if buffer == LEARNING_RATE {
+            return 0..self.element_bytes;
+        }
+        let rows = self.rows(server);
+        rows.start * self.row_bytes..rows.end * self.row_bytes
+    }
+
+    /// The holders whose parts make up `buffer`, in order.
+    pub fn sources(&self, buffer: &str) -> Range<usize> {
+        match buffer {
+            LEARNING_RATE => self.holders.start..self.holders.start + 1,
+            _ => self.holders.clone(),
+        }
+    }
+
+    /// Which of the holders has row `id`, and the row's number there.
+    pub fn locate(&self, id: u64) -> (usize, u64) {
+        let each = self.rows_each as u64;
+        ((id / each) as usize, id % each)
+    }
+}

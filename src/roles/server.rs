@@ -1,0 +1,214 @@
+//! The answering end of requests.
+
+use super::client::overdue;
+use super::member::CLIENT_END;
+use super::wire::{
+    self, Bulk, Envelope, GOODBYE, Head, MAX_IN_FLIGHT, Peer, REQUEST_TAG, reply_tag,
+};
+use super::{Member, Method, Role, describe};
+use crate::logging::warn;
+use crate::{Error, ErrorKind, Result};
+
+use async_io::Timer;
+use async_lock::{Semaphore, SemaphoreGuard};
+
+use futures_lite::future::{or, poll_once, yield_now};
+use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+
+/// Takes an encoded request, and gives the encoded `Ok` of its reply.
+type Handler =
+    Box<dyn for<'a> Fn(Bulk<'a>, &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>>> + Send + Sync>;
+
+type Notice = Box<dyn Fn(usize, Option<&Error>) + Send + Sync>;
+
+/// Twice a client's limit, because it has a reply before this end has noted as much.
+const MAX_OPEN_CALLS: usize = 2 * MAX_IN_FLIGHT;
+
+enum Event<'a> {
+    Called(Peer<'a>, Head, SemaphoreGuard<'a>),
+    Answered,
+    Departed,
+}
+
+/// Answers clients' calls with named handlers, until every client has closed or died.
+///
+/// Handlers run concurrently on the thread that polls [`Self::serve`], so one that computes for
+/// long should hand its work to another thread.
+pub struct Server {
+    member: Member,
+    handlers: BTreeMap<&'static str, Handler>,
+    on_departure: Vec<Notice>,
+}
+
+impl Server {
+    /// Fails unless `member` is a server.
+    pub fn new(member: Member) -> Result<Self> {
+        member.require(Role::Server)?;
+        let (handlers, on_departure) = Default::default();
+        Ok(Self {
+            member,
+            handlers,
+            on_departure,
+        })
+    }
+
+    /// This server's context and gangs.
+    pub fn member(&self) -> &Member {
+        &self.member
+    }
+
+    /// Answers `method` with `handler`, in place of any earlier one. It gets the calling client's
+    /// rank and the request. Its error, or its panic, becomes the caller's error.
+    pub fn handle<Request, Reply, Work>(
+        self,
+        method: Method<Request, Reply>,
+        handler: impl Fn(usize, Request) -> Work + Send + Sync + 'static,
+    ) -> Self
+    where
+        Request: DeserializeOwned,
+        Reply: Serialize + 'static,
+        Work: Future<Output = Result<Reply>> + Send + 'static,
+    {
+        self.handle_with(method, move |bulk, request| {
+            Box::pin(handler(bulk.peer.rank, request))
+        })
+    }
+
+    /// [`Self::handle`], for a handler that moves tensors beside the call.
+    pub(crate) fn handle_with<Request: DeserializeOwned, Reply: Serialize + 'static>(
+        mut self,
+        method: Method<Request, Reply>,
+        handler: impl for<'a> Fn(Bulk<'a>, Request) -> BoxFuture<'a, Result<Reply>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        let handler: Handler = Box::new(move |bulk, bytes| {
+            let work = wire::decode(bytes).map(|request| handler(bulk, request));
+            Box::pin(async { wire::encode(&Ok::<_, Error>(work?.await?)) })
+        });
+        self.handlers.insert(method.name, handler);
+        self
+    }
+
+    /// Calls `notice` with the rank of each client that goes, and the reason if it did not close.
+    pub fn on_departure(
+        mut self,
+        notice: impl Fn(usize, Option<&Error>) + Send + Sync + 'static,
+    ) -> Self {
+        self.on_departure.push(Box::new(notice));
+        self
+    }
+
+    /// Answers calls until the last client has closed or died. A death is logged, and is no error.
+    pub async fn serve(self) -> Result<()> {
+        let mut present = self.member.pairs().len();
+        let room: Vec<_> = (0..present)
+            .map(|_| Semaphore::new(MAX_OPEN_CALLS))
+            .collect();
+        let listen = |client: usize| self.listen(self.peer(client), &room[client]).boxed();
+        let mut tasks: FuturesUnordered<_> = (0..present).map(listen).collect();
+        while present > 0 {
+            match tasks.next().await {
+                Some(Event::Called(peer, head, room)) => {
+                    let mut call = Box::pin(self.answer(peer, head).map(move |_| {
+                        // If the link has failed, the next receive says so.
+                        drop(room);
+                        Event::Answered
+                    }));
+                    if poll_once(&mut call).await.is_none() {
+                        tasks.push(call);
+                    }
+                    // What the call woke goes before the next wait, which starts by spinning.
+                    yield_now().await;
+                    tasks.push(listen(peer.rank));
+                }
+                Some(Event::Answered) => {}
+                Some(Event::Departed) | None => present -= 1,
+            }
+        }
+        Ok(())
+    }
+
+    fn peer(&self, client: usize) -> Peer<'_> {
+        Peer {
+            gang: &self.member.pairs()[client],
+            rank_in_gang: CLIENT_END,
+            role: Role::Client,
+            rank: client,
+            servers: self.member.context().servers(),
+        }
+    }
+
+    async fn listen<'a>(&self, peer: Peer<'a>, room: &'a Semaphore) -> Event<'a> {
+        let room = room.acquire().await;
+        let failure = match peer.recv_head(REQUEST_TAG).await {
+            Ok(head) if head.id == GOODBYE => None,
+            Ok(head) => return Event::Called(peer, head, room),
+            Err(error) => Some(error).filter(|error| error.kind() != ErrorKind::Left),
+        };
+        if let Some(error) = &failure {
+            warn!("{}: {}", self.member.context().name(), error.message());
+            peer.gang.abort(error.message());
+        }
+        for notice in &self.on_departure {
+            notice(peer.rank, failure.as_ref());
+        }
+        let _ = peer.gang.close().await;
+        Event::Departed
+    }
+
+    async fn answer(&self, peer: Peer<'_>, head: Head) -> Result<()> {
+        let call = head.id;
+        let request = peer.recv_rest(head).await?;
+        let reply = match self.dispatch(Bulk { peer, call }, &request).await {
+            Ok(reply) => reply,
+            Err(error) => wire::encode(&Err::<(), _>(error))?,
+        };
+        peer.send_parcel(call, &reply, reply_tag(call)).await
+    }
+
+    async fn dispatch(&self, bulk: Bulk<'_>, bytes: &[u8]) -> Result<Vec<u8>> {
+        let (Envelope { method, deadline }, request) = Envelope::open(bytes)?;
+        let (rank, servers) = (self.member.context().rank(), bulk.peer.servers);
+        let fail = |kind, what: String| {
+            let message = format!("{} {what}", describe(Role::Server, rank, servers));
+            Err(Error::new(kind, "call", message).blaming([rank]))
+        };
+        let Some(handler) = self.handlers.get(method) else {
+            let known = self.handlers.keys();
+            return fail(
+                ErrorKind::InvalidArgument,
+                format!("has no handler {method:?}: it has {known:?}"),
+            );
+        };
+        let work = async {
+            let work = AssertUnwindSafe(async { handler(bulk, request).await });
+            futures_lite::FutureExt::catch_unwind(work)
+                .await
+                .unwrap_or_else(|panic| {
+                    let text = panic.downcast_ref::<String>().map(String::as_str);
+                    let text = text
+                        .or(panic.downcast_ref().copied())
+                        .unwrap_or("no message");
+                    fail(
+                        ErrorKind::Handler,
+                        format!("panicked in {method:?}: {text}"),
+                    )
+                })
+        };
+        let Some(deadline) = deadline else {
+            return work.await;
+        };
+        let expiry = async {
+            Timer::after(deadline).await;
+            Err(overdue(method, rank, servers, deadline))
+        };
+        or(work, expiry).await
+    }
+}

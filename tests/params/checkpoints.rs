@@ -1,0 +1,186 @@
+use crate::job::{LARGE, assert_fails, connect, pattern, pull, run, serve, start_with};
+use rallier::ErrorKind;
+use rallier::params::{
+    Adagrad, Adam, Asynchronous, Client, Federated, Fill, Push, Rule, Server, Sgd,
+};
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+const FILE: &str = "checkpoint.safetensors";
+const VERSION_1: &[u8] = include_bytes!("checkpoint-1.safetensors");
+
+fn saving_in(folder: &Path) -> impl Fn(Server) -> Server + Clone + use<> {
+    let folder = folder.to_owned();
+    move |server| server.checkpoint_dir(&folder)
+}
+
+/// Trains up to round `until`, from wherever the servers stand, and gives all the weights.
+async fn train(servers: usize, folder: &Path, until: u64) -> Vec<Vec<f32>> {
+    let (servers, mut clients) = start_with::<2>(servers, saving_in(folder)).await;
+    let fill = Fill::Uniform {
+        bound: 1.0,
+        seed: 1,
+    };
+    let first = &mut clients[0];
+    first
+        .init("small", &pattern(0, 5), Sgd::new(0.1).momentum(0.9))
+        .await
+        .unwrap();
+    first
+        .init_table::<f32>(
+            "table",
+            [40_000, 2],
+            fill,
+            Adagrad::new(0.1).rate_decay(0.1),
+        )
+        .await
+        .unwrap();
+    let from = first
+        .init("large", &pattern(0, LARGE), Adam::new(0.1))
+        .await
+        .unwrap();
+    for round in from..until {
+        for (rank, client) in clients.iter_mut().enumerate() {
+            let (large, ids) = (
+                pattern(round as usize * 2 + rank, LARGE),
+                [round, 39_999, 20_000],
+            );
+            let mut pushes = [
+                Push::dense("large", &large),
+                Push::dense("small", &large[..5]),
+                Push::rows("table", &ids, &large[..6]),
+            ];
+            if round == 1 {
+                pushes = pushes.map(|push| push.learning_rate(0.03));
+            }
+            client.push_pull(&pushes, &mut []).await.unwrap();
+        }
+    }
+    let mut weights = Vec::new();
+    for name in ["large", "small", "table"] {
+        weights.push(pull(&mut clients[1], name).await);
+    }
+    servers.finish(clients).await;
+    weights
+}
+
+#[test]
+fn a_resumed_run_ends_on_the_same_bits_with_any_number_of_servers() {
+    run(async {
+        let [unbroken, broken] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let expected = train(2, unbroken.path(), 4).await;
+        train(3, broken.path(), 2).await;
+        train(1, broken.path(), 3).await;
+        assert!(train(2, broken.path(), 4).await == expected);
+        assert!(
+            fs::read(broken.path().join(FILE)).unwrap()
+                == fs::read(unbroken.path().join(FILE)).unwrap()
+        );
+    });
+}
+
+async fn init_version_1(client: &mut Client) -> [u64; 3] {
+    let lead = Rule::from(Adam::adamw(0.5)).mode(Asynchronous::new().max_lead(3));
+    let rounds = Federated::new().quorum(1).deadline(Duration::from_secs(60));
+    client
+        .init_table::<f32>("t", [2, 2], Fill::Zeros, Adagrad::new(0.5))
+        .await
+        .unwrap();
+    [
+        client
+            .init("w", &[1.0f32, 2.0], Sgd::new(0.1).momentum(0.9))
+            .await
+            .unwrap(),
+        client.init("a", &[0.0f64], lead).await.unwrap(),
+        client.init("m", &[0.0f32], rounds).await.unwrap(),
+    ]
+}
+
+#[test]
+fn format_1_still_resumes() {
+    run(async {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(FILE), VERSION_1).unwrap();
+        let (servers, [mut client]) = start_with(2, saving_in(folder.path())).await;
+        assert_eq!(init_version_1(&mut client).await, [1, 0, 1]);
+        client.push("w", &[2.0f32, 3.0]).await.unwrap();
+        crate::job::assert_near(&pull(&mut client, "w").await, &[0.42, 1.13]);
+        assert_eq!(pull(&mut client, "m").await, [4.0]);
+        servers.finish([client]).await;
+    });
+}
+
+#[test]
+fn a_damaged_checkpoint_is_refused_by_name_and_left_alone() {
+    let replace = |old: &[u8], new: &[u8]| {
+        let at = VERSION_1
+            .windows(old.len())
+            .position(|window| window == old)
+            .unwrap();
+        [&VERSION_1[..at], new, &VERSION_1[at + old.len()..]].concat()
+    };
+    for (bytes, words) in [
+        (Vec::new(), "ends early"),
+        (VERSION_1[..VERSION_1.len() - 1].to_vec(), "bytes, not"),
+        (vec![0xff; 100], "header claims"),
+        (
+            replace(&4.0f32.to_le_bytes(), &5.0f32.to_le_bytes()),
+            "checksum",
+        ),
+        (replace(b"round\\\":1", b"round\\\":7"), "checksum"),
+        (
+            replace(b"\"weight/w\"", b"\"weight/x\""),
+            "tensors are not those",
+        ),
+        (
+            replace(b"version\":\"1", b"version\":\"2"),
+            "its format is \"2\"",
+        ),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(FILE);
+        fs::write(&path, &bytes).unwrap();
+        let (servers, mut members) = serve(2, 1, saving_in(folder.path()));
+        let error = assert_fails(
+            run(connect(members.remove(0))),
+            ErrorKind::Checkpoint,
+            words,
+        );
+        assert!(error.message().contains(path.to_str().unwrap()), "{error}");
+        assert!(servers.outcomes().iter().all(Result::is_err));
+        assert_eq!(fs::read(path).unwrap(), bytes);
+    }
+}
+
+#[test]
+fn a_failed_write_keeps_the_last_checkpoint_and_the_job() {
+    run(async {
+        let folder = tempfile::tempdir().unwrap();
+        let (servers, [mut client]) = start_with(2, saving_in(folder.path())).await;
+        client
+            .init("w", &pattern(0, LARGE), Sgd::new(1.0))
+            .await
+            .unwrap();
+        client.checkpoint().await.unwrap();
+        let last = fs::read(folder.path().join(FILE)).unwrap();
+
+        let (other_servers, mut members) = serve(1, 1, saving_in(folder.path()));
+        assert_fails(
+            connect(members.remove(0)).await,
+            ErrorKind::Config,
+            "in use by another job",
+        );
+        assert!(other_servers.outcomes()[0].is_err());
+
+        let obstacle = folder.path().join(format!("{FILE}.partial"));
+        fs::create_dir(&obstacle).unwrap();
+        client.push("w", &pattern(0, LARGE)).await.unwrap();
+        assert_fails(client.checkpoint().await, ErrorKind::Io, "cannot write");
+        assert!(fs::read(folder.path().join(FILE)).unwrap() == last);
+        assert!(pull(&mut client, "w").await == [0.0; LARGE]);
+        fs::remove_dir(obstacle).unwrap();
+        servers.finish([client]).await;
+        assert!(fs::read(folder.path().join(FILE)).unwrap() != last);
+    });
+}

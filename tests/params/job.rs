@@ -1,0 +1,140 @@
+//! A job whose servers are threads, so that one test can drive all its clients in a set order.
+
+use async_io::Timer;
+use futures_lite::future::or;
+use rallier::params::{self, Client, Scalar};
+use rallier::roles::{self, Member};
+use rallier::{Error, ErrorKind, Gang, Result, block_on};
+
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+/// Enough `f32`s to be sharded, and a number that no count of servers here divides.
+pub const LARGE: usize = 70_001;
+
+/// Runs a test's body under a time limit.
+pub fn run<R>(body: impl Future<Output = R>) -> R {
+    block_on(or(body, async {
+        Timer::after(Duration::from_secs(120)).await;
+        panic!("the test took too long");
+    }))
+}
+
+/// Every member of a job, by global rank.
+pub fn members(servers: usize, clients: usize) -> Vec<Member> {
+    let (_reserved, port) = crate::support::reserve_port();
+    let meet = |rank| {
+        let builder = Gang::builder().rank(rank).size(servers + clients);
+        let builder = builder
+            .address(format!("127.0.0.1:{port}"))
+            .secret("a test's secret");
+        thread::spawn(move || {
+            run(async { Member::new(builder.build().await?, servers).await }).unwrap()
+        })
+    };
+    let meetings: Vec<_> = (0..servers + clients).map(meet).collect();
+    meetings
+        .into_iter()
+        .map(|thread| thread.join().unwrap())
+        .collect()
+}
+
+pub struct Servers(Vec<JoinHandle<Result<()>>>);
+
+impl Servers {
+    /// Also gives the clients' members.
+    pub fn start<F: Future<Output = Result<()>>>(
+        servers: usize,
+        clients: usize,
+        serve: impl Fn(roles::Server) -> F + Clone + Send + 'static,
+    ) -> (Self, Vec<Member>) {
+        let mut members = members(servers, clients);
+        let start = |member| {
+            let serve = serve.clone();
+            thread::spawn(move || run(serve(roles::Server::new(member)?)))
+        };
+        (Self(members.drain(..servers).map(start).collect()), members)
+    }
+
+    pub fn outcomes(self) -> Vec<Result<()>> {
+        self.0
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    }
+
+    /// Closes `clients`, and checks that the servers then end well.
+    pub async fn finish(self, clients: impl IntoIterator<Item = Client>) {
+        for client in clients {
+            client.close().await.unwrap();
+        }
+        self.outcomes().into_iter().for_each(Result::unwrap);
+    }
+}
+
+pub async fn connect(member: Member) -> Result<Client> {
+    Client::new(roles::Client::new(member)?).await
+}
+
+pub fn serve(
+    servers: usize,
+    clients: usize,
+    configure: impl Fn(params::Server) -> params::Server + Clone + Send + 'static,
+) -> (Servers, Vec<Member>) {
+    Servers::start(servers, clients, move |requests| {
+        configure(params::Server::new(requests)).serve_until(std::future::pending())
+    })
+}
+
+pub async fn start_with<const CLIENTS: usize>(
+    servers: usize,
+    configure: impl Fn(params::Server) -> params::Server + Clone + Send + 'static,
+) -> (Servers, [Client; CLIENTS]) {
+    let (servers, members) = serve(servers, CLIENTS, configure);
+    let mut clients = Vec::new();
+    for member in members {
+        clients.push(connect(member).await.unwrap());
+    }
+    (servers, clients.try_into().ok().unwrap())
+}
+
+pub async fn start<const CLIENTS: usize>(servers: usize) -> (Servers, [Client; CLIENTS]) {
+    start_with(servers, |server| server).await
+}
+
+pub async fn pull(client: &mut Client, name: &str) -> Vec<f32> {
+    let shape = client.layout(name).await.unwrap().shape;
+    let mut values = vec![f32::NAN; shape.iter().product()];
+    client.pull(name, &mut values).await.unwrap();
+    values
+}
+
+/// Values that depend on `seed` and on their place, and whose sums round.
+pub fn pattern(seed: usize, len: usize) -> Vec<f32> {
+    (0..len)
+        .map(|i| ((i * 31 + seed * 17) % 101) as f32 / 7.0 - 5.0)
+        .collect()
+}
+
+#[track_caller]
+pub fn assert_near<T: Scalar>(actual: &[T], expected: &[T]) {
+    assert_eq!(actual.len(), expected.len());
+    for (at, (a, e)) in actual.iter().zip(expected).enumerate() {
+        assert!(
+            (*a - *e).to_f64().abs() < 1e-5,
+            "element {at} is {a:?}, not {e:?}"
+        );
+    }
+}
+
+#[track_caller]
+pub fn assert_fails<T>(outcome: Result<T>, kind: ErrorKind, words: &str) -> Error {
+    let error = outcome
+        .err()
+        .unwrap_or_else(|| panic!("no error about {words:?}"));
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "{error:?}"
+    );
+    error
+}

@@ -1,0 +1,14 @@
+//! Roles and the parameter server. Tests that kill or signal a server are with the command's.
+
+mod aggregator;
+mod checkpoints;
+mod contexts;
+mod deaths;
+mod job;
+mod modes;
+mod optimizers;
+mod refusals;
+mod requests;
+#[path = "../support/mod.rs"]
+mod support;
+mod tables;
