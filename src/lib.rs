@@ -51,3 +51,10 @@ pub use gang::{
 pub use launch::{Launch, Outcome};
 pub use rallier_core::{Algorithm, DataType, Element, MAX_RANKS, Operation, ReduceOp, bf16, f16};
 pub use store::{FolderStore, Store};
+
+/// The ways in for `cargo fuzz`, to decoders that are private.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::gang::message_frames;
+    pub use crate::job::fuzzing::control_frames;
+}

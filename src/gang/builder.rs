@@ -32,6 +32,7 @@ pub struct Builder {
     store: Option<Arc<dyn Store>>,
     backend: Option<String>,
     secret: Option<String>,
+    interfaces: Option<String>,
     heartbeat_timeout: Option<Duration>,
     timeout: Option<Duration>,
     options: GangOptions,
@@ -81,6 +82,14 @@ impl Builder {
         }
     }
 
+    /// The network interfaces to use, by name or address, with commas between. By default, all.
+    pub fn interfaces(self, names: impl Into<String>) -> Self {
+        Self {
+            interfaces: Some(names.into()),
+            ..self
+        }
+    }
+
     /// What every connection must prove that it knows.
     pub fn secret(self, secret: impl Into<String>) -> Self {
         Self {
@@ -121,12 +130,9 @@ impl Builder {
             Settings::from_env()?
         };
         let place = self.place(&settings)?;
-        let names = self.backend.as_deref().map(|names| {
-            names
-                .split(',')
-                .map(|name| name.trim().to_owned())
-                .collect::<Vec<_>>()
-        });
+        let list = |names: &str| Vec::from_iter(names.split(',').map(|name| name.trim().into()));
+        let names = self.backend.as_deref().map(list);
+        let interfaces = self.interfaces.as_deref().map(list);
         let backends = backends::select(names.as_deref().or(settings.backend.as_deref()))?;
         let mut base = Resolved::default();
         base.timeout = self.timeout.or(settings.timeout).unwrap_or(base.timeout);
@@ -170,7 +176,11 @@ impl Builder {
             ));
         }
         let rendezvous = Rendezvous {
-            exposure: Exposure::new(master, settings.interfaces.as_deref(), settings.ports)?,
+            exposure: Exposure::new(
+                master,
+                interfaces.or(settings.interfaces).as_deref(),
+                settings.ports,
+            )?,
             secret: Secret::load(given)?,
             version: PROTOCOL,
             place,

@@ -21,6 +21,8 @@ mod waiting;
 
 pub use builder::Builder;
 pub use mesh::{HybridGangs, Mesh, fake_gangs, setup_parallel_gangs};
+#[cfg(fuzzing)]
+pub use messages::fuzzing::message_frames;
 pub use messages::{MAX_EAGER_BYTES, Received, Receiving, Sending};
 pub use objects::MAX_OBJECT_BYTES;
 pub use options::GangOptions;

@@ -8,6 +8,8 @@
 mod actor;
 mod agreement;
 mod diagnosis;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod inquiry;
 mod membership;
 mod notes;
@@ -16,6 +18,8 @@ mod peers;
 mod port;
 mod post;
 mod recorder;
+#[cfg(test)]
+mod simulation;
 mod watch;
 mod watches;
 

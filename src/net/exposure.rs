@@ -76,7 +76,8 @@ fn addresses_of(name: &str, found: &[Interface]) -> Result<Vec<IpAddr>> {
         .iter()
         .map(|each| format!("{} ({})", each.name, each.ip()));
     let known = known.collect::<Vec<_>>().join(", ");
-    let message = format!("RALLIER_INTERFACE has {name:?}, but this host has only {known}");
+    let message =
+        format!("there is no interface {name:?} (RALLIER_INTERFACE): this host has only {known}");
     Err(Error::new(ErrorKind::Config, "configuration", message))
 }
 

@@ -19,7 +19,7 @@
 //! let plan = split(&graph, &SplitOptions::stages(2))?.plan;
 //! assert_eq!((plan.edges[0].value.as_str(), plan.edges[0].gradient), ("hidden", true));
 //! assert_eq!((plan.shared[0].name.as_str(), plan.shared[0].owner), ("table", 0));
-//! # rallier::Result::Ok(())
+//! # rallier::Result::<()>::Ok(())
 //! ```
 
 mod graph;

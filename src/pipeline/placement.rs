@@ -10,7 +10,7 @@ use crate::Result;
 /// ```
 /// let place = rallier::pipeline::Placement::new(8, 2, 5)?;
 /// assert_eq!((place.stage(), place.peer(0)?), (1, 1));
-/// # rallier::Result::Ok(())
+/// # rallier::Result::<()>::Ok(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Placement {

@@ -138,3 +138,36 @@ impl Rendezvous {
         ))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::FolderStore;
+    use crate::net::PROTOCOL;
+
+    #[test]
+    fn protocol_versions_that_differ_are_shown_to_both_ranks() {
+        let folder = tempfile::tempdir().unwrap();
+        let meet = |rank, version| {
+            let store = Arc::new(FolderStore::new(folder.path()));
+            let rendezvous = Rendezvous {
+                place: Place { rank, size: 2 },
+                meeting: Meeting::Store { store, host: None },
+                secret: Secret::load(Some("test")).unwrap(),
+                exposure: Exposure::new(Some("localhost"), None, None).unwrap(),
+                backends: Vec::new(),
+                timeout: Duration::from_secs(60),
+                heartbeat_timeout: Duration::from_secs(60),
+                version,
+            };
+            rendezvous.meet()
+        };
+        let both = futures_lite::future::zip(meet(0, PROTOCOL), meet(1, 77));
+        for outcome in <[_; 2]>::from(crate::block_on(both)) {
+            let error = outcome.err().unwrap();
+            let said =
+                format!("rank 1 speaks protocol version 77, but rank 0 speaks version {PROTOCOL}");
+            assert!(error.message().contains(&said), "{error}");
+        }
+    }
+}

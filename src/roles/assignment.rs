@@ -13,7 +13,7 @@ use std::ops::Range;
 /// # use rallier::roles::servers_of;
 /// assert_eq!(servers_of(1, 4, 2)?, [2, 3]);
 /// assert_eq!(servers_of(4, 2, 5)?, [0]);
-/// # rallier::Result::Ok(())
+/// # rallier::Result::<()>::Ok(())
 /// ```
 pub fn servers_of(client: usize, servers: usize, clients: usize) -> Result<Vec<usize>> {
     job_size(servers, clients)?;

@@ -33,7 +33,7 @@ impl fmt::Display for Role {
 /// let context = RoleContext::client(1, 2, 3)?; // client 1, with 2 servers and 3 clients
 /// assert_eq!((context.global_rank(), context.global_size()), (3, 5));
 /// assert_eq!(context.name(), "_default_client_1");
-/// # rallier::Result::Ok(())
+/// # rallier::Result::<()>::Ok(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RoleContext {

@@ -114,3 +114,9 @@ make_torch_venv() {
 need_mpi() {
     need_conda "$1" "$1=5"
 }
+
+# build_everything: every program and plugin, in $TARGET/debug. These are the flags of the rust
+# tier, so nothing is compiled twice.
+build_everything() {
+    cargo build --locked --workspace --all-features --all-targets
+}

@@ -3,6 +3,8 @@
 mod channel;
 mod errand;
 mod frame;
+#[cfg(fuzzing)]
+pub(super) mod fuzzing;
 mod loopback;
 mod mailroom;
 mod matching;

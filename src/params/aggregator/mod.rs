@@ -54,7 +54,7 @@ pub enum State {
 /// w.optimize()?;
 /// assert_eq!(w.pull(0)?, [0.0, 0.5]);
 /// assert_eq!(w.state(), State::Pulled);
-/// # rallier::Result::Ok(())
+/// # rallier::Result::<()>::Ok(())
 /// ```
 pub struct Aggregator<T: Scalar> {
     kernels: Kernels<T>,

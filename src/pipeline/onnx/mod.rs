@@ -6,7 +6,7 @@
 //! let model = Model::open("model.onnx")?.dim("sequence_length", 512)?;
 //! let plan = model.split_into("stages", &SplitOptions::stages(2))?;
 //! print!("{plan}");
-//! # rallier::Result::Ok(())
+//! # rallier::Result::<()>::Ok(())
 //! ```
 
 mod body;

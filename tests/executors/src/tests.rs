@@ -2,4 +2,5 @@
 
 mod driver;
 mod executors;
+mod gang;
 mod memory;
