@@ -44,6 +44,8 @@ pub use backends::backends;
 pub use backends::find_backend;
 pub use error::{Error, ErrorKind, Result};
 pub use futures_lite::future::block_on;
+#[doc(hidden)]
+pub use gang::wait_without_spinning;
 pub use gang::{
     Builder, Device, Gang, GangOptions, HybridGangs, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, Mesh,
     Origin, Pending, Received, Receiving, Sending, fake_gangs, setup_parallel_gangs,

@@ -350,6 +350,28 @@ impl<'a> Call<'a> {
         self.output_counts.is_some() || self.input_counts.is_some()
     }
 
+    /// All of the arguments but the data, unless there are counts.
+    #[inline]
+    pub(crate) fn key(&self) -> Option<Key> {
+        let kind = u64::from_le_bytes([
+            self.operation as u8,
+            self.data_type as u8,
+            self.op as u8,
+            self.purpose as u8,
+            self.algorithm.map_or(0xff, |named| named as u8),
+            self.in_place.into(),
+            self.reproducible.into(),
+            0,
+        ]);
+        (!self.is_uneven()).then_some(Key {
+            output: self.output.len(),
+            kind,
+            root: self.root,
+            input: self.input.len(),
+            detail: self.detail,
+        })
+    }
+
     /// The signature as the caller asked for it: the algorithm's bits are all ones if it is left
     /// to the model.
     #[inline]
@@ -385,6 +407,16 @@ impl<'a> Call<'a> {
             root: self.root as u16,
         }
     }
+}
+
+/// Calls with the same key are checked and run alike.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Key {
+    output: usize,
+    kind: u64,
+    root: usize,
+    input: usize,
+    detail: u32,
 }
 
 /// A buffer's name and its number of elements.

@@ -77,6 +77,11 @@ impl Signature {
         self.purpose().or(operation).unwrap_or("an unknown call")
     }
 
+    pub(crate) fn digest(self) -> u32 {
+        let small = u64::from(self.kind) << 32 | u64::from(self.root);
+        mix(mix(self.detail, small), self.count)
+    }
+
     /// The algorithm that runs the call.
     pub fn algorithm(self) -> Option<Algorithm> {
         Algorithm::ALL
@@ -186,17 +191,11 @@ impl Fingerprint {
         }
     }
 
-    /// Moves on to the next call.
+    /// Moves on from the call with this [`digest`](Signature::digest). Each step can be undone,
+    /// so histories that differ stay different.
     #[inline]
-    pub(crate) fn advance(&mut self) {
-        let Signature {
-            kind,
-            detail,
-            count,
-            root,
-        } = self.signature;
-        let small = u64::from(kind) << 32 | u64::from(root);
-        self.history = mix(mix(self.history ^ detail, small), count);
+    pub(crate) fn advance(&mut self, digest: u32) {
+        self.history = (self.history.rotate_left(13) ^ digest).wrapping_mul(0x9e37_79b1);
         self.sequence = self.sequence.wrapping_add(1);
     }
 }

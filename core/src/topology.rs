@@ -33,6 +33,8 @@ pub struct Topology<'a> {
     pub(crate) hosts: Option<Hosts<'a>>,
     /// Whether `peek` lends bytes without having copied them.
     pub(crate) lends_in_place: bool,
+    /// In a larger gang, an algorithm that links a rank to all others is the last choice.
+    pub(crate) most_links: usize,
 }
 
 impl<'a> Topology<'a> {
@@ -42,6 +44,7 @@ impl<'a> Topology<'a> {
             near: cost,
             far: cost,
             hosts: None,
+            most_links: usize::MAX,
             lends_in_place: false,
         }
     }
@@ -61,8 +64,15 @@ impl<'a> Topology<'a> {
             near,
             far,
             hosts: Some(hosts),
+            most_links: usize::MAX,
             lends_in_place: false,
         }
+    }
+
+    /// For links that take time to open and memory to keep.
+    #[doc(hidden)]
+    pub const fn most_links(self, most_links: usize) -> Self {
+        Self { most_links, ..self }
     }
 }
 

@@ -218,7 +218,7 @@ impl Builder {
             }
             (None, Some(store)) => {
                 // It says only whether the job may stay on loopback, and where rank 0 may be.
-                let host = std::env::var("MASTER_ADDR").ok();
+                let host = store.host().or_else(|| std::env::var("MASTER_ADDR").ok());
                 let host = host.map(|host| host.trim().trim_matches(['[', ']']).to_owned());
                 Some(Meeting::Store {
                     store: store.clone(),

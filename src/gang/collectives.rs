@@ -26,7 +26,7 @@ impl Gang {
     /// A barrier that fails after `timeout`, and names every member that is absent.
     pub fn monitored_barrier(&self, timeout: Duration) -> Pending<'_> {
         self.call(Call::barrier().serving(Purpose::MonitoredBarrier, 0))
-            .with_timeout(timeout)
+            .timeout(timeout)
     }
 
     /// Copies the root's `buffer` into every other member's.

@@ -9,6 +9,8 @@ const LOOPBACK: LinkCost = LinkCost::new(3_000.0, 0.25, 2_000.0);
 const NETWORK: LinkCost = LinkCost::new(5_000.0, 0.8, 20_000.0);
 /// Nanoseconds for a core to go from one rank to another.
 const SWITCH: f32 = 1_500.0;
+/// Each link takes a descriptor and up to a mebibyte, and too many push each other out of the cache.
+const MOST_LINKS: usize = 16;
 
 pub(super) struct Costs {
     /// Between the ranks of one host.
@@ -60,11 +62,12 @@ impl Costs {
     }
 
     pub fn topology(&self) -> Topology<'_> {
-        match self.hosts {
+        let topology = match self.hosts {
             ..=1 if self.shares_memory => Topology::shared_memory(self.near),
             ..=1 => Topology::uniform(self.near),
             _ if self.table.is_empty() => Topology::uniform(NETWORK),
             _ => Topology::two_level(Hosts::new(&self.table, self.size), self.near, NETWORK),
-        }
+        };
+        topology.most_links(MOST_LINKS)
     }
 }

@@ -28,6 +28,7 @@ pub use objects::MAX_OBJECT_BYTES;
 pub use options::GangOptions;
 pub use pending::Pending;
 pub use shrink::Origin;
+pub use waiting::wait_without_spinning;
 
 use crate::control::{lock, process};
 use crate::job::Membership;
@@ -147,6 +148,17 @@ impl Gang {
     /// How long a call may go without progress.
     pub fn timeout(&self) -> Duration {
         self.0.options.timeout
+    }
+
+    /// Whether it has the option [`high_priority`](GangOptions::high_priority).
+    pub fn is_high_priority(&self) -> bool {
+        self.0.options.high_priority
+    }
+
+    /// How many threads this rank should compute with, if it shares its machine with others.
+    #[doc(hidden)]
+    pub fn core_share(&self) -> Option<usize> {
+        self.0.membership.job.as_ref()?.core_share()
     }
 
     /// Where the buffers of its calls lie.

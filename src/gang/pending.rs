@@ -32,7 +32,8 @@ impl<'a> Pending<'a> {
         }
     }
 
-    pub(super) fn with_timeout(mut self, timeout: Duration) -> Self {
+    /// Gives this call another timeout than the gang's.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
         self.run.timeout = Some(timeout);
         self
     }
@@ -84,6 +85,7 @@ impl<'a> Run<'a> {
         }
     }
 
+    #[inline]
     pub fn poll(&mut self, turn: &mut Turn<'_>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let (gang, operation) = (turn.gang, turn.operation);
         let membership = &*gang.membership;

@@ -1,6 +1,7 @@
 //! The one policy for waiting: spin, then give way, then sleep.
 
 use crate::job::Membership;
+use std::cell::Cell;
 use std::task::Context;
 use std::time::{Duration, Instant};
 
@@ -10,6 +11,13 @@ const SPINS: u32 = 128;
 const KEEP_THE_CORE: Duration = Duration::from_micros(30);
 /// Waking from sleep takes tens of microseconds, so shorter waits stay awake.
 const STAY_AWAKE: Duration = Duration::from_millis(1);
+
+thread_local!(static IN_BACKGROUND: Cell<bool> = const { Cell::new(false) });
+
+/// Has calls that this thread polls go to sleep early, because it shares a core with computation.
+pub fn wait_without_spinning() {
+    IN_BACKGROUND.set(true);
+}
 
 pub(super) struct Waiter {
     /// Whether ranks outnumber the cores, so that the peer may need this one.
@@ -54,7 +62,7 @@ impl Waiter {
     pub fn give_way(&mut self, cx: &mut Context<'_>) -> bool {
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
-        if idle >= STAY_AWAKE {
+        if idle >= STAY_AWAKE || IN_BACKGROUND.get() && (self.crowded || idle >= KEEP_THE_CORE) {
             return false;
         }
         if self.crowded || idle >= KEEP_THE_CORE {

@@ -211,7 +211,7 @@ impl Actor {
     fn leave(&mut self, gang: Option<u64>, closed: bool, done: mpsc::Sender<()>) {
         let mut told = Vec::new();
         for id in gang.map_or_else(|| self.watches.ids(), |id| vec![id]) {
-            let after = lock(&self.job.first_failure).clone();
+            let after = self.job.first_cause();
             told.extend(self.watches.leave(id, closed, after, &mut self.peers));
             let mut gangs = lock(&self.job.gangs);
             gangs.insert(id, Weak::new());

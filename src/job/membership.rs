@@ -104,7 +104,11 @@ impl Membership {
         let (in_job, Some(job)) = (self.members[rank], &self.job) else {
             return format!("rank {rank}");
         };
-        let process = &job.roster[in_job].name;
+        let member = &job.roster[in_job];
+        let process = match member.launched_as.filter(|&launched| launched != in_job) {
+            Some(launched) => format!("RANK={launched}, {}", member.name),
+            None => member.name.clone(),
+        };
         match in_job == rank {
             true => format!("rank {rank} ({process})"),
             false => format!("rank {rank} (rank {in_job} of the job, {process})"),
@@ -178,7 +182,7 @@ impl Membership {
     pub fn fail(&self, error: Error) {
         let gave_up = error.kind() == ErrorKind::Cancelled;
         let job = self.job.as_ref().filter(|_| gave_up);
-        let after = job.and_then(|job| lock(&job.first_failure).clone());
+        let after = job.and_then(|job| job.first_cause());
         self.announce(self.trace_back(error, after));
     }
 
@@ -260,7 +264,7 @@ impl Membership {
             let culprit = failure.culprit().map(|rank| self.members[rank]);
             let text = failure.message().into();
             lock(&job.first_failure).get_or_insert(Cause { culprit, text });
-            if let Some(culprit) = culprit {
+            if let Some(culprit) = culprit.and_then(|rank| job.roster[rank].launched_as) {
                 crate::launch::report_blame(culprit);
             }
         }

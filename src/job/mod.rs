@@ -53,6 +53,8 @@ pub(crate) struct Member {
     pub process: u64,
     /// "pid 12 on alpha".
     pub name: String,
+    /// Its `RANK`, which differs from its rank here if the job is a part of a larger one.
+    launched_as: Option<usize>,
     machine: u64,
     /// The cores that it may run on.
     cores: Vec<u16>,
@@ -85,6 +87,9 @@ impl Member {
                 .collect(),
             process: *PROCESS,
             name: format!("pid {} on {host}", std::process::id()),
+            launched_as: std::env::var("RANK")
+                .ok()
+                .and_then(|rank| rank.trim().parse().ok()),
             machine: net::machine_key(),
             cores: cores.map(|core| core as u16).collect(),
             heartbeat_timeout,
@@ -188,6 +193,39 @@ impl Job {
     /// How many of the job's ranks there are for each core on the machine of `rank`.
     pub fn crowding(&self, rank: usize) -> f32 {
         self.crowding[&self.roster[rank].machine]
+    }
+
+    /// This rank's part of its machine's cores, unless it is alone there.
+    pub fn core_share(&self) -> Option<usize> {
+        let own = &self.roster[self.rank];
+        let neighbours = self
+            .roster
+            .iter()
+            .filter(|each| each.machine == own.machine);
+        let share = (self.crowding(self.rank).recip() + 1e-3) as usize;
+        (neighbours.count() > 1).then(|| share.min(own.cores.len()).max(1))
+    }
+
+    /// The first error that this process was given: in this job, or else in another of its jobs.
+    fn first_cause(&self) -> Option<notes::Cause> {
+        let own = lock(&self.first_failure).clone();
+        own.or_else(|| {
+            let jobs: Vec<_> = lock(&JOBS).iter().filter_map(Weak::upgrade).collect();
+            jobs.iter().find_map(|job| {
+                let notes::Cause { culprit, text } = lock(&job.first_failure).clone()?;
+                let process = culprit.map(|rank| job.roster[rank].process);
+                let culprit = self
+                    .roster
+                    .iter()
+                    .position(|each| Some(each.process) == process);
+                // A process that is several ranks has as many callers.
+                let is_one_rank = |job: &Self| {
+                    let own = job.roster[job.rank].process;
+                    job.roster.iter().filter(|each| each.process == own).count() == 1
+                };
+                (is_one_rank(job) && is_one_rank(self)).then_some(notes::Cause { culprit, text })
+            })
+        })
     }
 
     fn notify(&self, event: Event) {

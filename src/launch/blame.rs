@@ -27,7 +27,7 @@ pub(super) struct Blame {
     pub at: Instant,
 }
 
-/// Tells the launcher, if there is one, that a gang failed because of this rank of the job.
+/// Tells the launcher, if there is one, that a gang failed because of the process with this `RANK`.
 pub(crate) fn report_blame(culprit: usize) {
     let send = || {
         let (address, rank) = (std::env::var(VARIABLE).ok()?, std::env::var("RANK").ok()?);

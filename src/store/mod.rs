@@ -43,6 +43,12 @@ pub trait Store: Send + Sync {
     /// The value of `key`, or `None` if it has none yet. Never waits for the key.
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
 
+    /// The host that serves the store, in place of `MASTER_ADDR`. If that is `localhost` or a
+    /// loopback address, the job listens only there.
+    fn host(&self) -> Option<String> {
+        None
+    }
+
     /// Whether the job's secret may travel through this store when hosts share none.
     ///
     /// Whoever can read such a store can join the job. Only PyTorch's store says yes, because

@@ -115,8 +115,31 @@ need_mpi() {
     need_conda "$1" "$1=5"
 }
 
-# build_everything: every program and plugin, in $TARGET/debug. These are the flags of the rust
-# tier, so nothing is compiled twice.
+# Every tier passes cargo these flags, so nothing is compiled twice. Only pip builds the wheel.
+EVERYTHING=(--locked --workspace --exclude rallier-python --all-features)
+
+# build_everything: every program and plugin, in $TARGET/debug.
 build_everything() {
-    cargo build --locked --workspace --all-features --all-targets
+    cargo build "${EVERYTHING[@]}" --all-targets
+}
+
+# need_wheel: builds and installs python/ as pip does for users, but in the dev profile. Puts it on
+# PYTHONPATH, so any environment sees it, and its `rallier` command in $TARGET/wheel/bin. Sets
+# WHEEL_PYTHON, which has PyTorch, NumPy and pytest.
+need_wheel() {
+    need_torch_with wheel 'maturin>=1.10,<2' pytest expecttest
+    export WHEEL_PYTHON=$TOOLS/wheel/bin/python PYTHONPATH=$TARGET/wheel
+    step "building the wheel"
+    PATH=$TOOLS/wheel/bin:$PATH CARGO_TARGET_DIR=$TARGET \
+        MATURIN_PEP517_ARGS="--locked --profile dev --compression-method stored" \
+        "$WHEEL_PYTHON" -m pip install --quiet --no-build-isolation --no-index --no-deps --upgrade \
+        --root-user-action ignore --target "$TARGET/wheel" ./python || fail "building the wheel"
+}
+
+# offline CMD...: runs CMD in a network namespace that has only loopback.
+offline() {
+    local isolate=(unshare --net)
+    ((EUID == 0)) || isolate+=(--map-root-user)
+    "${isolate[@]}" true || skip "making namespaces needs root, or unprivileged user namespaces"
+    PATH=$PATH:/usr/sbin:/sbin "${isolate[@]}" sh -ec 'ip link set lo up; exec "$@"' sh "$@"
 }

@@ -10,6 +10,8 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 pub(crate) const LINE: usize = 64;
 pub(crate) const STAMP: usize = 8;
 const INLINE: usize = LINE - STAMP;
+/// A head of this length has code of its own, which copies it without a call.
+const USUAL_HEAD: usize = 32;
 
 /// The words through which the two ends synchronise.
 #[derive(Clone, Copy)]
@@ -143,10 +145,23 @@ impl<S: Shared> Writer<S> {
     /// be woken.
     #[inline]
     pub fn write(&mut self, head: &[u8], body: &[u8]) -> (usize, bool) {
-        let (head, body) = match head.len() <= LINE {
-            true => (head, &body[..body.len().min(S::PIECE)]),
-            false => (&[][..], &head[..head.len().min(S::PIECE)]),
-        };
+        match <&[u8; USUAL_HEAD]>::try_from(head) {
+            Ok(head) => self.write_frame(head, body),
+            Err(_) => self.write_unusual(head, body),
+        }
+    }
+
+    #[inline(never)]
+    fn write_unusual(&mut self, head: &[u8], body: &[u8]) -> (usize, bool) {
+        match head.len() <= LINE {
+            true => self.write_frame(head, body),
+            false => self.write_frame(&[], head),
+        }
+    }
+
+    #[inline(always)]
+    fn write_frame(&mut self, head: &[u8], body: &[u8]) -> (usize, bool) {
+        let body = &body[..body.len().min(S::PIECE)];
         // The body starts on a line of its own, which is faster to copy and to reduce.
         let (pad, len) = (head.len().wrapping_neg() % LINE, head.len() + body.len());
         let (at, after) = self.next.place::<S>(pad, len);

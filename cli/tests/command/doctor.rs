@@ -50,7 +50,7 @@ fn it_fails_on_a_setting_that_a_job_would_refuse() {
         (
             "RALLIER_INTERFACE",
             "wet0",
-            "has \"wet0\", but this host has only lo (127.0.0.1)",
+            "\"wet0\" (RALLIER_INTERFACE): this host has only lo (127.0.0.1)",
         ),
         ("RALLIER_BACKEND", "pigeon", "\"pigeon\" is unknown"),
     ] {

@@ -1,14 +1,17 @@
 //! Runs any schedule over any transport.
 
 mod memory;
+mod script;
+mod sprint;
 mod transfer;
 
 use crate::error::Problem;
 use crate::fingerprint::{Fingerprint, Signature, mix};
 use crate::schedule::{Plan, Schedule, Shape, Sizes};
 use crate::{Algorithm, Call, Collective, Error, Operation, Transport};
-use core::task::{Context, Poll};
+use core::task::{Context, Poll, ready};
 use memory::Memory;
+use script::{Script, Scripts};
 use transfer::{Progress, Transfer};
 
 /// Scratch space of this many bytes is enough for any call that names no algorithm.
@@ -27,9 +30,9 @@ pub struct Driver<T, S> {
     state: State,
     /// The call that runs, or the number and history of the next one.
     fingerprint: Fingerprint,
-    plan: Plan,
     progress: Progress,
-    /// Training repeats a few calls, and pricing the algorithms takes as long as a small call.
+    scripts: Scripts,
+    /// Calls that differ only in their root share a plan.
     plans: [Option<Remembered>; REMEMBERED_PLANS],
     oldest_plan: usize,
 }
@@ -56,12 +59,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
             scratch,
             state: State::Idle,
             fingerprint: Fingerprint::default(),
-            plan: Plan {
-                algorithm: Algorithm::Naive,
-                segment: 1,
-                passes: 0,
-                long: false,
-            },
+            scripts: Scripts::new(),
             progress: Progress::default(),
             plans: [None; REMEMBERED_PLANS],
             oldest_plan: 0,
@@ -126,6 +124,86 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         self.oldest_plan = (self.oldest_plan + 1) % REMEMBERED_PLANS;
         Ok(remembered)
     }
+
+    /// Checks and plans a call that is not remembered.
+    #[cold]
+    fn learn(&mut self, call: &Call<'_>) -> Result<(), Error> {
+        let asked = call.request(call.checked_count(self.rank(), self.size())?);
+        let request = Signature { root: 0, ..asked };
+        let Remembered { plan, detail, .. } = match self.recall(request) {
+            Some(remembered) => remembered,
+            None => self.make_plan(call, request)?,
+        };
+        let algorithm = (plan.algorithm as u32) << Signature::ALGORITHM_SHIFT;
+        let kind = asked.kind & !Signature::ALGORITHM | algorithm;
+        let signature = Signature {
+            kind,
+            detail,
+            ..asked
+        };
+        let shape = Shape {
+            hosts: self.transport.topology().hosts,
+            ..shape(call, &self.transport, asked.count as usize)
+        };
+        let shift = call.data_type.size().trailing_zeros();
+        let script = Script::new(signature, plan, &Schedule::new(shape, plan), shift);
+        self.scripts.learn(call.key(), script);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn advance(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
+        let steps = self.scripts.current().steps();
+        if !steps.is_empty() && self.progress.may_sprint() {
+            let memory = Memory::new(call, self.scratch.as_mut(), self.transport.size(), false);
+            let (transport, progress) = (&mut self.transport, &mut self.progress);
+            if ready!(sprint::sprint(
+                transport,
+                memory,
+                steps,
+                &self.fingerprint,
+                progress,
+                cx
+            ))? {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        self.transfer(cx, call)
+    }
+
+    #[inline(never)]
+    fn transfer(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
+        let (count, plan) = (
+            self.fingerprint.signature.count,
+            self.scripts.current().plan,
+        );
+        let shape = shape(call, &self.transport, count as usize);
+        // The hosts are borrowed from the transport, so each step that needs them asks again.
+        let schedule = match plan.algorithm {
+            Algorithm::TwoLevel => {
+                let hosts = self.transport.topology().hosts;
+                Schedule::new(Shape { hosts, ..shape }, plan).on(shape)
+            }
+            _ => Schedule::new(shape, plan),
+        };
+        // What is passed on, or was just read, is better kept in the cache.
+        let streamed = call.output.len() >= STREAMED_BYTES
+            && self.transport.topology().lends_in_place
+            && call.operation != Operation::AllReduce
+            && (shape.size == 2
+                || matches!(
+                    plan.algorithm,
+                    Algorithm::Naive | Algorithm::Direct | Algorithm::Pairwise
+                ));
+        Transfer {
+            transport: &mut self.transport,
+            memory: Memory::new(call, self.scratch.as_mut(), shape.size, streamed),
+            schedule,
+            fingerprint: &self.fingerprint,
+            progress: &mut self.progress,
+        }
+        .poll(cx)
+    }
 }
 
 #[inline]
@@ -152,34 +230,24 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
         self.transport.size()
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, call: &mut Call<'_>) -> Result<(), Error> {
         if self.state != State::Idle {
             // A call that is still running was leaked.
             self.cancel();
             return Err(Error::Poisoned);
         }
-        let asked = call.request(call.checked_count(self.rank(), self.size())?);
-        let request = Signature { root: 0, ..asked };
-        let Remembered { plan, detail, .. } = match self.recall(request) {
-            Some(remembered) => remembered,
-            None => self.make_plan(call, request)?,
-        };
-        let algorithm = (plan.algorithm as u32) << Signature::ALGORITHM_SHIFT;
-        let kind = asked.kind & !Signature::ALGORITHM | algorithm;
-        self.fingerprint.signature = Signature {
-            kind,
-            detail,
-            ..asked
-        };
-        self.plan = plan;
+        if !call.key().is_some_and(|key| self.scripts.recall(key)) {
+            self.learn(call)?;
+        }
+        self.fingerprint.signature = self.scripts.current().signature;
         self.progress.restart();
         self.state = State::Running;
         call.started = Some(self.fingerprint.sequence);
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_call(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
         if self.state == State::Poisoned {
             return Poll::Ready(Err(Error::Poisoned));
@@ -187,40 +255,9 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
         if self.state == State::Idle || call.started != Some(self.fingerprint.sequence) {
             return Poll::Ready(Err(Problem::NotStarted.into()));
         }
-        let shape = shape(
-            call,
-            &self.transport,
-            self.fingerprint.signature.count as usize,
-        );
-        // The hosts are borrowed from the transport, so each step that needs them asks again.
-        let schedule = match self.plan.algorithm {
-            Algorithm::TwoLevel => {
-                let hosts = self.transport.topology().hosts;
-                Schedule::new(Shape { hosts, ..shape }, self.plan).on(shape)
-            }
-            _ => Schedule::new(shape, self.plan),
-        };
-        // What is passed on, or was just read, is better kept in the cache.
-        let streamed = call.output.len() >= STREAMED_BYTES
-            && self.transport.topology().lends_in_place
-            && call.operation != Operation::AllReduce
-            && (shape.size == 2
-                || matches!(
-                    self.plan.algorithm,
-                    Algorithm::Naive | Algorithm::Direct | Algorithm::Pairwise
-                ));
-        let outcome = core::task::ready!(
-            Transfer {
-                transport: &mut self.transport,
-                memory: Memory::new(call, self.scratch.as_mut(), shape.size, streamed),
-                schedule,
-                fingerprint: &self.fingerprint,
-                progress: &mut self.progress,
-            }
-            .poll(cx)
-        );
+        let outcome = ready!(self.advance(cx, call));
         if outcome.is_ok() {
-            self.fingerprint.advance();
+            self.fingerprint.advance(self.scripts.current().digest);
             self.state = State::Idle;
         } else {
             self.cancel();

@@ -14,20 +14,20 @@ const CALL_BYTES: usize = 16 << 10;
 /// The most elements of local work that are done at once.
 const LOCAL_PIECE: usize = 128 << 10;
 /// From this many bytes on, a copy is received straight into its destination.
-const DIRECT_BYTES: usize = 16 << 10;
+pub(super) const DIRECT_BYTES: usize = 16 << 10;
 
 /// How far the running call has come.
 #[derive(Default)]
 pub(super) struct Progress {
     /// The step whose work is under way.
-    step: usize,
+    pub step: usize,
     /// Bytes of that work's message, header included, or elements if the work is local.
     worked: usize,
     work_done: bool,
     /// The step whose send is under way: `step`, or a later one.
-    send_step: usize,
+    pub send_step: usize,
     /// Bytes of that send, header included.
-    sent: usize,
+    pub sent: usize,
     /// A header or an element that is arriving in parts.
     partial: [u8; HEADER_BYTES],
     /// Bytes since other tasks last had a turn.
@@ -40,6 +40,12 @@ impl Progress {
         (self.step, self.worked, self.work_done) = (0, 0, false);
         (self.send_step, self.sent) = (0, 0);
         self.turn += CALL_BYTES;
+    }
+
+    /// Whether no message is partly moved, and no other task is due a turn.
+    #[inline]
+    pub fn may_sprint(&self) -> bool {
+        self.sent | self.worked == 0 && !self.work_done && self.turn < TURN_BYTES
     }
 }
 
@@ -59,7 +65,7 @@ impl<T: Transport> Transfer<'_, T> {
             let step = self.step(self.progress.step);
             loop {
                 if self.progress.turn >= TURN_BYTES {
-                    self.flush()?;
+                    flush(self.transport)?;
                     self.progress.turn = 0;
                     cx.waker().wake_by_ref();
                     return Poll::Pending;
@@ -82,8 +88,10 @@ impl<T: Transport> Transfer<'_, T> {
             let progress = &mut *self.progress;
             (progress.step, progress.worked, progress.work_done) = (progress.step + 1, 0, false);
         }
-        while !self.flush()? {
-            ready!(self.poll_transport(
+        while !flush(self.transport)? {
+            ready!(poll_transport(
+                self.transport,
+                self.progress,
                 cx,
                 Interest {
                     flush: true,
@@ -111,13 +119,6 @@ impl<T: Transport> Transfer<'_, T> {
                 ..self.schedule.shape()
             })
             .step(index)
-    }
-
-    #[inline]
-    fn flush(&mut self) -> Result<bool, Error> {
-        self.transport
-            .try_flush()
-            .map_err(|cause| Error::Link { peer: None, cause })
     }
 
     /// The step can go no further. Sends ahead if any may, and otherwise waits.
@@ -149,22 +150,8 @@ impl<T: Transport> Transfer<'_, T> {
         {
             interest.recv = Some(*peer);
         }
-        interest.flush = !self.flush()?;
-        self.poll_transport(cx, interest)
-    }
-
-    #[inline]
-    fn poll_transport(
-        &mut self,
-        cx: &mut Context<'_>,
-        interest: Interest,
-    ) -> Poll<Result<(), Error>> {
-        let peer = interest.recv.or(interest.send);
-        let waited = self.transport.poll_wait(cx, interest);
-        if waited.is_pending() {
-            self.progress.turn = 0;
-        }
-        waited.map_err(|cause| Error::Link { peer, cause })
+        interest.flush = !flush(self.transport)?;
+        poll_transport(self.transport, self.progress, cx, interest)
     }
 
     /// Pushes the sends of later steps that need none of the work still to do. Returns the peer
@@ -344,7 +331,11 @@ fn land_split(
 }
 
 #[inline]
-fn check(peer: usize, ours: [u8; HEADER_BYTES], theirs: [u8; HEADER_BYTES]) -> Result<(), Error> {
+pub(super) fn check(
+    peer: usize,
+    ours: [u8; HEADER_BYTES],
+    theirs: [u8; HEADER_BYTES],
+) -> Result<(), Error> {
     if ours == theirs {
         return Ok(());
     }
@@ -353,9 +344,31 @@ fn check(peer: usize, ours: [u8; HEADER_BYTES], theirs: [u8; HEADER_BYTES]) -> R
 }
 
 #[inline]
-fn lost(peer: usize) -> impl Fn(LinkError) -> Error {
+pub(super) fn lost(peer: usize) -> impl Fn(LinkError) -> Error {
     move |cause| Error::Link {
         peer: Some(peer),
         cause,
     }
+}
+
+#[inline]
+pub(super) fn flush(transport: &mut impl Transport) -> Result<bool, Error> {
+    transport
+        .try_flush()
+        .map_err(|cause| Error::Link { peer: None, cause })
+}
+
+#[inline]
+pub(super) fn poll_transport(
+    transport: &mut impl Transport,
+    progress: &mut Progress,
+    cx: &mut Context<'_>,
+    interest: Interest,
+) -> Poll<Result<(), Error>> {
+    let peer = interest.recv.or(interest.send);
+    let waited = transport.poll_wait(cx, interest);
+    if waited.is_pending() {
+        progress.turn = 0;
+    }
+    waited.map_err(|cause| Error::Link { peer, cause })
 }

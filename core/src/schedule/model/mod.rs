@@ -36,6 +36,13 @@ pub struct Sizes {
 }
 
 impl Plan {
+    pub(crate) const NONE: Self = Self {
+        algorithm: Algorithm::Naive,
+        segment: 1,
+        passes: 0,
+        long: false,
+    };
+
     /// The cheapest plan for `shape`: by the `named` algorithm if there is one, and by one that
     /// reduces in rank order if that is asked for.
     pub fn choose(
@@ -61,7 +68,12 @@ impl Plan {
         };
         let mut best = Err(Problem::NotStarted);
         for plan in model.plans(allowed) {
-            let priced = plan.map(|plan| (plan, model.price(&plan)));
+            let priced = plan.map(|plan| {
+                (
+                    plan,
+                    (model.needs_too_many_links(&plan), model.price(&plan)),
+                )
+            });
             best = match (best, priced) {
                 (Ok((_, least)), Ok((_, price))) if price < least => priced,
                 (Ok(_), _) => best,
@@ -111,6 +123,13 @@ impl Model<'_> {
                 };
                 variants.iter().map(move |&long| self.plan(algorithm, long))
             })
+    }
+
+    fn needs_too_many_links(&self, plan: &Plan) -> bool {
+        use Algorithm::*;
+        // Only the short blocks of an all_to_all are worth forwarding.
+        self.shape.size > self.topology.most_links
+            && matches!(plan.algorithm, Naive | Direct | OneShot | RankOrder)
     }
 
     /// The elements that passes must cover: of the buffer, or of the longest block.

@@ -1,0 +1,400 @@
+"""The library's own interface."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import operator
+import os
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+
+from . import _native
+from ._arrays import OPERATION, REDUCTION, memory, natural
+from ._options import Options
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+T = TypeVar("T")
+# Anything with the buffer protocol or DLPack.
+Array = Any
+Counts = Sequence[int] | None
+
+
+class ReduceOp(enum.StrEnum):
+    """How a reduction combines elements. The plain strings work too."""
+
+    SUM = "sum"
+    MEAN = "mean"
+    PRODUCT = "product"
+    MIN = "min"
+    MAX = "max"
+    BIT_AND = "bitand"
+    BIT_OR = "bitor"
+    BIT_XOR = "bitxor"
+
+
+_REDUCTION = {name.lower(): code for name, code in REDUCTION.items()}
+
+
+class Store(Protocol):
+    """A table that every rank can reach, through which they find each other."""
+
+    def set(self, key: str, value: bytes, /) -> None:
+        """Sets `key`, whole."""
+
+    def get(self, key: str, /) -> bytes | None:
+        """The value of `key`, or None. It never waits."""
+
+
+class Received(NamedTuple):
+    """What a receive got. `len` counts elements, and a complex number is two."""
+
+    source: int
+    tag: int
+    len: int
+
+
+class Origin(NamedTuple):
+    """How a shrunk gang relates to the old one.
+
+    Attributes:
+        old_ranks: Each member's rank in the old gang.
+        completed_calls: How many of the old gang's collectives completed on every survivor.
+    """
+
+    old_ranks: list[int]
+    completed_calls: int
+
+
+class Pending:
+    """An asynchronous call, which goes on by itself. Leave its arrays alone until it is done."""
+
+    def __init__(self, handle: _native.Handle, tag: int = 0) -> None:
+        self._handle, self._tag = handle, tag
+
+    def done(self) -> bool:
+        """Whether it has finished, or failed."""
+        return self._handle.done()
+
+    def wait(self, timeout: float | None = None) -> Received | None:
+        """Raises the call's error. After a `TimeoutError` the call still goes on."""
+        received = self._handle.wait(timeout)
+        return received and Received(received[0], self._tag, received[1])
+
+
+class Gang:
+    """A set of ranks that communicate. Ranks and roots are counted within the gang.
+
+    Every member makes the same collective calls in the same order. With ``async_op=True`` a call
+    returns a `Pending` at once. A refused argument is a `ValueError`, and changes nothing. Any
+    other failure is a `GangError` on every member, after which only `shrink` works.
+    """
+
+    origin: Origin | None
+    """Where this gang came from, if `shrink` made it."""
+
+    def __init__(self, native: _native.Gang, root: Gang | None = None) -> None:
+        """Use `from_env`, `fake` or `from_process_group` instead."""
+        self._native, self._root, self.origin = native, root, None
+        self._group: ProcessGroup | None = None
+
+    @classmethod
+    def from_env(
+        cls,
+        *,
+        rank: int | None = None,
+        size: int | None = None,
+        address: str | None = None,
+        store: Store | None = None,
+        backend: str | None = None,
+        interfaces: str | None = None,
+        secret: str | None = None,
+        heartbeat_timeout: float | None = None,
+        num_threads: int | None = None,
+        **options: Any,
+    ) -> Self:
+        """Joins the job. What is not given comes from the environment; alone, a gang of one.
+
+        `num_threads` sets PyTorch's compute threads. With several ranks on a host and no
+        ``OMP_NUM_THREADS``, it is this rank's share of the cores. `options` are those of `Options`.
+        """
+        if num_threads is not None and operator.index(num_threads) < 1:
+            raise ValueError(f"num_threads must be 1 or more, not {num_threads}")
+        native = _native.Gang.join(
+            dataclasses.astuple(Options(**options)),
+            rank=rank and natural(rank, "the rank"),
+            size=size and natural(size, "the size"),
+            address=address,
+            store=None if store is None else (store, None, False),
+            backend=backend,
+            interfaces=interfaces,
+            secret=secret,
+            heartbeat_timeout=heartbeat_timeout,
+        )
+        if num_threads is None and not os.environ.get("OMP_NUM_THREADS", "").strip():
+            num_threads = native.core_share()
+        if num_threads is not None and "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(num_threads)
+        elif num_threads is not None:
+            os.environ["OMP_NUM_THREADS"] = str(num_threads)
+        return cls(native)
+
+    @classmethod
+    def fake(cls, rank: int = 0, size: int = 1) -> Self:
+        """Emulates one rank in this process, as if every rank held the same data."""
+        return cls(_native.Gang.fake(natural(rank, "the rank"), natural(size, "the size")))
+
+    @classmethod
+    def from_process_group(cls, group: ProcessGroup | None = None) -> Self:
+        """The gang behind a "rallier" group. For any other, its members make a new gang."""
+        from ._torch.groups import gang_of
+
+        return cls(gang_of(group))
+
+    def as_process_group(self) -> ProcessGroup:
+        """This gang as a group of `torch.distributed`. Every member calls it.
+
+        If there is no default group yet, the gang that this one was made from becomes it.
+        """
+        from ._torch.groups import group_of
+
+        self._group = group_of(self._native, (self._root or self)._native, self._group)
+        return self._group
+
+    @property
+    def rank(self) -> int:
+        """This rank."""
+        return self._native.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._native.size
+
+    @property
+    def job_ranks(self) -> list[int]:
+        """Each member's rank in the gang that met at the rendezvous."""
+        return self._native.job_ranks()
+
+    @property
+    def completed_calls(self) -> int:
+        """How many collective calls this rank has completed."""
+        return self._native.completed_calls()
+
+    @property
+    def device(self) -> str:
+        """Where the arrays of its calls lie."""
+        return "cpu"
+
+    def backend(self, peer: int) -> str | None:
+        """The name of the backend that reaches `peer`."""
+        return self._native.backend(natural(peer, "the peer"))
+
+    def __repr__(self) -> str:
+        return f"<rallier.Gang: rank {self.rank} of {self.size}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.close()
+        else:
+            self.abort(repr(error))
+
+    def _collective(
+        self,
+        name: str,
+        output: Array,
+        input: Array,
+        async_op: bool,
+        algorithm: str | None,
+        op: str = "sum",
+        root: int = 0,
+        counts: tuple[Counts, Counts] = (None, None),
+    ) -> Pending | None:
+        reduction = _REDUCTION.get(op.lower() if isinstance(op, str) else op)
+        if reduction is None:
+            raise ValueError(f"{op!r} is no reduction; these are: {', '.join(ReduceOp)}")
+        arrays = [None if array is None else memory(array) for array in (output, input)]
+        parts = 2 if any(each and each.kind == "c" for each in arrays) else 1
+        wanted, sent = (
+            None if given is None else [natural(count, "a count", 56) * parts for count in given]
+            for given in counts
+        )
+        handle = self._native.collective(
+            OPERATION[name],
+            async_op,
+            arrays[0],
+            arrays[1],
+            reduction,
+            natural(root, "the root"),
+            (wanted, sent),
+            algorithm,
+        )
+        return handle and Pending(handle)
+
+    def barrier(self, *, async_op: bool = False, algorithm: str | None = None) -> Pending | None:
+        """Waits until every member has called this."""
+        return self._collective("barrier", None, None, async_op, algorithm)
+
+    def monitored_barrier(self, timeout: float) -> None:
+        """A barrier that fails after `timeout` seconds, and names every absent member."""
+        self._native.monitored_barrier(timeout)
+
+    def broadcast(
+        self, array: Array, root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Copies the root's `array` into every other member's."""
+        return self._collective("broadcast", array, None, async_op, algorithm, root=root)
+
+    def all_reduce(
+        self, array: Array, op: str = "sum", *, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Replaces every member's `array` with the reduction of them all."""
+        return self._collective("all_reduce", array, None, async_op, algorithm, op)
+
+    def reduce(
+        self, array: Array, op: str = "sum", root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Reduces every member's `array` into the root's."""
+        return self._collective("reduce", array, None, async_op, algorithm, op, root)
+
+    def gather(
+        self, output: Array, input: Array, root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Fills the root's `output` with every member's `input`. The others may pass None."""
+        return self._collective("gather", output, input, async_op, algorithm, root=root)
+
+    def scatter(
+        self, output: Array, input: Array, root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Fills `output` with this rank's block of the root's `input`. The others may pass None."""
+        return self._collective("scatter", output, input, async_op, algorithm, root=root)
+
+    def all_gather(
+        self, output: Array, input: Array = None, *, counts: Counts = None, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Fills `output` with every member's `input`: `counts[r]` elements of rank r's, if given.
+
+        With no `input`, that is this rank's block of `output`.
+        """
+        counted = (counts, None)
+        return self._collective("all_gather", output, input, async_op, algorithm, counts=counted)
+
+    def all_gather_to_list(
+        self, outputs: Sequence[Array], input: Array, *, async_op: bool = False
+    ) -> Pending | None:
+        """Fills `outputs[r]` with rank r's `input`. The lengths may differ."""
+        handle = self._native.all_gather_to_list(async_op, [*map(memory, outputs)], memory(input))
+        return handle and Pending(handle)
+
+    def reduce_scatter(
+        self, output: Array, input: Array = None, op: str = "sum", *, counts: Counts = None, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Fills `output` with this rank's block of the reduction of every member's `input`.
+
+        With no `input`, `output` holds all the blocks, and this rank's is replaced.
+        """
+        counted = (None, counts)
+        return self._collective("reduce_scatter", output, input, async_op, algorithm, op, 0, counted)
+
+    def all_to_all(
+        self, output: Array, input: Array, *, output_counts: Counts = None, input_counts: Counts = None, async_op: bool = False, algorithm: str | None = None
+    ) -> Pending | None:
+        """Fills block r of `output` with this rank's block of rank r's `input`."""
+        if (output_counts is None) != (input_counts is None):
+            raise ValueError("give both output_counts and input_counts, or neither")
+        counted = (output_counts, input_counts)
+        return self._collective("all_to_all", output, input, async_op, algorithm, counts=counted)
+
+    def all_sum(self, value: float) -> float:
+        """The sum of every member's `value`: in int64 for an integer, otherwise in float64."""
+        import numpy
+
+        total = numpy.array([value], numpy.int64 if hasattr(value, "bit_count") else numpy.float64)
+        self.all_reduce(total)
+        return total.item()
+
+    def broadcast_flag(self, flag: bool, root: int = 0) -> bool:
+        """The root's `flag`."""
+        byte = bytearray([bool(flag)])
+        self.broadcast(byte, root)
+        return bool(byte[0])
+
+    def broadcast_objects(self, objects: T, root: int = 0) -> T:
+        """The root's `objects`. They are pickled, so the root can run any code on the others."""
+        own = _pickled(objects if root == self.rank else None)
+        return _unpickled(root, self._native.broadcast_object(own, natural(root, "the root")))
+
+    def all_gather_objects(self, objects: T) -> list[T]:
+        """Every member's `objects`. They are pickled, so each can run any code on the others."""
+        everyone = self._native.all_gather_objects(_pickled(objects))
+        return [_unpickled(rank, each) for rank, each in enumerate(everyone)]
+
+    def send(self, array: Array, to: int, tag: int = 0, *, async_op: bool = False) -> Pending | None:
+        """Sends `array` to a rank. A long message waits for its receive."""
+        to, tag = natural(to, "the rank"), natural(tag, "the tag")
+        handle = self._native.send(async_op, memory(array), to, tag)
+        return Pending(handle) if async_op else None
+
+    def recv(
+        self, array: Array, source: int | None = None, tag: int = 0, *, async_op: bool = False
+    ) -> Received | Pending | None:
+        """Receives into the start of `array`, from `source` or else from any rank."""
+        source, tag = source and natural(source, "the rank"), natural(tag, "the tag")
+        pending = Pending(self._native.recv(async_op, memory(array), source, tag), tag)
+        return pending if async_op else pending.wait()
+
+    def send_recv(self, input: Array, to: int, output: Array, source: int, tag: int = 0) -> Received:
+        """Sends and receives together, which never deadlocks."""
+        to, source, tag = natural(to, "the rank"), natural(source, "the rank"), natural(tag, "the tag")
+        length = self._native.send_recv(memory(input), to, memory(output), source, tag).wait()
+        return Received(source, tag, length[1] if length else 0)
+
+    def _child(self, native: _native.Gang) -> Gang:
+        return Gang(native, self._root or self)
+
+    def create_gang(self, ranks: Sequence[int], **options: Any) -> Gang | None:
+        """A gang of `ranks`, in their order. Every member calls it; those not listed get None."""
+        ranks = [natural(rank, "a rank") for rank in ranks]
+        native = self._native.create_gang(ranks, dataclasses.astuple(Options(**options)))
+        return native and self._child(native)
+
+    def split(self, colour: int | None, key: int = 0) -> Gang | None:
+        """A gang of the members that pass the same `colour`, ranked by `key`."""
+        native = self._native.split(colour and natural(colour, "the colour"), key)
+        return native and self._child(native)
+
+    def shrink(self) -> Gang:
+        """A working gang of the members that are left. Each of them calls this."""
+        native, old_ranks, completed_calls = self._native.shrink()
+        shrunk = Gang(native, self._root)
+        shrunk.origin = Origin(old_ranks, completed_calls)
+        return shrunk
+
+    def abort(self, reason: str) -> None:
+        """Fails the gang on every member, with an error that names this rank."""
+        self._native.abort(reason)
+
+    def close(self) -> None:
+        """Waits until every member has called this, then closes the links."""
+        self._native.close()
+
+
+def _pickled(objects: object) -> tuple[bool, bytes]:
+    try:
+        return True, pickle.dumps(objects)
+    except Exception as error:  # noqa: BLE001 - the other ranks must hear of it, or they would wait
+        return False, repr(error).encode()
+
+
+def _unpickled(rank: int, pickled: tuple[bool, bytes]) -> Any:
+    succeeded, data = pickled
+    if not succeeded:
+        raise ValueError(f"the objects of rank {rank} cannot be pickled: {data.decode()}")
+    return pickle.loads(data)

@@ -1,0 +1,267 @@
+"""The parameter server's client. Start the program with ``rallier run --servers S -n C -- CMD``."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy
+
+from . import _native
+from ._arrays import memory, natural
+from ._gang import Array, Gang
+
+__all__ = [
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Asynchronous",
+    "Client",
+    "Federated",
+    "Sgd",
+    "Status",
+    "Synchronous",
+    "connect",
+]
+
+
+@dataclass(frozen=True)
+class Sgd:
+    """As `torch.optim.SGD`."""
+
+    lr: float
+    momentum: float = 0.0
+    nesterov: bool = False
+    weight_decay: float = 0.0
+    _kind: ClassVar[str] = "sgd"
+
+
+@dataclass(frozen=True)
+class Adam:
+    """As `torch.optim.Adam`."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    _kind: ClassVar[str] = "adam"
+
+
+@dataclass(frozen=True)
+class AdamW(Adam):
+    """As `torch.optim.AdamW`."""
+
+    weight_decay: float = 0.01
+    _kind: ClassVar[str] = "adamw"
+
+
+@dataclass(frozen=True)
+class Adagrad:
+    """As `torch.optim.Adagrad`."""
+
+    lr: float = 1e-2
+    lr_decay: float = 0.0
+    weight_decay: float = 0.0
+    eps: float = 1e-10
+    _kind: ClassVar[str] = "adagrad"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Synchronous:
+    """The mean of `quota` pushes makes one step. With `shrink`, dead clients are left out."""
+
+    quota: int | None = None
+    shrink: bool = False
+    _kind: ClassVar[str] = "synchronous"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Asynchronous:
+    """Each push makes a step. No client gets more than `max_lead` pushes ahead of the slowest."""
+
+    max_lead: int | None = None
+    _kind: ClassVar[str] = "asynchronous"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Federated:
+    """Clients push models, which are averaged by sample count. It takes no optimizer."""
+
+    quorum: int | None = None
+    deadline: float | None = None
+    shrink: bool = False
+    _kind: ClassVar[str] = "federated"
+
+
+class Status(NamedTuple):
+    """Where a weight's training stands."""
+
+    round: int
+    steps: int
+    pushes: int
+    waiting_for: list[int]
+    dead: list[int]
+
+
+Optimizer = Sgd | Adam | Adagrad | None
+Mode = Synchronous | Asynchronous | Federated | None
+
+
+class Client:
+    """Pushes to and pulls from the servers of its job, one call at a time.
+
+    Weights are float32 or float64. A refused call is a `ValueError`, and changes nothing.
+
+    Attributes:
+        gang: The gang of all clients.
+        servers: The number of servers.
+    """
+
+    def __init__(self) -> None:
+        self._native = _native.Client()
+        clients, self.servers = self._native.place()
+        self.gang = Gang(clients)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if error is None:
+            self.close()
+
+    def set_timeout(self, seconds: float) -> None:
+        """Sets how long a call waits for other clients."""
+        self._native.set_timeout(seconds)
+
+    def init(self, name: str, values: Array, optimizer: Optimizer = None, mode: Mode = None) -> int:
+        """Makes a weight, unless it exists, and returns the number of rounds that it has had."""
+        shape = list(numpy.shape(values))
+        return self._native.init(name, shape, memory(values), *_rule(optimizer, mode))
+
+    def init_table(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        optimizer: Optimizer = None,
+        mode: Mode = None,
+        *,
+        dtype: Any = numpy.float32,
+        bound: float = 0.0,
+        seed: int = 0,
+    ) -> int:
+        """`init` for an embedding table, whose values start uniform within ±`bound`."""
+        if numpy.dtype(dtype) not in (numpy.float32, numpy.float64):
+            raise ValueError(f"weights are float32 or float64, not {numpy.dtype(dtype)}")
+        sizes = [natural(size, "a dimension") for size in shape]
+        uniform = (bound, natural(seed, "the seed")) if bound else None
+        double = numpy.dtype(dtype) == numpy.float64
+        return self._native.init_table(name, sizes, double, uniform, *_rule(optimizer, mode))
+
+    def push(
+        self, name: str, gradient: Array, *, samples: int | None = None, lr: float | None = None, round: int | None = None
+    ) -> None:
+        """Pushes a gradient, or a federated model. A retry with the same `round` counts once."""
+        self.push_pull({name: gradient}, (), samples=samples, lr=lr, round=round)
+
+    def pull(self, name: str, out: Array = None) -> Array:
+        """Waits for the round that this client pushed to, and returns `out` or a NumPy array."""
+        return self.push_pull({}, {name: out})[name]
+
+    def push_pull(
+        self,
+        gradients: Mapping[str, Array],
+        pulls: Mapping[str, Array] | Iterable[str] | None = None,
+        *,
+        samples: int | None = None,
+        lr: float | None = None,
+        round: int | None = None,
+    ) -> dict[str, Array]:
+        """Pushes all of `gradients` or none, then pulls `pulls`: by default, the same weights.
+
+        A mapping gives the array to fill for each name.
+        """
+        if not isinstance(pulls, Mapping):
+            pulls = dict.fromkeys(gradients if pulls is None else pulls)
+        outs = {name: self._empty(name) if out is None else out for name, out in pulls.items()}
+        pushed, pulled = ([(name, None, memory(array)) for name, array in each.items()] for each in (gradients, outs))
+        self._native.push_pull(pushed, _extras(samples, lr, round), pulled)
+        return outs
+
+    def push_rows(
+        self, name: str, ids: Array, gradient: Array, *, lr: float | None = None, round: int | None = None
+    ) -> None:
+        """Pushes one row of `gradient` for each of `ids`. Rows with the same id are summed."""
+        rows = (name, memory(_ids(ids)), memory(gradient))
+        self._native.push_pull([rows], _extras(None, lr, round), [])
+
+    def pull_rows(self, name: str, ids: Array, out: Array = None) -> Array:
+        """`pull`, for one row of a table for each of `ids`."""
+        ids = _ids(ids)
+        if out is None:
+            shape, dtype = self._layout(name)
+            out = numpy.empty([*ids.shape, *shape[1:]], dtype)
+        self._native.push_pull([], (None, None, None), [(name, memory(ids), memory(out))])
+        return out
+
+    def get(self, name: str, buffer: str = "weight") -> Array:
+        """Reads the weight, "learning_rate" or a buffer of the optimizer, and waits for nothing."""
+        shape, dtype = self._layout(name)
+        out = numpy.empty([1] if buffer == "learning_rate" else shape, dtype)
+        self._native.get(name, buffer, memory(out))
+        return out
+
+    def set(self, name: str, buffer: str, values: Array) -> None:
+        """Replaces what `get` reads, on all shards at once."""
+        if isinstance(values, float | int):
+            values = numpy.array([values], self._layout(name)[1])
+        self._native.set(name, buffer, memory(values))
+
+    def status(self, name: str) -> Status:
+        """Where a weight's training stands."""
+        return Status(*self._native.status(name))
+
+    def checkpoint(self) -> None:
+        """Waits until a checkpoint is on disk."""
+        self._native.checkpoint()
+
+    def leave(self) -> None:
+        """Stops taking part: no round waits for this client. It can still pull."""
+        self._native.leave()
+
+    def join(self) -> None:
+        """Takes part again, from the next round that opens."""
+        self._native.join()
+
+    def close(self) -> None:
+        """Hands over the last pushes, and tells the servers that this client is done."""
+        self._native.close()
+
+    def _layout(self, name: str) -> tuple[list[int], str]:
+        shape, double = self._native.layout(name)
+        return shape, "float64" if double else "float32"
+
+    def _empty(self, name: str) -> Array:
+        return numpy.empty(*self._layout(name))
+
+
+def connect() -> Client:
+    """Joins the job that the environment describes."""
+    return Client()
+
+
+def _rule(optimizer: Optimizer, mode: Mode) -> tuple[Optimizer, Mode]:
+    if not isinstance(optimizer, Sgd | Adam | Adagrad | None):
+        raise TypeError(f"the optimizer must be one of rallier.params, not {type(optimizer)}")
+    if not isinstance(mode, Synchronous | Asynchronous | Federated | None):
+        raise TypeError(f"the mode must be one of rallier.params, not {type(mode)}")
+    return optimizer, mode or Synchronous()
+
+
+def _extras(samples: int | None, lr: float | None, round: int | None) -> tuple[int | None, float | None, int | None]:
+    return samples and natural(samples, "samples"), lr, round and natural(round, "the round")
+
+
+def _ids(ids: Array) -> Array:
+    ids = numpy.asarray(ids)
+    if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0):
+        raise ValueError("row ids must be integers from 0")
+    return ids.astype(numpy.uint64, copy=False)

@@ -1,0 +1,290 @@
+//! The parameter server's client.
+
+use crate::blocking::call;
+use crate::buffer::Buffer;
+use crate::errors::refuse;
+use crate::gang::Gang;
+use crate::memory::Memory;
+use crate::progress::duration;
+use pyo3::prelude::*;
+use rallier::DataType;
+use rallier::params::{
+    self, Adagrad, Adam, Asynchronous, Federated, Fill, Precision, Pull, Push, Rule, Sgd,
+    Synchronous,
+};
+use std::sync::{Mutex, TryLockError};
+
+/// Evaluates `$body` with `$T` as the element type of `$buffer`, which is `f32` or `f64`.
+macro_rules! typed {
+    ($buffer:expr, $T:ident => $body:expr) => {
+        if $buffer.memory().data_type == DataType::F32 {
+            type $T = f32;
+            $body
+        } else {
+            type $T = f64;
+            $body
+        }
+    };
+}
+
+/// A name, the ids of its rows if it is a table's, and the values.
+type Part = (String, Option<Py<Memory>>, Py<Memory>);
+/// The sample count, the learning rate and the round of a push.
+type Extras = (Option<u64>, Option<f64>, Option<u64>);
+
+#[pyclass(frozen, module = "rallier._native")]
+pub struct Client(Mutex<Option<params::Client>>);
+
+fn floats(memory: Py<Memory>) -> PyResult<Py<Memory>> {
+    match (memory.get().kind, memory.get().data_type) {
+        ('f', DataType::F32 | DataType::F64) => Ok(memory),
+        (_, other) => Err(refuse(format!(
+            "weights are float32 or float64, but this array holds {other}"
+        ))),
+    }
+}
+
+fn ids(memory: Option<Py<Memory>>) -> PyResult<Option<Buffer>> {
+    match memory {
+        Some(ids) if ids.get().data_type != DataType::U64 => Err(refuse("row ids are uint64")),
+        ids => ids.map(|ids| Buffer::input(ids, &[])).transpose(),
+    }
+}
+
+/// Reads the dataclasses of `rallier.params`.
+fn rule(optimizer: &Bound<'_, PyAny>, mode: &Bound<'_, PyAny>) -> PyResult<Rule> {
+    let number = |name: &str| optimizer.getattr(name)?.extract::<f64>();
+    let shrink = || mode.getattr("shrink")?.extract::<bool>();
+    let count = |name: &str| mode.getattr(name)?.extract::<Option<usize>>();
+    let kind = |object: &Bound<'_, PyAny>| object.getattr("_kind")?.extract::<String>();
+    let mode: params::Mode = match &*kind(mode)? {
+        "synchronous" => count("quota")?
+            .into_iter()
+            .fold(Synchronous::new().shrink(shrink()?), Synchronous::quota)
+            .into(),
+        "asynchronous" => count("max_lead")?
+            .into_iter()
+            .fold(Asynchronous::new(), |mode, lead| mode.max_lead(lead as u64))
+            .into(),
+        _ => {
+            let deadline = mode
+                .getattr("deadline")?
+                .extract::<Option<f64>>()?
+                .map(duration)
+                .transpose()?;
+            let rounds = count("quorum")?
+                .into_iter()
+                .fold(Federated::new().shrink(shrink()?), Federated::quorum);
+            deadline
+                .into_iter()
+                .fold(rounds, Federated::deadline)
+                .into()
+        }
+    };
+    if optimizer.is_none() {
+        return Ok(Rule::from(Federated::new()).mode(mode));
+    }
+    let (rate, decay) = (number("lr")?, number("weight_decay")?);
+    let rule: Rule = match &*kind(optimizer)? {
+        "sgd" => {
+            let nesterov = optimizer.getattr("nesterov")?.extract()?;
+            Sgd::new(rate)
+                .momentum(number("momentum")?)
+                .nesterov(nesterov)
+                .weight_decay(decay)
+                .into()
+        }
+        "adagrad" => Adagrad::new(rate)
+            .rate_decay(number("lr_decay")?)
+            .epsilon(number("eps")?)
+            .weight_decay(decay)
+            .into(),
+        kind => {
+            let adam = if kind == "adamw" {
+                Adam::adamw(rate)
+            } else {
+                Adam::new(rate)
+            };
+            let [first, second]: [f64; 2] = optimizer.getattr("betas")?.extract()?;
+            adam.betas(first, second)
+                .epsilon(number("eps")?)
+                .weight_decay(decay)
+                .into()
+        }
+    };
+    Ok(rule.mode(mode))
+}
+
+impl Client {
+    fn slot<T>(
+        &self,
+        work: impl FnOnce(&mut Option<params::Client>) -> PyResult<T>,
+    ) -> PyResult<T> {
+        match self.0.try_lock() {
+            Ok(mut slot) => work(&mut slot),
+            Err(TryLockError::Poisoned(slot)) => work(&mut slot.into_inner()),
+            Err(TryLockError::WouldBlock) => Err(refuse(
+                "the client is in another thread's call: a client makes one call at a time",
+            )),
+        }
+    }
+
+    fn with<T>(&self, work: impl FnOnce(&mut params::Client) -> PyResult<T>) -> PyResult<T> {
+        self.slot(|slot| {
+            work(
+                slot.as_mut()
+                    .ok_or_else(|| refuse("the client is closed"))?,
+            )
+        })
+    }
+}
+
+#[pymethods]
+impl Client {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        call(py, params::Client::from_env()).map(|client| Self(Mutex::new(Some(client))))
+    }
+
+    /// The gang of all clients, and the number of servers.
+    fn place(&self) -> PyResult<(Gang, usize)> {
+        self.with(|client| {
+            Ok((
+                client.member().gang().clone().into(),
+                client.member().context().servers(),
+            ))
+        })
+    }
+
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        self.with(|client| duration(seconds).map(|timeout| client.set_timeout(timeout)))
+    }
+
+    fn init(
+        &self,
+        name: &str,
+        shape: Vec<usize>,
+        values: Py<Memory>,
+        optimizer: &Bound<'_, PyAny>,
+        mode: &Bound<'_, PyAny>,
+    ) -> PyResult<u64> {
+        let (py, rule, values) = (
+            mode.py(),
+            rule(optimizer, mode)?,
+            Buffer::input(floats(values)?, &[])?,
+        );
+        self.with(|client| typed!(values, T => call(py, client.init_shaped::<T>(name, &shape, values.slice(), rule))))
+    }
+
+    /// `uniform` is a bound and a seed.
+    fn init_table(
+        &self,
+        name: &str,
+        shape: [usize; 2],
+        double: bool,
+        uniform: Option<(f64, u64)>,
+        optimizer: &Bound<'_, PyAny>,
+        mode: &Bound<'_, PyAny>,
+    ) -> PyResult<u64> {
+        let (py, rule) = (mode.py(), rule(optimizer, mode)?);
+        let fill = uniform.map_or(Fill::Zeros, |(bound, seed)| Fill::Uniform { bound, seed });
+        self.with(|client| match double {
+            true => call(py, client.init_table::<f64>(name, shape, fill, rule)),
+            false => call(py, client.init_table::<f32>(name, shape, fill, rule)),
+        })
+    }
+
+    fn push_pull(
+        &self,
+        py: Python<'_>,
+        pushes: Vec<Part>,
+        extras: Extras,
+        pulls: Vec<Part>,
+    ) -> PyResult<()> {
+        let (mut labels, mut buffers, pulled) = (Vec::new(), Vec::new(), pulls.len());
+        for (index, (name, rows, values)) in pulls.into_iter().chain(pushes).enumerate() {
+            labels.push((name, ids(rows)?));
+            buffers.push(match index < pulled {
+                true => Buffer::output(floats(values)?, &buffers)?,
+                false => Buffer::input(floats(values)?, &buffers[..pulled])?,
+            });
+        }
+        let (outputs, inputs) = buffers.split_at_mut(pulled);
+        let mut pulls =
+            Vec::from_iter(outputs.iter_mut().zip(&labels).map(|(out, (name, rows))| {
+                typed!(out, T => match rows {
+                    Some(rows) => Pull::rows::<T>(name, rows.slice(), out.slice_mut()),
+                    None => Pull::dense::<T>(name, out.slice_mut()),
+                })
+            }));
+        let pushes = Vec::from_iter(inputs.iter().zip(&labels[pulled..]).map(
+            |(values, (name, rows))| {
+                let mut push = typed!(values, T => match rows {
+                    Some(rows) => Push::rows::<T>(name, rows.slice(), values.slice()),
+                    None => Push::dense::<T>(name, values.slice()),
+                });
+                push = extras.0.into_iter().fold(push, Push::samples);
+                push = extras.1.into_iter().fold(push, Push::learning_rate);
+                extras.2.into_iter().fold(push, Push::round)
+            },
+        ));
+        self.with(|client| call(py, client.push_pull(&pushes, &mut pulls)))?;
+        outputs.iter_mut().for_each(Buffer::write_back);
+        Ok(())
+    }
+
+    fn get(&self, py: Python<'_>, name: &str, buffer: &str, out: Py<Memory>) -> PyResult<()> {
+        let mut out = Buffer::output(floats(out)?, &[])?;
+        self.with(|client| typed!(out, T => call(py, client.get_buffer::<T>(name, buffer, out.slice_mut()))))?;
+        out.write_back();
+        Ok(())
+    }
+
+    fn set(&self, py: Python<'_>, name: &str, buffer: &str, values: Py<Memory>) -> PyResult<()> {
+        let values = Buffer::input(floats(values)?, &[])?;
+        self.with(
+            |client| typed!(values, T => call(py, client.set::<T>(name, buffer, values.slice()))),
+        )
+    }
+
+    /// The shape, and whether the elements are float64.
+    fn layout(&self, py: Python<'_>, name: &str) -> PyResult<(Vec<usize>, bool)> {
+        let layout = self.with(|client| call(py, client.layout(name)))?;
+        Ok((layout.shape, layout.precision == Precision::F64))
+    }
+
+    #[allow(clippy::type_complexity, reason = "the fields of `Status`, for Python")]
+    fn status(
+        &self,
+        py: Python<'_>,
+        name: &str,
+    ) -> PyResult<(u64, u64, usize, Vec<usize>, Vec<usize>)> {
+        let status = self.with(|client| call(py, client.status(name)))?;
+        Ok((
+            status.round,
+            status.steps,
+            status.pushes,
+            status.waiting_for,
+            status.dead,
+        ))
+    }
+
+    fn checkpoint(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(|client| call(py, client.checkpoint()))
+    }
+
+    fn leave(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(|client| call(py, client.leave()))
+    }
+
+    fn join(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(|client| call(py, client.join()))
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.slot(|slot| {
+            slot.take()
+                .map_or(Ok(()), |client| call(py, client.close()))
+        })
+    }
+}

@@ -1,0 +1,127 @@
+"""Failures are exceptions, waits can be interrupted, and processes end cleanly."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from jobs import LIMIT, die, group_of, launch
+from torch.nn.parallel import DistributedDataParallel
+
+import rallier
+
+
+@pytest.mark.parametrize("how", ["call", "wait", "future", "recv", "backward"])
+@group_of(3, victims=[1])
+def test_a_death_is_named(rank, how):
+    model = DistributedDataParallel(torch.nn.Linear(4, 4))
+    loss, ones = model(torch.ones(4)).sum(), torch.ones(4)
+    if rank == 1:
+        time.sleep(0.2)
+        die()
+    with pytest.raises(RuntimeError, match=r"rank 1 \(pid \d+ on .*\) died") as raised:
+        {
+            "call": lambda: dist.all_reduce(ones),
+            "wait": lambda: dist.all_reduce(ones, async_op=True).wait(),
+            "future": lambda: dist.all_reduce(ones, async_op=True).get_future().wait(),
+            "recv": lambda: dist.recv(ones, 1),
+            "backward": loss.backward,
+        }[how]()
+    if how in ("call", "wait", "recv"):
+        assert (type(raised.value), raised.value.rank, raised.value.kind) == (rallier.GangError, 1, "Died")
+
+
+@group_of(3)
+def test_a_mismatch_shows_both_calls(rank):
+    with pytest.raises(rallier.GangError, match=r"rank 2 .* 4 i32, but .* 4 f32"):
+        dist.all_reduce(torch.ones(4, dtype=torch.int32 if rank == 2 else torch.float32))
+
+
+@group_of(2)
+def test_a_list_whose_sizes_differ_fails_on_both_ranks(rank):
+    with pytest.raises(rallier.GangError, match="sent 3 elements where 4"):
+        dist.gather(torch.ones(4 - rank), None if rank else [torch.ones(4), torch.ones(4)])
+        dist.barrier()
+
+
+@group_of(3, victims=[2])
+def test_the_first_cause_is_named_across_groups(rank):
+    near, far = dist.new_group([1, 2]), dist.new_group([0, 1])
+    if rank == 2:
+        time.sleep(0.2)
+        die()
+    with pytest.raises(rallier.GangError, match=r"RANK=2, .* died"):
+        dist.barrier(near if rank else far)
+    if rank == 1:
+        dist.destroy_process_group(far)
+
+
+@group_of(2)
+def test_timeouts(rank):
+    group = dist.new_group(timeout=timedelta(seconds=60))
+    work = dist.irecv(torch.ones(1), 1 - rank)
+    with pytest.raises(rallier.GangError, match="goes on"):
+        work.wait(timedelta(seconds=0.1))
+    if rank == 0:
+        with pytest.raises(rallier.GangError, match="rank 1 .* has made no call"):
+            dist.barrier(group, timeout=timedelta(seconds=0.3))
+    dist.barrier()
+    dist.send(torch.ones(1), 1 - rank)
+    assert work.wait()
+
+
+@pytest.mark.parametrize("how", ["call", "wait", "backward", "rendezvous"])
+@group_of(2)
+def test_ctrl_c_ends_any_wait(rank, how):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    group = dist.new_group()
+    loss = DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)(torch.ones(4)).sum()
+    if rank == 0:
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+        with pytest.raises(KeyboardInterrupt):
+            try:
+                {
+                    "call": lambda: dist.barrier(group),
+                    "wait": lambda: dist.irecv(torch.ones(1), 1, group).wait(),
+                    "backward": loss.backward,
+                    "rendezvous": lambda: dist.new_group(),
+                }[how]()
+            finally:
+                time.sleep(0)
+    dist.barrier()
+
+
+@group_of(2)
+def test_data_loader_workers_may_fork(rank):
+    model = DistributedDataParallel(torch.nn.Linear(1, 1))
+    rows = torch.utils.data.DataLoader(torch.ones(8, 1) + rank, 2, num_workers=2, multiprocessing_context="fork")
+    for row in [*rows, *rows]:
+        model(row).sum().backward()
+    assert model.module.weight.grad.item() == 8 * 3
+
+
+@pytest.mark.parametrize("ending", ["", "dist.irecv(torch.ones(1)).get_future()"])
+def test_exiting_without_destroying_the_group_is_clean(tmp_path, ending):
+    script = f"""if True:
+        import os, torch, torch.distributed as dist
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("rallier", "file://{tmp_path}/store", rank=rank, world_size=2)
+        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))(torch.ones(4)).sum().backward()
+        {ending}
+    """
+    done = launch("-n 2", "-c", script)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_importing_torch_loads_no_native_code_and_importing_rallier_no_torch():
+    for script in (
+        "import torch; assert torch.distributed.Backend.RALLIER and 'rallier._native' not in sys.modules",
+        "import rallier; rallier.Gang.from_env().barrier(); assert 'torch' not in sys.modules",
+    ):
+        subprocess.run([sys.executable, "-c", f"import sys; {script}"], check=True, timeout=LIMIT)

@@ -1,0 +1,90 @@
+"""rallier.params, under `rallier run --servers`. Each client runs this file as a program."""
+
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose as close
+
+import rallier
+from rallier import params
+
+
+def synchronous(client, rank):
+    assert client.init("w", np.array([1, 2], np.float32), optimizer=params.Sgd(lr=0.1, momentum=0.9)) == 0
+    for wanted in ([0.8, 1.7], [0.42, 1.13]):
+        client.push("w", np.array([[1, 1], [3, 5]], np.float32)[rank])
+        close(client.pull("w"), wanted, rtol=1e-6)
+    close(client.get("w", "momentum"), [3.8, 5.7], rtol=1e-6)
+    assert client.status("w").round == 2
+    client.gang.barrier()
+    client.set("w", "learning_rate", 0.5)
+    close(client.get("w", "learning_rate"), [0.5])
+
+
+def optimizers(client, rank):
+    import torch
+
+    pairs = [
+        (params.Sgd(0.1, 0.9, True, 0.01), lambda p: torch.optim.SGD(p, 0.1, 0.9, 0, 0.01, True)),
+        (params.Adam(0.1, (0.8, 0.9), 1e-3, 0.1), lambda p: torch.optim.Adam(p, 0.1, (0.8, 0.9), 1e-3, 0.1)),
+        (params.AdamW(), torch.optim.AdamW),
+        (params.Adagrad(0.1, 0.2, 0.3), lambda p: torch.optim.Adagrad(p, 0.1, 0.2, 0.3)),
+    ]
+    torch.manual_seed(0)
+    for name, (ours, make) in zip("abcd", pairs, strict=True):
+        weight = torch.nn.Parameter(torch.randn(300, 400).t())
+        theirs, pulled = make([weight]), torch.zeros(300, 400).t()
+        client.init(name, weight, ours)
+        for _ in range(5):
+            weight.grad = torch.randn(400, 300)
+            theirs.step()
+            client.push_pull({name: weight.grad}, {name: pulled})
+        close(pulled, weight.detach(), atol=1e-5)
+        assert client.pull(name).shape == (400, 300)
+
+
+def tables_and_modes(client, rank):
+    client.init_table("t", (100_000, 4), params.Sgd(1.0), dtype=np.float64)
+    client.push_rows("t", [99_999, 0, 0], np.ones((3, 4)))
+    close(client.pull_rows("t", [[0, 1], [99_999, 0]])[..., 0], [[-2, 0], [-1, -2]])
+    client.init("model", np.zeros(1), mode=params.Federated(deadline=60))
+    client.push("model", np.array([[1.0], [5.0]][rank]), samples=[1, 3][rank])
+    close(client.pull("model"), [4])
+    client.init("eager", np.zeros(1), params.Sgd(1.0), params.Asynchronous(max_lead=2))
+    client.push("eager", np.ones(1))
+    client.gang.barrier()
+    close(client.pull("eager"), [-2])
+
+
+def refusals(client, rank):
+    client.init("w", np.zeros(2), params.Sgd(1.0))
+    for said, call in [
+        ("nobody", lambda: client.pull("nobody")),
+        ("3", lambda: client.push("w", np.ones(3))),
+        ("f32", lambda: client.push("w", np.ones(2, np.float32))),
+        ("float32 or float64", lambda: client.push("w", np.ones(2, int))),
+        ("finite", lambda: client.push("w", np.array([1, np.nan]))),
+        ("from 0", lambda: client.pull_rows("w", [-1])),
+        ("optimizer", lambda: client.init("v", np.ones(2))),
+    ]:
+        with pytest.raises(ValueError, match=said):
+            call()
+    close(client.push_pull({"w": np.ones(2)})["w"], [-1, -1])
+    if rank == 0:
+        with pytest.raises(rallier.GangError, match="client 1"):
+            client.push_pull({"w": np.ones(2)})
+
+
+@pytest.mark.parametrize("client", [synchronous, optimizers, tables_and_modes, refusals])
+def test_two_clients_of_two_servers(client):
+    from jobs import launch
+
+    done = launch("--servers 2 -n 2", __file__, client.__name__)
+    assert (done.returncode, done.stdout.count("finished")) == (0, 2), done.stderr
+
+
+if __name__ == "__main__":
+    with params.connect() as connected:
+        globals()[sys.argv[1]](connected, connected.gang.rank)
+    print("finished")
