@@ -67,6 +67,8 @@ pub enum ErrorKind {
     Late,
     /// A checkpoint is damaged, or does not fit this job.
     Checkpoint,
+    /// A backend that brings its own collectives, such as NCCL, reported an error.
+    Backend,
 }
 
 impl Error {

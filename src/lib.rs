@@ -47,11 +47,14 @@ pub use futures_lite::future::block_on;
 #[doc(hidden)]
 pub use gang::wait_without_spinning;
 pub use gang::{
-    Builder, Device, Gang, GangOptions, HybridGangs, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, Mesh,
+    Builder, Gang, GangOptions, HybridGangs, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, Mesh, OnStream,
     Origin, Pending, Received, Receiving, Sending, fake_gangs, setup_parallel_gangs,
 };
 pub use launch::{Launch, Outcome};
-pub use rallier_core::{Algorithm, DataType, Element, MAX_RANKS, Operation, ReduceOp, bf16, f16};
+pub use rallier_core::{
+    Algorithm, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, ReduceOp, Stream,
+    bf16, f16,
+};
 pub use store::{FolderStore, Store};
 
 /// The ways in for `cargo fuzz`, to decoders that are private.

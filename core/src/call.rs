@@ -228,6 +228,12 @@ impl<'a> Call<'a> {
         self.purpose.name(self.operation)
     }
 
+    /// Whether the caller made it as it is, and not as a part of something else.
+    #[doc(hidden)]
+    pub fn is_plain(&self) -> bool {
+        self.purpose == Purpose::Plain
+    }
+
     /// The operation.
     pub fn operation(&self) -> Operation {
         self.operation
@@ -267,6 +273,18 @@ impl<'a> Call<'a> {
     /// Checks the arguments, and returns the signature's count.
     #[inline]
     pub(crate) fn checked_count(&self, rank: usize, size: usize) -> Result<usize, Problem> {
+        self.checked_count_of(rank, size, self.output.len(), self.input.len())
+    }
+
+    /// The same, for buffers of these many bytes.
+    #[inline]
+    pub(crate) fn checked_count_of(
+        &self,
+        rank: usize,
+        size: usize,
+        output_bytes: usize,
+        input_bytes: usize,
+    ) -> Result<usize, Problem> {
         if rank >= size || size > MAX_RANKS {
             return Err(Problem::Place { rank, size });
         }
@@ -285,8 +303,8 @@ impl<'a> Call<'a> {
             return Err(Problem::Algorithm(algorithm, self.operation));
         }
         let shift = self.data_type.size().trailing_zeros();
-        let output = ("output", self.output.len() >> shift);
-        let input = ("input", self.input.len() >> shift);
+        let output = ("output", output_bytes >> shift);
+        let input = ("input", input_bytes >> shift);
         let blocks = |whole, (_, block): Length| {
             require(whole, block.saturating_mul(size), "one block for each rank").map(|()| block)
         };

@@ -22,6 +22,8 @@ pub enum Error {
     },
     /// An earlier call failed, or was dropped unfinished.
     Poisoned,
+    /// A backend that brings its own collectives has failed, and holds the reason.
+    Backend,
 }
 
 /// Two ranks in different calls. Its text shows both.
@@ -85,6 +87,10 @@ pub(crate) enum Problem {
         needed: usize,
     },
     NotStarted,
+    Address(&'static str, u64, DataType),
+    Overlap,
+    #[cfg(feature = "std")]
+    Unsupported(Operation, DataType, Option<ReduceOp>),
 }
 
 impl From<Problem> for Error {
@@ -156,6 +162,19 @@ impl fmt::Display for Invalid {
                     "the scratch space has {given} bytes, but this call needs {needed}"
                 )
             }
+            Problem::Address(buffer, address, data_type) => write!(
+                f,
+                "the {buffer} cannot lie at {address:#x}: {data_type} needs a multiple of {} above 0",
+                data_type.size()
+            ),
+            Problem::Overlap => {
+                f.write_str("the output overlaps the input: keep them apart, or work in place")
+            }
+            #[cfg(feature = "std")]
+            Problem::Unsupported(operation, data_type, op) => match op {
+                Some(op) => write!(f, "the backend has no {operation}({op}) of {data_type}"),
+                None => write!(f, "the backend has no {operation} of {data_type}"),
+            },
             Problem::NotStarted => f.write_str("this call is not the one that was started"),
         }
     }
@@ -206,6 +225,7 @@ impl fmt::Display for Error {
                 write!(f, "the link to rank {peer} ended: {cause}")
             }
             Self::Link { peer: None, cause } => write!(f, "a link ended: {cause}"),
+            Self::Backend => f.write_str("the backend failed"),
             Self::Poisoned => f.write_str("an earlier call failed or was dropped unfinished"),
         }
     }

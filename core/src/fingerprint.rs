@@ -19,9 +19,10 @@ pub enum Purpose {
     MonitoredBarrier,
     BroadcastObjects,
     AllGatherObjects,
+    Rendezvous,
 }
 
-const PURPOSES: [&str; 7] = [
+const PURPOSES: [&str; 8] = [
     "close",
     "create_gang",
     "split",
@@ -29,6 +30,7 @@ const PURPOSES: [&str; 7] = [
     "monitored_barrier",
     "broadcast_objects",
     "all_gather_objects",
+    "rendezvous",
 ];
 
 impl Purpose {
@@ -58,6 +60,7 @@ impl Signature {
     pub(crate) const ALGORITHM: u32 = 0xff << Self::ALGORITHM_SHIFT;
     pub(crate) const UNEVEN: u32 = 1 << 24;
     pub(crate) const IN_RANK_ORDER: u32 = 1 << 25;
+    pub(crate) const ON_DEVICE: u32 = 1 << 26;
 
     fn field<T: Copy>(self, index: u32, values: &[T]) -> Option<T> {
         values
@@ -95,6 +98,8 @@ impl Signature {
         let flags = self.kind ^ other.kind;
         if self == other || shown(self) != shown(other) {
             None
+        } else if flags & Self::ON_DEVICE != 0 {
+            Some("whether their buffers lie on the device")
         } else if flags & Self::IN_RANK_ORDER != 0 {
             Some("the reproducible option")
         } else if self.purpose().is_some() {

@@ -31,6 +31,9 @@ extern crate std;
 
 mod call;
 mod collective;
+#[cfg(feature = "std")]
+pub mod communicator;
+mod device;
 mod driver;
 mod element;
 mod error;
@@ -54,6 +57,7 @@ pub use half::{bf16, f16};
 
 pub use self::call::Call;
 pub use self::collective::{Collective, Running};
+pub use self::device::{Device, DeviceBuffer, DeviceCall, Stream};
 pub use self::driver::{Driver, MIN_SCRATCH};
 pub use self::element::{DataType, Element, ReduceOp};
 pub use self::error::{Error, Invalid, Mismatch};

@@ -70,6 +70,19 @@ impl Meeting {
     }
 }
 
+/// This process's rank on its host, if a launcher gave it.
+pub(crate) fn local_rank() -> Result<Option<usize>> {
+    let variables = Variables(&|name| std::env::var_os(name));
+    let names = [
+        "LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "MPI_LOCALRANKID",
+        "SLURM_LOCALID",
+    ];
+    let given = names.into_iter().find(|name| variables.is_set(name));
+    given.map_or(Ok(None), |name| variables.number(name))
+}
+
 impl Settings {
     /// Reads the launcher's variables and the `RALLIER_*` options.
     pub fn from_env() -> Result<Self> {

@@ -7,7 +7,7 @@ use crate::env::{Meeting, Place, Settings, parse_address};
 use crate::job::{Job, Membership};
 use crate::net::{Exposure, PROTOCOL, Secret};
 use crate::rendezvous::Rendezvous;
-use crate::{Error, ErrorKind, Result, Store, backends, logging};
+use crate::{Device, Error, ErrorKind, Result, Store, backends, logging};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -31,6 +31,7 @@ pub struct Builder {
     address: Option<String>,
     store: Option<Arc<dyn Store>>,
     backend: Option<String>,
+    device: Option<Device>,
     secret: Option<String>,
     interfaces: Option<String>,
     heartbeat_timeout: Option<Duration>,
@@ -75,6 +76,9 @@ impl Builder {
 
     /// The backends that may be used, the best first, with commas between. By default each peer
     /// gets the best one that reaches it.
+    ///
+    /// One of them may bring its own collectives, as `nccl` does. It runs on the device that
+    /// `LOCAL_RANK` numbers, and the others, or else the default ones, carry the messages.
     pub fn backend(self, names: impl Into<String>) -> Self {
         Self {
             backend: Some(names.into()),
@@ -86,6 +90,15 @@ impl Builder {
     pub fn interfaces(self, names: impl Into<String>) -> Self {
         Self {
             interfaces: Some(names.into()),
+            ..self
+        }
+    }
+
+    /// Runs the collectives on `device`. A CUDA device picks `nccl`, unless another backend with
+    /// its own collectives is named.
+    pub fn device(self, device: Device) -> Self {
+        Self {
+            device: Some(device),
             ..self
         }
     }
@@ -133,7 +146,15 @@ impl Builder {
         let list = |names: &str| Vec::from_iter(names.split(',').map(|name| name.trim().into()));
         let names = self.backend.as_deref().map(list);
         let interfaces = self.interfaces.as_deref().map(list);
-        let backends = backends::select(names.as_deref().or(settings.backend.as_deref()))?;
+        let names = names.or_else(|| settings.backend.clone());
+        let (delegate, names) = backends::collective::select(names, self.device)?;
+        let backends = backends::select(names.as_deref())?;
+        let finish = async |gang: Gang| {
+            if let Some(backend) = delegate {
+                gang.delegate_to("rendezvous", backend, self.device).await?;
+            }
+            Ok(gang)
+        };
         let mut base = Resolved::default();
         base.timeout = self.timeout.or(settings.timeout).unwrap_or(base.timeout);
         let options = self.options.over(base);
@@ -160,7 +181,7 @@ impl Builder {
         ) = (trace.transpose()?, options);
         if place.size == 1 {
             let alone = Membership::new(None, 0, 0, vec![0], timeout, high_priority);
-            return Ok(Gang::assemble(alone, options, false, trace));
+            return finish(Gang::assemble(alone, options, false, trace)).await;
         }
         let meeting = meeting.ok_or_else(|| {
             config("the ranks have no place to meet: give an address, or set MASTER_ADDR and MASTER_PORT")
@@ -190,7 +211,7 @@ impl Builder {
             heartbeat_timeout,
         };
         let membership = Job::found(rendezvous.meet().await?, timeout, high_priority);
-        Ok(Gang::assemble(membership, options, false, trace))
+        finish(Gang::assemble(membership, options, false, trace)).await
     }
 
     fn place(&self, settings: &Settings) -> Result<Place> {

@@ -3,6 +3,7 @@
 use super::Inner;
 use super::fake::Fake;
 use super::links::Links;
+use super::offload::Offload;
 use crate::job::{Membership, Port};
 use rallier_core::{Call, Collective, Driver, Error};
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub(super) struct Engine {
 pub(super) enum Runner {
     Real(Real),
     Fake(Fake),
+    Offload(Box<Offload>),
 }
 
 pub(super) struct Real {
@@ -56,13 +58,18 @@ impl Engine {
 
     pub fn take_ports(&mut self) -> Vec<Port> {
         match &mut self.runner {
-            Runner::Real(real) => real.driver.transport_mut().take_ports().collect(),
+            Runner::Real(real) => real.take_ports(),
+            Runner::Offload(offload) => offload.host.take_ports(),
             Runner::Fake(_) => Vec::new(),
         }
     }
 }
 
 impl Real {
+    fn take_ports(&mut self) -> Vec<Port> {
+        self.driver.transport_mut().take_ports().collect()
+    }
+
     #[inline(always)]
     pub fn start(
         &mut self,

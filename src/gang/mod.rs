@@ -9,6 +9,7 @@ mod links;
 mod mesh;
 mod messages;
 mod objects;
+mod offload;
 mod options;
 mod order;
 mod pending;
@@ -25,6 +26,7 @@ pub use mesh::{HybridGangs, Mesh, fake_gangs, setup_parallel_gangs};
 pub use messages::fuzzing::message_frames;
 pub use messages::{MAX_EAGER_BYTES, Received, Receiving, Sending};
 pub use objects::MAX_OBJECT_BYTES;
+pub use offload::OnStream;
 pub use options::GangOptions;
 pub use pending::Pending;
 pub use shrink::Origin;
@@ -32,9 +34,10 @@ pub use waiting::wait_without_spinning;
 
 use crate::control::{lock, process};
 use crate::job::Membership;
-use crate::{Error, ErrorKind, Result};
+use crate::{Device, Error, ErrorKind, Result};
 use engine::Engine;
 use messages::Mailroom;
+use offload::Delegate;
 use options::Resolved;
 use order::{Order, Turn};
 use rallier_core::fingerprint::Purpose;
@@ -68,18 +71,12 @@ struct Inner {
     engine: Mutex<Engine>,
     mailroom: Mutex<Mailroom>,
     is_fake: bool,
+    /// The backend that runs the collectives, if the driver does not.
+    delegate: OnceLock<Arc<Delegate>>,
     origin: OnceLock<Origin>,
     shrunk: AtomicBool,
     left: AtomicBool,
     trace: Option<Trace>,
-}
-
-/// Where the buffers of a gang's calls lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Device {
-    /// In the host's memory.
-    Cpu,
 }
 
 impl Gang {
@@ -123,6 +120,7 @@ impl Gang {
             membership,
             options,
             is_fake,
+            delegate: OnceLock::new(),
             origin: OnceLock::new(),
             shrunk: AtomicBool::new(false),
             left: AtomicBool::new(false),
@@ -161,14 +159,17 @@ impl Gang {
         self.0.membership.job.as_ref()?.core_share()
     }
 
-    /// Where the buffers of its calls lie.
+    /// Where its collectives run. Slices lie in the host's memory whatever this is.
     pub fn device(&self) -> Device {
-        Device::Cpu
+        let delegate = self.0.delegate.get();
+        delegate.map_or(Device::Cpu, |delegate| delegate.device)
     }
 
     /// The name of the backend that reaches `peer`, if that is another member of a real gang.
     pub fn backend(&self, peer: usize) -> Option<String> {
-        self.0.membership.backend(peer)
+        let links = self.0.membership.backend(peer)?;
+        let delegate = self.0.delegate.get();
+        Some(delegate.map_or(links, |delegate| delegate.backend.name().into()))
     }
 
     /// How many collective calls this rank has completed. A method that is made of several, such
@@ -192,7 +193,11 @@ impl Gang {
             if self.0.left.load(Relaxed) {
                 return turn.finish(Ok(()));
             }
-            let outcome = turn.run(Call::barrier().serving(Purpose::Close, 0)).await;
+            let outcome = async {
+                turn.drain().await?;
+                turn.run(Call::barrier().serving(Purpose::Close, 0)).await
+            };
+            let outcome = outcome.await;
             if outcome.is_ok() {
                 self.0.leave(true);
             }
@@ -220,9 +225,13 @@ impl Drop for Gang {
 }
 
 impl Inner {
-    /// Leaves out the barrier with which `shrink` made the gang.
+    /// Leaves out the calls that made the gang: the barrier of `shrink`, and a backend's opening.
     fn uncounted(&self, calls: u64) -> u64 {
-        calls.saturating_sub(self.origin.get().is_some().into())
+        let opening = self
+            .delegate
+            .get()
+            .map_or(0, |delegate| delegate.opening_calls);
+        calls.saturating_sub(opening + u64::from(self.origin.get().is_some()))
     }
 
     /// Fails the gang because this rank did `what`.
@@ -244,6 +253,8 @@ impl Inner {
         if self.left.swap(true, Relaxed) {
             return;
         }
+        // It ends when this is dropped, after the goodbye.
+        let _delegate = self.delegate.get().map(|delegate| delegate.leave(closed));
         let failed = self.membership.has_failed();
         // The goodbye goes first, so that a peer never finds a link closed with no reason given.
         self.membership.leave(closed);

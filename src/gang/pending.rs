@@ -138,6 +138,15 @@ impl<'a> Run<'a> {
         let Engine { runner, guard } = &mut *lock(&gang.engine);
         let real = match runner {
             Runner::Real(real) => real,
+            Runner::Offload(offload) if !offload.takes(&self.call) => &mut offload.host,
+            Runner::Offload(offload) => {
+                self.phase = Phase::Running;
+                match ready!(offload.poll(gang, operation, &mut self.call, cx))? {
+                    Ok(()) => return Poll::Ready(Ok(())),
+                    Err(error) => self.complain(gang, operation, error)?,
+                }
+                return Poll::Pending;
+            }
             Runner::Fake(fake) => {
                 fake.run(&mut self.call)
                     .map_err(|problem| invalid(operation, problem))?;

@@ -106,6 +106,10 @@ impl Gang {
             let confirmed = turn.run(Call::barrier().serving(Purpose::Shrink, 0)).await;
             let confirmed = turn.finish(confirmed);
             drop(turn);
+            let confirmed = match confirmed {
+                Ok(()) => next.inherit_delegate(self).await,
+                failure => failure,
+            };
             match confirmed {
                 Ok(()) => {
                     self.0.membership.forget_errors();

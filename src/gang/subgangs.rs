@@ -92,7 +92,10 @@ impl Gang {
         // Made before the barrier, so that after it every member's control thread knows the gang.
         let calls = self.0.membership.recorder.completed();
         let child = self.child(ranks, calls, options.over(self.0.options));
+        turn.drain().await?;
         turn.run(Call::barrier().serving(Purpose::CreateGang, agreed))
+            .await?;
+        self.split_delegate(turn, child.as_ref().zip(ranks.first().copied()))
             .await?;
         Ok(child)
     }

@@ -1,5 +1,7 @@
 //! Chooses backends, among those that are compiled in and those that plugins bring.
 
+pub(crate) mod collective;
+
 use crate::logging::{self, debug, warn};
 use crate::{Error, ErrorKind, Result};
 use rallier_core::link::Backend;
