@@ -40,8 +40,6 @@ mod text;
 
 pub use async_trait::async_trait;
 pub use backends::backends;
-#[doc(hidden)]
-pub use backends::find_backend;
 pub use error::{Error, ErrorKind, Result};
 pub use futures_lite::future::block_on;
 #[doc(hidden)]

@@ -65,7 +65,7 @@ fn dispatch(command: Command, own_command: &[OsString], again: &[OsString]) -> R
     match command {
         Command::Run(run) => run.run(own_command),
         Command::Bench(bench) => bench.run(again),
-        Command::Doctor(doctor) => doctor.run(),
+        Command::Doctor(doctor) => doctor.run(again),
         Command::Serve(serve) => serve.run(),
         Command::Split(split) => split.run(),
     }

@@ -120,13 +120,13 @@ impl<'a> Call<'a> {
     /// Runs a call that is made anew for each poll. `started` is `None` at the first.
     pub fn poll_anew(
         mut self,
-        collective: &mut impl Collective,
+        collective: &mut (impl Collective + ?Sized),
         started: &mut Option<u32>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Error>> {
         if started.is_none() {
             collective.start(&mut self)?;
-            *started = self.started;
+            *started = self.started.or(Some(0));
         }
         self.started = *started;
         collective.poll_call(cx, &mut self)

@@ -1,4 +1,4 @@
-//! The simulator's calls over the in-memory transport, shm links and tcp links.
+//! The simulator's calls over the in-memory transport, and shm and tcp links, also as plugins.
 
 #![no_main]
 
@@ -11,6 +11,8 @@ use std::task::{Context, Poll, Waker};
 use rallier_core::link::{Backend, Link, LinkOptions, Reach};
 use rallier_core::memory::{MemoryNetwork, raw::NoopRawMutex};
 use rallier_core::{Interest, LinkError, Topology, Transport};
+use rallier_plugin::abi::{RallierError, RallierHost, RallierPlugin};
+use rallier_plugin::{Exported, Exports, Plugin};
 use rallier_simulator::{Scenario, Trouble};
 
 const MOST_RANKS: usize = 5;
@@ -18,9 +20,27 @@ const MOST_RANKS: usize = 5;
 /// Each rank's link to each other.
 type Mesh = Vec<Vec<Option<Box<dyn Link>>>>;
 
+/// The backend as a host sees its plugin. `export!` itself can stand only once in a program.
+macro_rules! through_the_abi {
+    ($backend:expr) => {{
+        unsafe extern "C" fn entry(host: *const RallierHost, error: *mut RallierError) -> *const RallierPlugin {
+            static EXPORTED: Exported = Exported::new();
+            // SAFETY: the loader passes its table, and lends an error.
+            unsafe { EXPORTED.enter(host, error, || Exports::new().transport($backend)) }
+        }
+        // SAFETY: `Exported` keeps the ABI.
+        unsafe { Plugin::from_entry(entry) }.unwrap().transport().unwrap()
+    }};
+}
+
 thread_local! {
     // Kept from run to run, so that rings wrap at ever new places and no ports are used up.
-    static MESHES: RefCell<[Mesh; 2]> = RefCell::new([mesh(&rallier_shm::Shm), mesh(&rallier_tcp::Tcp)]);
+    static MESHES: RefCell<[Mesh; 4]> = RefCell::new([
+        mesh(&rallier_shm::Shm),
+        mesh(&rallier_tcp::Tcp),
+        mesh(&*through_the_abi!(rallier_shm::Shm)),
+        mesh(&*through_the_abi!(rallier_tcp::Tcp)),
+    ]);
 }
 
 fn sockets(reach: Reach) -> std::io::Result<(OwnedFd, OwnedFd)> {
@@ -134,7 +154,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     );
 
     MESHES.with_borrow_mut(|meshes| {
-        for (name, mesh) in ["shm", "tcp"].into_iter().zip(meshes) {
+        for (name, mesh) in ["shm", "tcp", "the shm plugin", "the tcp plugin"].into_iter().zip(meshes) {
             let ranks = mesh[..size].iter_mut().enumerate();
             check(
                 name,

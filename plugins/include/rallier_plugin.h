@@ -49,6 +49,24 @@
 // Anything else.
 #define RALLIER_LOG_DEBUG 3
 
+// The bytes of the id by which the ranks of a new communicator find each other.
+#define RALLIER_UNIQUE_ID 128
+
+// The device that is the host itself. CUDA device `n` is `RALLIER_DEVICE_CUDA + n`.
+#define RALLIER_DEVICE_CPU 0
+
+// The first CUDA device.
+#define RALLIER_DEVICE_CUDA 4294967296
+
+// A hint that the communicator's work should go ahead of others'.
+#define RALLIER_COMMUNICATOR_HIGH_PRIORITY 1
+
+// The output holds the input too.
+#define RALLIER_CALL_IN_PLACE 1
+
+// This is the call's first `poll`.
+#define RALLIER_CALL_FIRST 2
+
 // It reaches the ranks of this machine, and is given Unix stream sockets.
 #define RALLIER_REACH_HOST 1
 
@@ -148,12 +166,102 @@ typedef struct {
   uint32_t (*is_settled)(void *link);
 } RallierTransport;
 
-// Whole collectives, by the plugin's own algorithms.
+// How to make one rank's communicator.
+typedef struct {
+  // `sizeof(RallierCommunicatorOptions)`.
+  uint32_t size;
+  // `RALLIER_ABI_VERSION`.
+  uint32_t version;
+  // This rank in the new communicator.
+  size_t rank;
+  // Its number of ranks.
+  size_t ranks;
+  // One of those that `devices` gave.
+  uint64_t device;
+  // `RALLIER_COMMUNICATOR_` bits.
+  uint64_t flags;
+} RallierCommunicatorOptions;
+
+// A call whose arguments the host has checked. Blocks lie in rank order.
+typedef struct {
+  // `sizeof(RallierCall)`.
+  uint32_t size;
+  // `RALLIER_ABI_VERSION`.
+  uint32_t version;
+  // From 0: barrier, broadcast, reduce, all_reduce, gather, scatter, all_gather,
+  // reduce_scatter, all_to_all.
+  uint32_t operation;
+  // From 0: i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64.
+  uint32_t data_type;
+  // From 0: sum, mean, product, min, max, and, or, xor. It is 0 where nothing is reduced.
+  uint32_t reduction;
+  // `RALLIER_CALL_` bits.
+  uint32_t flags;
+  // The root, or 0.
+  size_t root;
+  // The address of the output: on the host for `poll`, on the device for `enqueue`.
+  uint64_t output;
+  // Its bytes.
+  size_t output_bytes;
+  // The address of the input.
+  uint64_t input;
+  // Its bytes.
+  size_t input_bytes;
+  // The elements of each rank's block of the output, or null if the blocks are equal.
+  const size_t *output_counts;
+  // The same for the input.
+  const size_t *input_counts;
+  // For `enqueue`, the stream that orders the call.
+  size_t stream;
+} RallierCall;
+
+// A maker of communicators, which run whole collectives by the plugin's own algorithms.
+//
+// The host sees to it that all ranks make the same calls, and watches for dead peers. No entry
+// waits for a peer: `open`, `enqueue`, `split` and `close` only begin their work, and the host
+// begins nothing else until `is_ready` says so. Calls on one communicator never overlap, but may
+// come from different threads. After a negative status it is only destroyed.
 typedef struct {
   // `sizeof(RallierCollectives)`.
   uint32_t size;
   // `RALLIER_ABI_VERSION`.
   uint32_t version;
+  // The plugin's own, passed to the next four.
+  void *context;
+  // Stores up to `room` devices that this process can use, in the order of local ranks, and
+  // returns how many it stored.
+  ptrdiff_t (*devices)(void *context, uint64_t *devices, size_t room, RallierError *error);
+  // Nonzero if it can run such a call. The numbers are those of `RallierCall`, and may be ones
+  // that the plugin does not know.
+  uint32_t (*supports)(void *context, uint32_t operation, uint32_t data_type, uint32_t reduction);
+  // Stores a fresh id of `RALLIER_UNIQUE_ID` bytes. Rank 0 asks for it.
+  int32_t (*unique_id)(void *context, uint8_t *id, RallierError *error);
+  // Begins to make one rank's communicator, and stores it.
+  int32_t (*open)(void *context,
+                  const uint8_t *id,
+                  const RallierCommunicatorOptions *options,
+                  void **communicator,
+                  RallierError *error);
+  // Aborts what is unfinished, and frees it. It may block, but must end if the peers are dead.
+  void (*destroy)(void *communicator);
+  // Advances what was begun last. Returns 1 if that is done, and 0 if not yet.
+  ptrdiff_t (*is_ready)(void *communicator, RallierError *error);
+  // Advances a call on the host's memory. Returns 1 once its output is complete, and 0 before.
+  // The buffers are lent anew to each poll.
+  ptrdiff_t (*poll)(void *communicator, const RallierCall *call, RallierError *error);
+  // Begins to put a call on the device's memory on its stream.
+  ptrdiff_t (*enqueue)(void *communicator, const RallierCall *call, RallierError *error);
+  // How many enqueued calls the device has yet to finish. This may be asked at any time.
+  ptrdiff_t (*unfinished)(void *communicator, RallierError *error);
+  // Begins to make one communicator for each `colour`, and stores this rank's in `child`. Every
+  // rank calls it; with null `options`, it gets none. The child is ready only after its parent.
+  ptrdiff_t (*split)(void *communicator,
+                     uint32_t colour,
+                     const RallierCommunicatorOptions *options,
+                     void **child,
+                     RallierError *error);
+  // Begins an orderly end, with no call unfinished.
+  ptrdiff_t (*close)(void *communicator, RallierError *error);
 } RallierCollectives;
 
 // What a plugin offers the host: at least one of the two tables.

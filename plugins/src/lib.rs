@@ -11,6 +11,7 @@
 #![allow(unsafe_code, reason = "this crate is the boundary with C")]
 
 pub mod abi;
+mod calls;
 mod export;
 mod load;
 mod status;
@@ -18,4 +19,4 @@ mod status;
 #[doc(hidden)]
 pub use export::{Exported, Exports};
 pub use load::{LoadError, PATH_VARIABLE, Plugin};
-pub use rallier_core::{LinkError, link, log};
+pub use rallier_core::{LinkError, communicator, link, log};

@@ -1,24 +1,30 @@
 //! The backends that bring their own collectives.
 
-use crate::{Device, Error, ErrorKind, Result};
+use super::config;
+use crate::{Device, Result};
 use rallier_core::communicator::CollectiveBackend;
 use std::sync::Arc;
 
 type Chosen = Option<Arc<dyn CollectiveBackend>>;
 
-const NCCL: &str = "nccl";
+pub(crate) const NCCL: &str = "nccl";
 
-/// The backend called `name`, if it is of this kind.
-fn find(name: &str) -> Result<Chosen> {
-    match name {
-        #[cfg(feature = "nccl")]
-        NCCL => Ok(Some(Arc::new(rallier_nccl::Nccl))),
-        #[cfg(not(feature = "nccl"))]
-        NCCL => Err(config(
-            "the backend \"nccl\" is not compiled in: turn on the cargo feature \"nccl\"",
-        )),
-        _ => Ok(None),
+/// The backend that `entry` names, if it is of this kind.
+pub(crate) fn find(entry: &str) -> Result<Chosen> {
+    #[cfg(feature = "nccl")]
+    if entry.eq_ignore_ascii_case(NCCL) {
+        return Ok(Some(Arc::new(rallier_nccl::Nccl)));
     }
+    #[cfg(feature = "plugins")]
+    if !super::KNOWN
+        .iter()
+        .any(|name| name.eq_ignore_ascii_case(entry))
+    {
+        crate::logging::init();
+        return Ok(super::plugin(entry)?.and_then(|plugin| plugin.collectives()));
+    }
+    let _ = entry;
+    Ok(None)
 }
 
 /// The one among `names`, or else the one for `device`; and the other names, if there are any.
@@ -41,10 +47,8 @@ pub(crate) fn select(
     }
     if chosen.is_none() && matches!(device, Some(Device::Cuda(_))) {
         chosen = find(NCCL)?;
+        // With none, the search for a transport of that name says what is missing.
+        others.extend(chosen.is_none().then(|| NCCL.into()));
     }
     Ok((chosen, (!others.is_empty()).then_some(others)))
-}
-
-fn config(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::Config, "rendezvous", message)
 }

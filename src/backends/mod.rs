@@ -15,6 +15,8 @@ fn compiled_in() -> Vec<Arc<dyn Backend>> {
     vec![
         #[cfg(feature = "shm")]
         Arc::new(rallier_shm::Shm),
+        #[cfg(feature = "rdma")]
+        Arc::new(rallier_rdma::Rdma),
         #[cfg(feature = "tcp")]
         Arc::new(rallier_tcp::Tcp),
     ]
@@ -69,11 +71,11 @@ pub(crate) fn select(choice: Option<&[String]>) -> Result<Vec<Arc<dyn Backend>>>
 }
 
 /// The backend that one entry of `RALLIER_BACKEND` stands for: a name, or a plugin's path.
-pub fn find_backend(entry: &str) -> Result<Arc<dyn Backend>> {
+pub(crate) fn find_backend(entry: &str) -> Result<Arc<dyn Backend>> {
     look_up(entry)?.ok_or_else(|| {
         let name = entry.to_lowercase();
         let mut remedies = Vec::new();
-        if KNOWN.contains(&name.as_str()) {
+        if KNOWN.contains(&name.as_str()) || name == collective::NCCL {
             remedies.push(format!("turn on the cargo feature {name:?}"));
         }
         remedies.push(match cfg!(feature = "plugins") {

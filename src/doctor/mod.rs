@@ -4,4 +4,4 @@ mod pairs;
 mod survey;
 
 pub use pairs::{Pairs, test_pairs};
-pub use survey::{Survey, survey};
+pub use survey::{Survey, survey, transport};

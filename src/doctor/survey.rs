@@ -2,8 +2,10 @@
 
 use crate::env::{Meeting, Settings};
 use crate::net::{Exposure, Secret};
-use crate::{MAX_EAGER_BYTES, MAX_OBJECT_BYTES, MAX_RANKS, Result, backends};
+use crate::{Error, ErrorKind, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, MAX_RANKS, Result, backends};
+use rallier_core::link::Backend;
 use rustix::process::{Resource, getrlimit};
+use std::sync::Arc;
 
 /// The findings.
 pub struct Survey {
@@ -71,19 +73,41 @@ fn addresses(exposure: &Exposure) -> String {
 
 fn backend_lines(settings: &Settings) -> impl Iterator<Item = String> {
     let chosen = settings.backend.as_deref();
-    let known = backends::KNOWN.map(String::from);
+    let known = backends::KNOWN
+        .into_iter()
+        .chain([backends::collective::NCCL]);
+    let known: Vec<_> = known.map(String::from).collect();
     let others = chosen.unwrap_or_default().iter();
     let others: Vec<_> = others.filter(|it| !known.contains(it)).cloned().collect();
-    known.into_iter().chain(others).map(move |name| {
-        let found = crate::find_backend(&name).map_err(|error| error.message().to_owned());
-        match found.and_then(|backend| backend.probe().map_err(|error| error.to_string())) {
+    known
+        .into_iter()
+        .chain(others)
+        .map(move |name| match probe(&name) {
             Ok(()) if chosen.is_none_or(|chosen| chosen.contains(&name)) => {
                 format!("{name}: usable")
             }
             Ok(()) => format!("{name}: usable, but not in RALLIER_BACKEND"),
             Err(reason) => format!("{name}: unusable: {reason}"),
-        }
-    })
+        })
+}
+
+fn probe(name: &str) -> Result<(), String> {
+    let text = |error: crate::Error| error.message().to_owned();
+    let probed = match backends::collective::find(name).map_err(text)? {
+        Some(backend) => backend.devices().map(drop),
+        None => backends::find_backend(name).map_err(text)?.probe(),
+    };
+    probed.map_err(|error| error.to_string())
+}
+
+/// The transport that `entry` of `RALLIER_BACKEND` stands for, unless it brings whole collectives.
+pub fn transport(entry: &str) -> Result<Option<Arc<dyn Backend>>> {
+    let refuse = |reason| Error::new(ErrorKind::Config, "doctor", format!("{entry}: {reason}"));
+    let is_transport = backends::collective::find(entry)?.is_none();
+    let transport = is_transport
+        .then(|| backends::find_backend(entry))
+        .transpose()?;
+    probe(entry).map(|()| transport).map_err(refuse)
 }
 
 fn limits() -> impl Iterator<Item = String> {

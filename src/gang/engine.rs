@@ -4,7 +4,7 @@ use super::Inner;
 use super::fake::Fake;
 use super::links::Links;
 use super::offload::Offload;
-use crate::job::{Membership, Port};
+use crate::job::Membership;
 use rallier_core::{Call, Collective, Driver, Error};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -56,20 +56,20 @@ impl Engine {
         }
     }
 
-    pub fn take_ports(&mut self) -> Vec<Port> {
+    pub fn links(&mut self) -> Option<&mut Links> {
         match &mut self.runner {
-            Runner::Real(real) => real.take_ports(),
-            Runner::Offload(offload) => offload.host.take_ports(),
-            Runner::Fake(_) => Vec::new(),
+            Runner::Real(real) => Some(real.driver.transport_mut()),
+            Runner::Offload(offload) => Some(offload.host.driver.transport_mut()),
+            Runner::Fake(_) => None,
         }
+    }
+
+    pub fn close_links(&mut self) {
+        self.links().map(Links::close);
     }
 }
 
 impl Real {
-    fn take_ports(&mut self) -> Vec<Port> {
-        self.driver.transport_mut().take_ports().collect()
-    }
-
     #[inline(always)]
     pub fn start(
         &mut self,

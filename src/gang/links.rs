@@ -67,8 +67,22 @@ impl Links {
         }
     }
 
-    pub fn take_ports(&mut self) -> impl Iterator<Item = Port> {
-        self.ports.iter_mut().filter_map(Option::take)
+    pub fn close(&mut self) {
+        self.ports.fill_with(|| None);
+    }
+
+    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
+        self.ports.iter_mut().flatten()
+    }
+
+    /// Why the link to `peer` failed with `cause`.
+    pub fn explain(&mut self, peer: usize, cause: LinkError) -> String {
+        super::explain(
+            &self.gang,
+            (Lane::Collectives, peer),
+            self.ports[peer].as_mut(),
+            cause,
+        )
     }
 
     /// The link to `peer`, unless it is still being opened.

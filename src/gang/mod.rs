@@ -5,6 +5,7 @@ mod collectives;
 mod costs;
 mod engine;
 mod fake;
+mod lingering;
 mod links;
 mod mesh;
 mod messages;
@@ -33,7 +34,7 @@ pub use shrink::Origin;
 pub use waiting::wait_without_spinning;
 
 use crate::control::{lock, process};
-use crate::job::Membership;
+use crate::job::{Lane, Membership, Port};
 use crate::{Device, Error, ErrorKind, Result};
 use engine::Engine;
 use messages::Mailroom;
@@ -41,15 +42,12 @@ use offload::Delegate;
 use options::Resolved;
 use order::{Order, Turn};
 use rallier_core::fingerprint::Purpose;
-use rallier_core::{Call, MAX_RANKS};
+use rallier_core::{Call, LinkError, MAX_RANKS};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use trace::Trace;
-
-/// The longest that a link stays open for its last bytes to be acknowledged.
-const LINK_LINGER: Duration = Duration::from_secs(2);
 
 /// A set of ranks that communicate. Ranks and roots are counted within the gang, from 0.
 ///
@@ -113,7 +111,7 @@ impl Gang {
         is_fake: bool,
         trace: Option<Trace>,
     ) -> Self {
-        Self(Arc::new(Inner {
+        let gang = Arc::new(Inner {
             order: Order::default(),
             engine: Mutex::new(Engine::new(&membership, is_fake)),
             mailroom: Mutex::new(Mailroom::new(membership.clone())),
@@ -125,7 +123,9 @@ impl Gang {
             shrunk: AtomicBool::new(false),
             left: AtomicBool::new(false),
             trace,
-        }))
+        });
+        lingering::at_exit(&gang);
+        Self(gang)
     }
 
     /// This rank.
@@ -258,16 +258,11 @@ impl Inner {
         let failed = self.membership.has_failed();
         // The goodbye goes first, so that a peer never finds a link closed with no reason given.
         self.membership.leave(closed);
-        let mut ports = lock(&self.engine).take_ports();
-        ports.extend(lock(&self.mailroom).take_ports());
-        let deadline = Instant::now() + LINK_LINGER;
-        while !failed && Instant::now() < deadline {
-            ports.retain_mut(|port| !port.link().is_settled());
-            if ports.is_empty() {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(1));
+        if !failed {
+            self.linger();
         }
+        lock(&self.engine).close_links();
+        lock(&self.mailroom).close_links();
     }
 }
 
@@ -307,12 +302,17 @@ fn check_rank(operation: &'static str, rank: usize, size: usize) -> Result<()> {
     ))
 }
 
-/// Why a link failed, in the operating system's words where it has some.
-fn describe(cause: rallier_core::LinkError) -> String {
-    match cause {
-        rallier_core::LinkError::Failed(code) => {
-            std::io::Error::from_raw_os_error(code).to_string()
-        }
-        cause => cause.to_string(),
-    }
+/// Why a link failed: in its backend's words, or the operating system's, where they have some.
+fn explain(
+    gang: &Membership,
+    (lane, peer): (Lane, usize),
+    port: Option<&mut Port>,
+    cause: LinkError,
+) -> String {
+    let own = port.and_then(|port| port.link().failure().map(String::from));
+    own.or_else(|| gang.opening_failure(lane, peer))
+        .unwrap_or_else(|| match cause {
+            LinkError::Failed(code) => std::io::Error::from_raw_os_error(code).to_string(),
+            cause => cause.to_string(),
+        })
 }

@@ -5,7 +5,7 @@ use super::order::Turn;
 use super::stall::Complaint;
 use super::{Inner, invalid};
 use crate::control::{Registration, lock, process};
-use crate::job::{Lane, Membership, Suspicion};
+use crate::job::{Membership, Suspicion};
 use crate::{Algorithm, Result};
 use rallier_core::fingerprint::Purpose;
 use rallier_core::{Call, Collective, Error as CoreError, LinkError, Operation};
@@ -143,7 +143,7 @@ impl<'a> Run<'a> {
                 self.phase = Phase::Running;
                 match ready!(offload.poll(gang, operation, &mut self.call, cx))? {
                     Ok(()) => return Poll::Ready(Ok(())),
-                    Err(error) => self.complain(gang, operation, error)?,
+                    Err(error) => self.complain(gang, &mut offload.host, operation, error)?,
                 }
                 return Poll::Pending;
             }
@@ -157,7 +157,7 @@ impl<'a> Run<'a> {
         match ready!(self.advance(gang, real, guard, cx)) {
             Ok(()) => Poll::Ready(Ok(())),
             Err(error) => {
-                self.complain(gang, operation, error)?;
+                self.complain(gang, real, operation, error)?;
                 Poll::Pending
             }
         }
@@ -200,7 +200,13 @@ impl<'a> Run<'a> {
 
     /// Returns the call's error if it is known, and otherwise starts to wait for the first cause.
     #[cold]
-    fn complain(&mut self, gang: &Inner, operation: &'static str, error: CoreError) -> Result<()> {
+    fn complain(
+        &mut self,
+        gang: &Inner,
+        real: &mut Real,
+        operation: &'static str,
+        error: CoreError,
+    ) -> Result<()> {
         let gang = &gang.membership;
         let complaint = match error {
             CoreError::Invalid(problem) => return Err(invalid(operation, problem.to_string())),
@@ -227,8 +233,7 @@ impl<'a> Run<'a> {
                 cause,
                 ..
             } if cause != LinkError::Aborted => {
-                let reason = gang.opening_failure(Lane::Collectives, peer);
-                Complaint::lost(gang, peer, reason.unwrap_or_else(|| super::describe(cause)))
+                Complaint::lost(gang, peer, real.driver.transport_mut().explain(peer, cause))
             }
             _ => return Err(gang.error(operation)),
         };

@@ -1,10 +1,11 @@
 //! Tries a gang's links one by one, where a call would fail the gang on the first bad one.
 
-use super::{Gang, describe};
+use super::{Gang, explain};
 use crate::control::clock;
 use crate::job::{Claim, Lane, Membership, Port};
 use crate::text;
 use async_io::Timer;
+use rallier_core::LinkError;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,7 +37,10 @@ impl Gang {
         while probes.iter().any(|probe| probe.outcome.is_none()) && clock::since(moved) < stillness
         {
             for probe in probes.iter_mut().filter(|probe| probe.outcome.is_none()) {
-                probe.outcome = probe.advance(gang, &pattern).transpose();
+                let outcome = probe.advance(gang, &pattern).transpose();
+                let link = (Lane::Collectives, probe.peer);
+                let describe = |cause| explain(gang, link, probe.port.as_mut(), cause);
+                probe.outcome = outcome.map(|outcome| outcome.map_err(describe));
             }
             let now = probes.iter().map(|probe| probe.sent + probe.received).sum();
             if std::mem::replace(&mut progress, now) != now {
@@ -61,25 +65,22 @@ impl Probe {
     }
 
     /// `Some` once the exchange is complete.
-    fn advance(&mut self, gang: &Arc<Membership>, pattern: &[u8]) -> Result<Option<()>, String> {
+    fn advance(&mut self, gang: &Arc<Membership>, pattern: &[u8]) -> Result<Option<()>, LinkError> {
         let port = match &mut self.port {
             Some(port) => port,
             None => match gang.claim(Lane::Collectives, self.peer) {
                 Claim::Opened(port) => self.port.insert(port),
                 Claim::Opening => return Ok(None),
-                Claim::Failed => {
-                    let reason = gang.opening_failure(Lane::Collectives, self.peer);
-                    return Err(reason.unwrap_or_default());
-                }
+                Claim::Failed => return Err(LinkError::Closed),
             },
         };
         let link = port.link();
         while self.received < pattern.len() {
             let due = &pattern[self.received..];
-            let arrived = link.peek(due.len()).map_err(describe)?;
+            let arrived = link.peek(due.len())?;
             let count = arrived.len();
             if !due.starts_with(arrived) {
-                return Err("it delivers other bytes than were sent".into());
+                return Err(LinkError::Corrupt);
             } else if count == 0 {
                 break;
             }
@@ -89,7 +90,7 @@ impl Probe {
         let end = PATTERN_BYTES + usize::from(self.received >= PATTERN_BYTES);
         if self.sent < end {
             let rest = &pattern[self.sent..end];
-            self.sent += link.try_send(&[], rest).map_err(describe)?;
+            self.sent += link.try_send(&[], rest)?;
         }
         Ok((self.sent.min(self.received) == pattern.len()).then_some(()))
     }

@@ -119,10 +119,15 @@ impl Gang {
                     });
                     return Ok(next);
                 }
-                // Living members cannot make a link, and losing nobody more has not helped.
+                // Living members cannot make a link or a communicator, even at the second try.
                 Err(error)
-                    if error.kind() == ErrorKind::Link
-                        && attempts.len() > 1
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Link
+                            | ErrorKind::Backend
+                            | ErrorKind::Config
+                            | ErrorKind::Timeout
+                    ) && attempts.len() > 1
                         && next.size() == failed.size() =>
                 {
                     return Err(recount(error));

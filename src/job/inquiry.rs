@@ -138,7 +138,9 @@ impl Watch {
                     };
                     let error = diagnosis::absence(gang, reports, &present, polls, call, waited);
                     if urgency == Urgency::GiveUp {
-                        return Some(error);
+                        let message = format!("the timeout has passed: {}", error.message());
+                        let culprits = error.culprits().iter().copied();
+                        return Some(Error::new(error.kind(), "gang", message).blaming(culprits));
                     }
                     self.send(from, Note::Warning(error.message().into()), post);
                 }

@@ -37,7 +37,7 @@ fn each_rank_writes_a_whole_trace_even_without_closing() {
         .unwrap()
         .flatten()
         .collect();
-    assert_eq!(files.len(), 2 * rallier::backends().len());
+    assert_eq!(files.len(), 2 * crate::support::backends().len());
     for file in files {
         let events: Vec<Value> =
             serde_json::from_slice(&std::fs::read(file.path()).unwrap()).unwrap();

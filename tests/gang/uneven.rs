@@ -1,5 +1,5 @@
 use crate::support::{Job, ranks};
-use rallier::{Algorithm, ErrorKind, Gang, Operation, Pending, ReduceOp};
+use rallier::{Algorithm, Error, ErrorKind, Gang, Operation, Pending, ReduceOp};
 
 /// What rank `from` has for rank `to`.
 fn block(from: usize, to: usize, count: usize) -> Vec<i32> {
@@ -18,7 +18,13 @@ async fn run(call: Pending<'_>, algorithm: Option<Algorithm>) -> bool {
         return true;
     };
     let outcome = call.algorithm(algorithm).await;
-    let refused = |error: &_| assert!(format!("{error}").contains("needs equal blocks"), "{error}");
+    let reasons = ["needs equal blocks", "chooses its own algorithms"];
+    let refused = |error: &Error| {
+        assert!(
+            reasons.iter().any(|why| error.message().contains(why)),
+            "{error}"
+        )
+    };
     outcome.inspect_err(refused).is_ok()
 }
 

@@ -81,7 +81,8 @@ def test_timeouts(rank):
 def test_ctrl_c_ends_any_wait(rank, how):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     group = dist.new_group()
-    loss = DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)(torch.ones(4)).sum()
+    model = DistributedDataParallel(torch.nn.Linear(4, 4), process_group=group)
+    loss = model(torch.ones(4)).sum()
     if rank == 0:
         threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):

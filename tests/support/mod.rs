@@ -22,6 +22,20 @@ pub fn ranks(size: usize, body: impl AsyncFn(&Gang)) {
     Job::new(size).run(body);
 }
 
+/// Those that jobs run on: this host's, or the names and plugins in `RALLIER_TEST_BACKENDS`.
+pub fn backends() -> Vec<String> {
+    let given = std::env::var("RALLIER_TEST_BACKENDS");
+    given.map_or_else(
+        |_| rallier::backends(),
+        |given| given.split(' ').map(Into::into).collect(),
+    )
+}
+
+/// Whether the gang runs the library's algorithms, and so has all of them and every reduction.
+pub fn is_on_host(gang: &Gang) -> bool {
+    gang.device() == rallier::Device::Cpu
+}
+
 /// Whether this process is a rank, and not the test that started it.
 pub fn is_rank() -> bool {
     std::env::var_os(JOB_NUMBER).is_some()
@@ -48,7 +62,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(size: usize) -> Self {
-        let (backends, limit) = (rallier::backends(), Duration::from_secs(120));
+        let (backends, limit) = (backends(), Duration::from_secs(120));
         Self {
             size,
             backends,
@@ -139,6 +153,7 @@ impl Job {
                 .envs(
                     [
                         ("RANK", rank),
+                        ("LOCAL_RANK", rank),
                         ("WORLD_SIZE", self.size),
                         ("MASTER_PORT", port.into()),
                     ]

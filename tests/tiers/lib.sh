@@ -143,3 +143,22 @@ offline() {
     "${isolate[@]}" true || skip "making namespaces needs root, or unprivileged user namespaces"
     PATH=$PATH:/usr/sbin:/sbin "${isolate[@]}" sh -ec 'ip link set lo up; exec "$@"' sh "$@"
 }
+
+# test_program NAME: the path of the built tests of that integration test, or of that library.
+test_program() {
+    cargo test "${EVERYTHING[@]}" --no-run 2>&1 | sed -n "s|^ *Executable .* (\(.*/$1-[0-9a-f]*\))$|\1|p" |
+        head -n 1 | xargs realpath
+}
+
+# says PATTERN CMD...: CMD succeeds, and prints a line that matches.
+says() {
+    local said
+    said=$("${@:2}" 2>&1) && grep -Eq -- "$1" <<<"$said" || fail "expected success and \"$1\": $said"
+}
+
+# fails_with TEXT CMD...: CMD fails without crashing, and prints TEXT.
+fails_with() {
+    local said status=0
+    said=$("${@:2}" 2>&1) || status=$?
+    ((status == 1 || status == 2)) && [[ $said == *"$1"* ]] || fail "expected \"$1\", not status $status: $said"
+}

@@ -1,5 +1,6 @@
 //! The plugin's side: Rust backends behind C tables.
 
+mod collectives;
 mod transport;
 
 use crate::abi::*;
@@ -12,7 +13,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
 /// Makes this `cdylib` a plugin: `export!(transport: MyBackend)` for a
-/// [`Backend`](crate::link::Backend).
+/// [`Backend`](crate::link::Backend), or `export!(collectives: MyBackend)` for a
+/// [`CollectiveBackend`](crate::communicator::CollectiveBackend).
 ///
 /// The expression is evaluated once, when the plugin is loaded. A panic in the backend becomes an
 /// error at the host, unless the crate is built with `panic = "abort"`. Lines written with

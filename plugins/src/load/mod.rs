@@ -1,10 +1,12 @@
 //! The host's side: C tables, checked, behind Rust traits.
 
+mod collectives;
 mod file;
 mod table;
 mod transport;
 
 use crate::abi::*;
+use rallier_core::communicator::CollectiveBackend;
 use rallier_core::link::Backend;
 use rallier_core::log::{self, Level};
 use std::ffi::{CStr, c_char};
@@ -14,6 +16,9 @@ use std::sync::Arc;
 
 /// The variable that lists the folders in which plugins are looked for, with colons between.
 pub const PATH_VARIABLE: &str = "RALLIER_PLUGIN_PATH";
+
+/// The size of a plugin's table when version 1 was new.
+const LEAST_SIZE: usize = std::mem::offset_of!(RallierPlugin, collectives) + size_of::<usize>();
 
 pub(crate) static HOST: RallierHost = RallierHost {
     size: size_of_table::<RallierHost>(),
@@ -42,6 +47,7 @@ unsafe extern "C" fn log_for_plugin(level: u32, text: *const c_char) {
 pub struct Plugin {
     name: String,
     transport: Option<Arc<transport::Transport>>,
+    collectives: Option<Arc<collectives::Collectives>>,
 }
 
 /// Why a plugin could not be loaded. Its text names the file.
@@ -97,7 +103,7 @@ impl Plugin {
                 let reason = error.take().unwrap_or("it gave no reason".into());
                 return Err(format!("it refused to start: {reason}"));
             }
-            let plugin = table::read(plugin, "plugin", size_of::<RallierPlugin>())?;
+            let plugin = table::read(plugin, "plugin", LEAST_SIZE)?;
             let name = (!plugin.name.is_null()).then(|| CStr::from_ptr(plugin.name));
             let name = table::required(name, "plugin", "name")?.to_string_lossy();
             if !is_name(&name) {
@@ -110,8 +116,11 @@ impl Plugin {
             }
             let transport = (!plugin.transport.is_null())
                 .then(|| transport::Transport::check(&name, plugin.transport).map(Arc::new));
+            let collectives = (!plugin.collectives.is_null())
+                .then(|| collectives::Collectives::check(&name, plugin.collectives).map(Arc::new));
             Ok(Self {
                 transport: transport.transpose()?,
+                collectives: collectives.transpose()?,
                 name: name.into(),
             })
         }
@@ -125,6 +134,11 @@ impl Plugin {
     /// Its transport, if it has that table.
     pub fn transport(&self) -> Option<Arc<dyn Backend>> {
         Some(self.transport.clone()?)
+    }
+
+    /// Its whole collectives, if it has that table.
+    pub fn collectives(&self) -> Option<Arc<dyn CollectiveBackend>> {
+        Some(self.collectives.clone()?)
     }
 }
 

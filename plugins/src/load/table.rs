@@ -46,3 +46,19 @@ pub(super) unsafe fn read<T: Copy>(table: *const T, kind: &str, least: usize) ->
 pub(super) fn required<T>(entry: Option<T>, kind: &str, name: &str) -> Result<T, String> {
     entry.ok_or_else(|| format!("the entry `{name}` of its {kind} table is null"))
 }
+
+/// Returns an error from the calling function if one of these entries is null.
+macro_rules! require {
+    ($table:ident, $kind:literal: $($entry:ident),*) => {
+        $($crate::load::table::required($table.$entry, $kind, stringify!($entry))?;)*
+    };
+}
+
+/// Calls an entry of `$owner.table` that [`require!`] has seen, inside an `unsafe` block.
+macro_rules! call {
+    ($owner:ident.$entry:ident($($argument:expr),*)) => {
+        $owner.table.$entry.unwrap_unchecked()($($argument),*)
+    };
+}
+
+pub(super) use {call, require};

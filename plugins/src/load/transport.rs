@@ -1,6 +1,6 @@
 //! A [`RallierTransport`] as a [`Backend`]. What the plugin returns is checked before it is used.
 
-use super::table;
+use super::table::{self, call};
 use crate::abi::*;
 use crate::status::{bits, directions};
 use rallier_core::LinkError;
@@ -25,13 +25,6 @@ unsafe impl Send for Transport {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Transport {}
 
-/// Calls a required entry, inside an `unsafe` block. `Transport::check` has seen it.
-macro_rules! call {
-    ($owner:ident.$entry:ident($($argument:expr),*)) => {
-        $owner.table.$entry.unwrap_unchecked()($($argument),*)
-    };
-}
-
 impl Transport {
     /// # Safety
     ///
@@ -39,12 +32,7 @@ impl Transport {
     pub unsafe fn check(name: &str, table: *const RallierTransport) -> Result<Self, String> {
         // SAFETY: the caller's promise; the fields are numbers and nullable pointers.
         let table = unsafe { table::read(table, "transport", LEAST_SIZE) }?;
-        macro_rules! require {
-            ($($entry:ident),*) => {
-                $(table::required(table.$entry, "transport", stringify!($entry))?;)*
-            };
-        }
-        require!(open, close, descriptor, try_send, peek, consume, arm);
+        table::require!(table, "transport": open, close, descriptor, try_send, peek, consume, arm);
         let reach = match table.reach {
             RALLIER_REACH_HOST => Reach::Host,
             RALLIER_REACH_NETWORK => Reach::Network,

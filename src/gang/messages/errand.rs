@@ -3,7 +3,7 @@
 use super::mailroom::Mailroom;
 use crate::control::{self, Registration, clock, lock, process};
 use crate::gang::stall::{Complaint, WARN_AFTER};
-use crate::gang::{Inner, check_rank, describe, invalid};
+use crate::gang::{Inner, check_rank, explain, invalid};
 use crate::job::Lane;
 use crate::logging::warn;
 use crate::{Error, ErrorKind, Result, text};
@@ -150,8 +150,9 @@ impl<'a> Errand<'a> {
                 }
                 Some(cause) => {
                     let complaint = self.complaint.get_or_insert_with(|| {
-                        let reason = gang.opening_failure(Lane::Messages, peer);
-                        Complaint::lost(gang, peer, reason.unwrap_or_else(|| describe(cause)))
+                        let reason =
+                            explain(gang, (Lane::Messages, peer), channel.port.as_mut(), cause);
+                        Complaint::lost(gang, peer, reason)
                     });
                     failed |= complaint.attend(gang);
                 }

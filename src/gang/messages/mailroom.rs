@@ -44,11 +44,16 @@ impl Mailroom {
         }
     }
 
-    pub fn take_ports(&mut self) -> Vec<Port> {
+    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
         self.channels
             .values_mut()
-            .filter_map(|channel| channel.port.take())
-            .collect()
+            .filter_map(|channel| channel.port.as_mut())
+    }
+
+    pub fn close_links(&mut self) {
+        self.channels
+            .values_mut()
+            .for_each(|channel| channel.port = None);
     }
 
     pub(super) fn next_id(&mut self) -> u64 {

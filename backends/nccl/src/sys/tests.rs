@@ -32,11 +32,6 @@ fn c_type(rust: &str) -> String {
 fn run_c(body: &str) -> Result<String, String> {
     let folder = tempfile::tempdir().unwrap();
     let path = |name| folder.path().join(name);
-    // All that nccl.h needs from the CUDA runtime, whose headers need its compiler's.
-    let runtime =
-        "#include <cuda.h>\ntypedef CUstream cudaStream_t;\ntypedef CUevent cudaEvent_t;\n";
-    std::fs::write(path("cuda_runtime.h"), runtime).unwrap();
-    std::fs::write(path("cuda_fp16.h"), "").unwrap();
     let source = format!(
         "#include <stddef.h>\n#include <stdio.h>\n#include <string.h>\n#include <nccl.h>\n\
          int main(void) {{\n{body}\nreturn 0; }}\n"
@@ -52,7 +47,7 @@ fn run_c(body: &str) -> Result<String, String> {
     };
     let mut compile = Command::new("cc");
     compile
-        .args(["-I.", "check.c", "-o", "check"])
+        .args(["check.c", "-o", "check"])
         .current_dir(&folder);
     text(compile.output().unwrap())?;
     text(Command::new(path("check")).output().unwrap())

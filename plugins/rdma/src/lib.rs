@@ -1,0 +1,3 @@
+//! The rdma backend as `librallier_plugin_rdma.so`.
+
+rallier_plugin::export!(transport: rallier_rdma::Rdma);
