@@ -224,6 +224,7 @@ impl<'a> Call<'a> {
 /// What an implementation of [`Collective`](crate::Collective) reads.
 impl<'a> Call<'a> {
     /// The name under which the caller knows it.
+    #[inline]
     pub fn name(&self) -> &'static str {
         self.purpose.name(self.operation)
     }

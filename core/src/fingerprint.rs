@@ -35,6 +35,7 @@ const PURPOSES: [&str; 8] = [
 
 impl Purpose {
     /// The name under which the caller knows an `operation` with this purpose.
+    #[inline]
     pub fn name(self, operation: Operation) -> &'static str {
         (self as usize)
             .checked_sub(1)

@@ -23,13 +23,19 @@ type Mesh = Vec<Vec<Option<Box<dyn Link>>>>;
 /// The backend as a host sees its plugin. `export!` itself can stand only once in a program.
 macro_rules! through_the_abi {
     ($backend:expr) => {{
-        unsafe extern "C" fn entry(host: *const RallierHost, error: *mut RallierError) -> *const RallierPlugin {
+        unsafe extern "C" fn entry(
+            host: *const RallierHost,
+            error: *mut RallierError,
+        ) -> *const RallierPlugin {
             static EXPORTED: Exported = Exported::new();
             // SAFETY: the loader passes its table, and lends an error.
             unsafe { EXPORTED.enter(host, error, || Exports::new().transport($backend)) }
         }
         // SAFETY: `Exported` keeps the ABI.
-        unsafe { Plugin::from_entry(entry) }.unwrap().transport().unwrap()
+        unsafe { Plugin::from_entry(entry) }
+            .unwrap()
+            .transport()
+            .unwrap()
     }};
 }
 
@@ -154,7 +160,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     );
 
     MESHES.with_borrow_mut(|meshes| {
-        for (name, mesh) in ["shm", "tcp", "the shm plugin", "the tcp plugin"].into_iter().zip(meshes) {
+        for (name, mesh) in ["shm", "tcp", "the shm plugin", "the tcp plugin"]
+            .into_iter()
+            .zip(meshes)
+        {
             let ranks = mesh[..size].iter_mut().enumerate();
             check(
                 name,

@@ -106,8 +106,8 @@ impl RallierCall {
         output: &'a mut [u8],
         input: &'a [u8],
     ) -> io::Result<Call<'a>> {
-        // SAFETY: the caller's promise.
         let counts = |counts: *const usize| {
+            // SAFETY: the caller's promise.
             (!counts.is_null()).then(|| unsafe { std::slice::from_raw_parts(counts, ranks) })
         };
         let counts = (counts(self.output_counts), counts(self.input_counts));

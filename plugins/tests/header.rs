@@ -10,6 +10,7 @@ extern "C"
 __attribute__((visibility("default")))
 const RallierPlugin *rallier_plugin_entry(const RallierHost *host, RallierError *error);"#;
 
+#[allow(clippy::field_reassign_with_default)]
 fn generate(root: &Path) -> String {
     let rules = std::fs::read_to_string(root.join("src/abi/rules.txt")).unwrap();
     let rules: String = rules.lines().map(|line| format!("// {line}\n")).collect();

@@ -15,10 +15,9 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+import rallier
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
-
-import rallier
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 BATCHES = [
@@ -59,7 +58,9 @@ def main() -> None:
     with rallier.Gang.from_env() as gang, tempfile.TemporaryDirectory() as folder:
         # Every rank derives the same plan, so the hosts need no shared folder.
         split = ["split", model, "--stages", str(gang.size), "--out", f"{folder}/stages"]
-        subprocess.run([sys.executable, "-m", "rallier", *split], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(
+            [sys.executable, "-m", "rallier", *split], check=True, stdout=subprocess.DEVNULL
+        )
         edges = json.loads(Path(folder, "stages/plan.json").read_text())["edges"]
         stage = onnxruntime.InferenceSession(f"{folder}/stages/stage{gang.rank}.onnx")
 

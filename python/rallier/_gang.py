@@ -259,25 +259,49 @@ class Gang:
         return self._collective("all_reduce", array, None, async_op, algorithm, op)
 
     def reduce(
-        self, array: Array, op: str = "sum", root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+        self,
+        array: Array,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
     ) -> Pending | None:
         """Reduces every member's `array` into the root's."""
         return self._collective("reduce", array, None, async_op, algorithm, op, root)
 
     def gather(
-        self, output: Array, input: Array, root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+        self,
+        output: Array,
+        input: Array,
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
     ) -> Pending | None:
         """Fills the root's `output` with every member's `input`. The others may pass None."""
         return self._collective("gather", output, input, async_op, algorithm, root=root)
 
     def scatter(
-        self, output: Array, input: Array, root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+        self,
+        output: Array,
+        input: Array,
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
     ) -> Pending | None:
         """Fills `output` with this rank's block of the root's `input`. The others may pass None."""
         return self._collective("scatter", output, input, async_op, algorithm, root=root)
 
     def all_gather(
-        self, output: Array, input: Array = None, *, counts: Counts = None, async_op: bool = False, algorithm: str | None = None
+        self,
+        output: Array,
+        input: Array = None,
+        *,
+        counts: Counts = None,
+        async_op: bool = False,
+        algorithm: str | None = None,
     ) -> Pending | None:
         """Fills `output` with every member's `input`: `counts[r]` elements of rank r's, if given.
 
@@ -294,17 +318,33 @@ class Gang:
         return handle and Pending(handle)
 
     def reduce_scatter(
-        self, output: Array, input: Array = None, op: str = "sum", *, counts: Counts = None, async_op: bool = False, algorithm: str | None = None
+        self,
+        output: Array,
+        input: Array = None,
+        op: str = "sum",
+        *,
+        counts: Counts = None,
+        async_op: bool = False,
+        algorithm: str | None = None,
     ) -> Pending | None:
         """Fills `output` with this rank's block of the reduction of every member's `input`.
 
         With no `input`, `output` holds all the blocks, and this rank's is replaced.
         """
         counted = (None, counts)
-        return self._collective("reduce_scatter", output, input, async_op, algorithm, op, 0, counted)
+        return self._collective(
+            "reduce_scatter", output, input, async_op, algorithm, op, 0, counted
+        )
 
     def all_to_all(
-        self, output: Array, input: Array, *, output_counts: Counts = None, input_counts: Counts = None, async_op: bool = False, algorithm: str | None = None
+        self,
+        output: Array,
+        input: Array,
+        *,
+        output_counts: Counts = None,
+        input_counts: Counts = None,
+        async_op: bool = False,
+        algorithm: str | None = None,
     ) -> Pending | None:
         """Fills block r of `output` with this rank's block of rank r's `input`."""
         if (output_counts is None) != (input_counts is None):
@@ -336,7 +376,9 @@ class Gang:
         everyone = self._native.all_gather_objects(_pickled(objects))
         return [_unpickled(rank, each) for rank, each in enumerate(everyone)]
 
-    def send(self, array: Array, to: int, tag: int = 0, *, async_op: bool = False) -> Pending | None:
+    def send(
+        self, array: Array, to: int, tag: int = 0, *, async_op: bool = False
+    ) -> Pending | None:
         """Sends `array` to a rank. A long message waits for its receive."""
         to, tag = natural(to, "the rank"), natural(tag, "the tag")
         handle = self._native.send(async_op, memory(array), to, tag)
@@ -350,9 +392,15 @@ class Gang:
         pending = Pending(self._native.recv(async_op, memory(array), source, tag), tag)
         return pending if async_op else pending.wait()
 
-    def send_recv(self, input: Array, to: int, output: Array, source: int, tag: int = 0) -> Received:
+    def send_recv(
+        self, input: Array, to: int, output: Array, source: int, tag: int = 0
+    ) -> Received:
         """Sends and receives together, which never deadlocks."""
-        to, source, tag = natural(to, "the rank"), natural(source, "the rank"), natural(tag, "the tag")
+        to, source, tag = (
+            natural(to, "the rank"),
+            natural(source, "the rank"),
+            natural(tag, "the tag"),
+        )
         length = self._native.send_recv(memory(input), to, memory(output), source, tag).wait()
         return Received(source, tag, length[1] if length else 0)
 

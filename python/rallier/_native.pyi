@@ -1,15 +1,15 @@
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 __version__: str
 DATA_TYPES: tuple[str, ...]
 OPERATIONS: tuple[str, ...]
 REDUCTIONS: tuple[str, ...]
 
-_Counts = Sequence[int] | None
-_Object = tuple[bool, bytes]
-_Options = tuple[Any, ...]
-_Part = tuple[str, Memory | None, Memory]
+_Counts: TypeAlias = Sequence[int] | None
+_Object: TypeAlias = tuple[bool, bytes]
+_Options: TypeAlias = tuple[Any, ...]
+_Part: TypeAlias = tuple[str, Memory | None, Memory]
 
 def backends() -> list[str]:
     """The backends that a gang uses here by default, the best first."""
@@ -22,7 +22,14 @@ def stop_announcing() -> None: ...
 class Memory:
     kind: str
     elements: int
-    def __init__(self, owner: object, address: int, bytes: int, layout: tuple[int, int, str], axes: Sequence[tuple[int, int]] | None = None) -> None: ...
+    def __init__(
+        self,
+        owner: object,
+        address: int,
+        bytes: int,
+        layout: tuple[int, int, str],
+        axes: Sequence[tuple[int, int]] | None = None,
+    ) -> None: ...
     @staticmethod
     def of(array: object) -> Memory: ...
 
@@ -35,18 +42,46 @@ class Gang:
     rank: int
     size: int
     @staticmethod
-    def join(given: _Options, *, rank: int | None = None, size: int | None = None, address: str | None = None, store: tuple[object, str | None, bool] | None = None, backend: str | None = None, interfaces: str | None = None, secret: str | None = None, heartbeat_timeout: float | None = None) -> Gang: ...
+    def join(
+        given: _Options,
+        *,
+        rank: int | None = None,
+        size: int | None = None,
+        address: str | None = None,
+        store: tuple[object, str | None, bool] | None = None,
+        backend: str | None = None,
+        interfaces: str | None = None,
+        secret: str | None = None,
+        heartbeat_timeout: float | None = None,
+    ) -> Gang: ...
     @staticmethod
     def fake(rank: int, size: int) -> Gang: ...
     def job_ranks(self) -> list[int]: ...
     def completed_calls(self) -> int: ...
     def backend(self, peer: int) -> str | None: ...
     def core_share(self) -> int | None: ...
-    def collective(self, operation: int, asynchronous: bool, output: Memory | None, input: Memory | None = None, op: int = 0, root: int = 0, counts: tuple[_Counts, _Counts] = ..., algorithm: str | None = None, timeout: float | None = None) -> Handle | None: ...
-    def all_gather_to_list(self, asynchronous: bool, outputs: Sequence[Memory], input: Memory) -> Handle | None: ...
+    def collective(
+        self,
+        operation: int,
+        asynchronous: bool,
+        output: Memory | None,
+        input: Memory | None = None,
+        op: int = 0,
+        root: int = 0,
+        counts: tuple[_Counts, _Counts] = ...,
+        algorithm: str | None = None,
+        timeout: float | None = None,
+    ) -> Handle | None: ...
+    def all_gather_to_list(
+        self, asynchronous: bool, outputs: Sequence[Memory], input: Memory
+    ) -> Handle | None: ...
     def send(self, asynchronous: bool, input: Memory, to: int, tag: int) -> Handle: ...
-    def recv(self, asynchronous: bool, output: Memory, source: int | None, tag: int, exact: bool = False) -> Handle: ...
-    def send_recv(self, input: Memory, to: int, output: Memory, source: int, tag: int) -> Handle: ...
+    def recv(
+        self, asynchronous: bool, output: Memory, source: int | None, tag: int, exact: bool = False
+    ) -> Handle: ...
+    def send_recv(
+        self, input: Memory, to: int, output: Memory, source: int, tag: int
+    ) -> Handle: ...
     def monitored_barrier(self, seconds: float) -> None: ...
     def broadcast_object(self, object: _Object, root: int) -> _Object: ...
     def all_gather_objects(self, object: _Object) -> list[_Object]: ...
@@ -62,9 +97,24 @@ class Gang:
 class Client:
     def place(self) -> tuple[Gang, int]: ...
     def set_timeout(self, seconds: float) -> None: ...
-    def init(self, name: str, shape: Sequence[int], values: Memory, optimizer: object, mode: object) -> int: ...
-    def init_table(self, name: str, shape: Sequence[int], double: bool, uniform: tuple[float, int] | None, optimizer: object, mode: object) -> int: ...
-    def push_pull(self, pushes: Sequence[_Part], extras: tuple[int | None, float | None, int | None], pulls: Sequence[_Part]) -> None: ...
+    def init(
+        self, name: str, shape: Sequence[int], values: Memory, optimizer: object, mode: object
+    ) -> int: ...
+    def init_table(
+        self,
+        name: str,
+        shape: Sequence[int],
+        double: bool,
+        uniform: tuple[float, int] | None,
+        optimizer: object,
+        mode: object,
+    ) -> int: ...
+    def push_pull(
+        self,
+        pushes: Sequence[_Part],
+        extras: tuple[int | None, float | None, int | None],
+        pulls: Sequence[_Part],
+    ) -> None: ...
     def get(self, name: str, buffer: str, out: Memory) -> None: ...
     def set(self, name: str, buffer: str, values: Memory) -> None: ...
     def layout(self, name: str) -> tuple[list[int], bool]: ...

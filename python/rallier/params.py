@@ -157,7 +157,13 @@ class Client:
         return self._native.init_table(name, sizes, double, uniform, *_rule(optimizer, mode))
 
     def push(
-        self, name: str, gradient: Array, *, samples: int | None = None, lr: float | None = None, round: int | None = None
+        self,
+        name: str,
+        gradient: Array,
+        *,
+        samples: int | None = None,
+        lr: float | None = None,
+        round: int | None = None,
     ) -> None:
         """Pushes a gradient, or a federated model. A retry with the same `round` counts once."""
         self.push_pull({name: gradient}, (), samples=samples, lr=lr, round=round)
@@ -182,12 +188,21 @@ class Client:
         if not isinstance(pulls, Mapping):
             pulls = dict.fromkeys(gradients if pulls is None else pulls)
         outs = {name: self._empty(name) if out is None else out for name, out in pulls.items()}
-        pushed, pulled = ([(name, None, memory(array)) for name, array in each.items()] for each in (gradients, outs))
+        pushed, pulled = (
+            [(name, None, memory(array)) for name, array in each.items()]
+            for each in (gradients, outs)
+        )
         self._native.push_pull(pushed, _extras(samples, lr, round), pulled)
         return outs
 
     def push_rows(
-        self, name: str, ids: Array, gradient: Array, *, lr: float | None = None, round: int | None = None
+        self,
+        name: str,
+        ids: Array,
+        gradient: Array,
+        *,
+        lr: float | None = None,
+        round: int | None = None,
     ) -> None:
         """Pushes one row of `gradient` for each of `ids`. Rows with the same id are summed."""
         rows = (name, memory(_ids(ids)), memory(gradient))
@@ -256,7 +271,9 @@ def _rule(optimizer: Optimizer, mode: Mode) -> tuple[Optimizer, Mode]:
     return optimizer, mode or Synchronous()
 
 
-def _extras(samples: int | None, lr: float | None, round: int | None) -> tuple[int | None, float | None, int | None]:
+def _extras(
+    samples: int | None, lr: float | None, round: int | None
+) -> tuple[int | None, float | None, int | None]:
     return samples and natural(samples, "samples"), lr, round and natural(round, "the round")
 
 

@@ -153,7 +153,7 @@ impl Transport for Links {
         self.link(peer)?.map_or(Ok(&[]), |link| link.peek(wanted))
     }
 
-    #[inline]
+    #[inline(always)]
     fn consume(&mut self, peer: usize, count: usize) {
         if let Some(port) = &mut self.ports[peer] {
             port.link().consume(count);

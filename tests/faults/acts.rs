@@ -36,6 +36,17 @@ pub fn pause(milliseconds: u64) {
     std::thread::sleep(Duration::from_millis(milliseconds));
 }
 
+/// Opens the links. `victim` returns only when all others are through, so its fault hits none here.
+pub async fn ready_for(victim: usize, gang: &Gang) {
+    gang.barrier().await.unwrap();
+    if gang.rank() != victim {
+        return gang.send::<u8>(&[], victim, u64::MAX).await.unwrap();
+    }
+    for _ in 1..gang.size() {
+        gang.recv_any::<u8>(&mut [], u64::MAX).await.unwrap();
+    }
+}
+
 /// One all_reduce of `count` elements, which is right if it is `Ok`.
 pub async fn checked_sum(gang: &Gang, count: usize) -> Result<()> {
     let mut values = vec![gang.job_ranks()[gang.rank()] as u32 + 1; count];

@@ -9,7 +9,7 @@ use std::time::Duration;
 fn a_rank_killed_in_mid_call_is_named_by_all_and_no_neighbour_is() {
     for (victim, count) in [(0, 2), (0, 1 << 20), (2, 2), (4, 1 << 20)] {
         Job::new(5).victim(victim).run_owned(async |gang| {
-            gang.barrier().await.unwrap();
+            ready_for(victim, &gang).await;
             if gang.rank() == victim {
                 die_after(Duration::from_millis(50));
             }
@@ -41,6 +41,7 @@ fn a_rank_that_dies_before_any_link_is_open_is_named() {
 fn a_panic_or_an_abort_is_told_to_the_others() {
     for said in ["panicked", "out of disk"] {
         Job::new(3).victim(1).run_owned(async |gang| {
+            ready_for(1, &gang).await;
             if gang.rank() == 1 {
                 assert_ne!(said, "panicked");
                 return gang.abort(said);
@@ -75,7 +76,7 @@ fn a_rank_that_leaves_early_is_named_though_its_last_call_succeeds() {
 #[test]
 fn waiting_sends_and_receives_learn_of_a_death() {
     Job::new(4).victim(3).run_owned(async |gang| {
-        gang.barrier().await.unwrap();
+        ready_for(3, &gang).await;
         let error = match gang.rank() {
             0 => gang.recv(&mut [0u8], 3, 0).await.unwrap_err(),
             1 => gang.send(&vec![0u8; 1 << 20], 3, 0).await.unwrap_err(),
@@ -94,6 +95,7 @@ fn the_first_cause_is_named_across_gangs() {
     Job::new(3).victim(2).run_owned(async |gang| {
         let near = gang.create_gang(&[1, 2]).await.unwrap();
         let far = gang.create_gang(&[0, 1]).await.unwrap();
+        ready_for(2, &gang).await;
         match gang.rank() {
             0 => {
                 let error = far.unwrap().barrier().await.unwrap_err();

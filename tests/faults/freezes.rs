@@ -11,7 +11,7 @@ fn a_frozen_rank_is_named_after_the_heartbeat_timeout() {
         let job = Job::new(4).env(HEARTBEAT, 1).victim(victim);
         job.run_owned(async |gang| {
             let began = Instant::now();
-            gang.barrier().await.unwrap();
+            ready_for(victim, &gang).await;
             if gang.rank() == victim {
                 freeze();
             }

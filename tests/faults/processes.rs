@@ -84,7 +84,7 @@ fn a_forked_child_does_not_hide_its_parents_death() {
         .env(HEARTBEAT, 2)
         .victim(1)
         .run_owned(async |gang| {
-            gang.barrier().await.unwrap();
+            ready_for(1, &gang).await;
             if gang.rank() == 1 {
                 fork(|| {
                     pause(4000);

@@ -21,7 +21,7 @@ async fn shrink_to(mut gang: Gang, size: usize) -> Gang {
 fn survivors_get_a_working_gang_with_the_map_and_the_last_common_call() {
     for (victim, survivors) in [(0, [1, 2, 3]), (2, [0, 1, 3])] {
         Job::new(4).victim(victim).run_owned(async |gang| {
-            gang.barrier().await.unwrap();
+            ready_for(victim, &gang).await;
             if gang.rank() == victim {
                 die_after(Duration::from_millis(50));
             }
@@ -49,7 +49,7 @@ fn a_second_death_during_the_shrink_is_survived() {
     // Rank 1 takes over from rank 0, and dies before it votes, as it decides, or just after.
     for microseconds in [0, 300, 1500, 5000] {
         Job::new(5).victim(0).victim(1).run_owned(async |gang| {
-            gang.barrier().await.unwrap();
+            ready_for(0, &gang).await;
             if gang.rank() == 0 {
                 die_after(Duration::from_millis(50));
             }
@@ -98,7 +98,7 @@ fn silence_does_not_count_as_exit() {
 fn a_frozen_rank_that_wakes_is_told_that_it_was_removed() {
     for sleeper in [0, 2] {
         Job::new(3).env(HEARTBEAT, 1).run_owned(async |gang| {
-            gang.barrier().await.unwrap();
+            ready_for(sleeper, &gang).await;
             if gang.rank() == sleeper {
                 freeze_for(2.5);
             }

@@ -323,7 +323,10 @@ fn dropping_a_message_that_has_begun_fails_the_gang_at_both_ends() {
                 _ = gang.recv(&mut [0u8], 1, 0).await;
                 _ = poll_once(&mut sending).await;
                 match dropper {
-                    0 => Ok(drop(sending)),
+                    0 => {
+                        drop(sending);
+                        Ok(())
+                    }
                     _ => sending.await,
                 }
             } else {
@@ -332,7 +335,10 @@ fn dropping_a_message_that_has_begun_fails_the_gang_at_both_ends() {
                 assert!(poll_once(&mut receiving).await.is_none());
                 gang.send(&[0u8], 0, 0).await.unwrap();
                 match dropper {
-                    1 => Ok(drop(receiving)),
+                    1 => {
+                        drop(receiving);
+                        Ok(())
+                    }
                     _ => receiving.await.map(drop),
                 }
             };

@@ -82,7 +82,8 @@ where
 {
     // Small enough that every order of combining them is exact, in bf16 too.
     let given = |rank, index| from((noise(rank, index) % 7) as f64 - 3.0);
-    let exact: [(ReduceOp, fn(&[f64]) -> f64); 5] = [
+    type Reference = fn(&[f64]) -> f64;
+    let exact: [(ReduceOp, Reference); 5] = [
         (ReduceOp::Sum, |all| all.iter().sum()),
         (ReduceOp::Product, |all| all.iter().product()),
         (ReduceOp::Min, |all| all.iter().copied().fold(9.0, f64::min)),

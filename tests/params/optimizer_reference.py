@@ -10,24 +10,24 @@ from pathlib import Path
 import torch
 
 OPTIMIZERS = {
-    "sgd": (torch.optim.SGD, dict(lr=0.1)),
-    "sgd, decay": (torch.optim.SGD, dict(lr=0.1, weight_decay=0.05)),
-    "momentum": (torch.optim.SGD, dict(lr=0.1, momentum=0.9)),
+    "sgd": (torch.optim.SGD, {"lr": 0.1}),
+    "sgd, decay": (torch.optim.SGD, {"lr": 0.1, "weight_decay": 0.05}),
+    "momentum": (torch.optim.SGD, {"lr": 0.1, "momentum": 0.9}),
     "nesterov, decay": (
         torch.optim.SGD,
-        dict(lr=0.05, momentum=0.8, nesterov=True, weight_decay=0.01),
+        {"lr": 0.05, "momentum": 0.8, "nesterov": True, "weight_decay": 0.01},
     ),
-    "adam": (torch.optim.Adam, dict(lr=0.01)),
+    "adam": (torch.optim.Adam, {"lr": 0.01}),
     "adam, tuned": (
         torch.optim.Adam,
-        dict(lr=0.02, betas=(0.8, 0.9), eps=1e-3, weight_decay=0.1),
+        {"lr": 0.02, "betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.1},
     ),
-    "adamw": (torch.optim.AdamW, dict(lr=0.01)),
-    "adamw, decay": (torch.optim.AdamW, dict(lr=0.02, weight_decay=0.3)),
-    "adagrad": (torch.optim.Adagrad, dict(lr=0.1)),
+    "adamw": (torch.optim.AdamW, {"lr": 0.01}),
+    "adamw, decay": (torch.optim.AdamW, {"lr": 0.02, "weight_decay": 0.3}),
+    "adagrad": (torch.optim.Adagrad, {"lr": 0.1}),
     "adagrad, tuned": (
         torch.optim.Adagrad,
-        dict(lr=0.1, lr_decay=0.05, eps=1e-3, weight_decay=0.02),
+        {"lr": 0.1, "lr_decay": 0.05, "eps": 1e-3, "weight_decay": 0.02},
     ),
 }
 LENGTH, STEPS = 19, 50

@@ -18,9 +18,8 @@ import traceback
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
-import torch.distributed as dist
-
 import rallier
+import torch.distributed as dist
 
 LIMIT = 120
 
@@ -42,7 +41,9 @@ def run(body, size, victims=(), **variables):
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
         port, fork = reserved.getsockname()[1], multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=_rank, args=(body, r, size, port, variables)) for r in range(size)]
+        ranks = [
+            fork.Process(target=_rank, args=(body, r, size, port, variables)) for r in range(size)
+        ]
         judged = [process for rank, process in enumerate(ranks) if rank not in victims]
         for process in ranks:
             process.start()
@@ -96,4 +97,6 @@ def die():
 def launch(flags, *command):
     """Runs Python under the wheel's own `rallier run`."""
     words = [sys.executable, "-m", "rallier", "run", *flags.split(), "--", sys.executable]
-    return subprocess.run([*words, *map(str, command)], capture_output=True, text=True, timeout=LIMIT, check=False)
+    return subprocess.run(
+        [*words, *map(str, command)], capture_output=True, text=True, timeout=LIMIT, check=False
+    )

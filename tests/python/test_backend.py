@@ -5,14 +5,13 @@ import time
 from datetime import timedelta
 
 import pytest
+import rallier
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from jobs import group_of
 from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import _coalescing_manager
-
-import rallier
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -110,7 +109,9 @@ def test_reduce_and_reduce_scatter(rank):
     stack = everyone(6, 5)
     for (got,) in both_ways(dist.reduce, stack[rank], dst=1):
         same(got, stack.sum(0) if rank == 1 else stack[rank])
-    for got, _ in both_ways(dist.reduce_scatter_tensor, torch.zeros(2, 5), stack[rank], op=ReduceOp.MAX):
+    for got, _ in both_ways(
+        dist.reduce_scatter_tensor, torch.zeros(2, 5), stack[rank], op=ReduceOp.MAX
+    ):
         same(got, stack.amax(0).chunk(3)[rank])
 
 
@@ -119,7 +120,10 @@ def test_coalesced_and_functional_forms(rank):
     tensors, totals = [data(rank, 3), data(rank, 6, 2)], [everyone(3).sum(0), everyone(6, 2).sum(0)]
     for async_ops in (False, True):
         sums = [tensor.clone() for tensor in tensors]
-        gathered, scattered = [torch.zeros(3, 3), torch.zeros(3, 6, 2)], [torch.zeros(1), torch.zeros(2, 2)]
+        gathered, scattered = (
+            [torch.zeros(3, 3), torch.zeros(3, 6, 2)],
+            [torch.zeros(1), torch.zeros(2, 2)],
+        )
         for call, pairs in [
             (dist.all_reduce, zip(sums)),
             (dist.all_gather_into_tensor, zip(gathered, tensors, strict=True)),
@@ -141,7 +145,12 @@ def test_coalesced_and_functional_forms(rank):
 
 @group_of(3)
 def test_any_strides_give_the_logical_result(rank):
-    views = [lambda x: x.permute(2, 0, 1), lambda x: x[:, ::2, 1], lambda x: x[1:, :, :3], lambda x: x[2, 1, 0]]
+    views = [
+        lambda x: x.permute(2, 0, 1),
+        lambda x: x[:, ::2, 1],
+        lambda x: x[1:, :, :3],
+        lambda x: x[2, 1, 0],
+    ]
     for view in views:
         for async_op in (False, True):
             base, wanted = data(rank, 3, 4, 5), data(rank, 3, 4, 5)
@@ -198,7 +207,10 @@ def test_messages_and_objects(rank):
     after, before = (rank + 1) % 3, (rank - 1) % 3
     for count in (1, 1 << 20):
         got = torch.zeros(count, 2)[:, 0]
-        both = [dist.P2POp(dist.isend, data(rank, count), after), dist.P2POp(dist.irecv, got, before)]
+        both = [
+            dist.P2POp(dist.isend, data(rank, count), after),
+            dist.P2POp(dist.irecv, got, before),
+        ]
         assert all(work.wait() for work in dist.batch_isend_irecv(both))
         same(got, data(before, count))
     if rank:
@@ -261,7 +273,9 @@ def test_a_high_priority_call_overtakes_bulk_work(rank):
     works = [dist.all_reduce(bulk, ReduceOp.MAX, async_op=True) for _ in range(40)]
     works.append(dist.all_reduce(torch.ones(24 << 20), group=urgent, async_op=True))
     before = sum(work.is_completed() for work in works)
-    futures = [work.get_future().then(lambda _, n=n: order.append(n)) for n, work in enumerate(works)]
+    futures = [
+        work.get_future().then(lambda _, n=n: order.append(n)) for n, work in enumerate(works)
+    ]
     torch.futures.wait_all(futures)
     assert order.index(40) < 40 or before > 30, order
 

@@ -9,12 +9,11 @@ import time
 from datetime import timedelta
 
 import pytest
+import rallier
 import torch
 import torch.distributed as dist
 from jobs import LIMIT, die, group_of, launch
 from torch.nn.parallel import DistributedDataParallel
-
-import rallier
 
 
 @pytest.mark.parametrize("how", ["call", "wait", "future", "recv", "backward"])
@@ -34,7 +33,11 @@ def test_a_death_is_named(rank, how):
             "backward": loss.backward,
         }[how]()
     if how in ("call", "wait", "recv"):
-        assert (type(raised.value), raised.value.rank, raised.value.kind) == (rallier.GangError, 1, "Died")
+        assert (type(raised.value), raised.value.rank, raised.value.kind) == (
+            rallier.GangError,
+            1,
+            "Died",
+        )
 
 
 @group_of(3)
@@ -101,7 +104,9 @@ def test_ctrl_c_ends_any_wait(rank, how):
 @group_of(2)
 def test_data_loader_workers_may_fork(rank):
     model = DistributedDataParallel(torch.nn.Linear(1, 1))
-    rows = torch.utils.data.DataLoader(torch.ones(8, 1) + rank, 2, num_workers=2, multiprocessing_context="fork")
+    rows = torch.utils.data.DataLoader(
+        torch.ones(8, 1) + rank, 2, num_workers=2, multiprocessing_context="fork"
+    )
     for row in [*rows, *rows]:
         model(row).sum().backward()
     assert model.module.weight.grad.item() == 8 * 3

@@ -6,12 +6,11 @@ import pickle
 
 import numpy as np
 import pytest
+import rallier
 import torch
 import torch.distributed as dist
 from jobs import die, gang_of, group_of, run
 from numpy.testing import assert_array_equal as same
-
-import rallier
 
 
 class OnlyDlpack:
@@ -44,7 +43,11 @@ def test_every_operation(gang):
     outputs = [np.zeros(each, np.int8) for each in range(3)]
     gang.all_gather_to_list(outputs, np.full(rank, rank, np.int8))
     assert [each.tolist() for each in outputs] == [[], [1], [2, 2]]
-    assert (gang.all_sum(2**60), gang.all_sum(0.5), gang.broadcast_flag(rank == 1, 1)) == (3 * 2**60, 1.5, True)
+    assert (gang.all_sum(2**60), gang.all_sum(0.5), gang.broadcast_flag(rank == 1, 1)) == (
+        3 * 2**60,
+        1.5,
+        True,
+    )
     assert gang.broadcast_objects({"from": rank}, 2) == {"from": 2}
     assert gang.all_gather_objects("é" * rank) == ["", "é", "éé"]
     with pytest.raises(ValueError, match="rank 1 cannot be pickled"):
@@ -106,8 +109,14 @@ def test_bad_arguments_are_refused_and_the_gang_goes_on(gang):
 @gang_of(4)
 def test_meshes_become_process_groups_and_come_back(gang):
     mesh = rallier.setup_parallel_gangs(gang, tp=2)
-    assert (mesh.tp.job_ranks, mesh.dp.job_ranks) == ([gang.rank & 2, gang.rank | 1], [gang.rank & 1, gang.rank | 2])
-    assert (mesh.hybrid(1).replicated.size, gang.split(gang.rank % 2, -gang.rank).job_ranks[0]) == (2, gang.rank | 2)
+    assert (mesh.tp.job_ranks, mesh.dp.job_ranks) == (
+        [gang.rank & 2, gang.rank | 1],
+        [gang.rank & 1, gang.rank | 2],
+    )
+    assert (mesh.hybrid(1).replicated.size, gang.split(gang.rank % 2, -gang.rank).job_ranks[0]) == (
+        2,
+        gang.rank | 2,
+    )
     group, total = mesh.dp.as_process_group(), torch.tensor([gang.rank])
     assert mesh.dp.as_process_group() is group and gang.as_process_group() is dist.group.WORLD
     dist.broadcast(total, gang.rank | 2, group)

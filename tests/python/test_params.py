@@ -4,14 +4,16 @@ import sys
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose as close
-
 import rallier
+from numpy.testing import assert_allclose as close
 from rallier import params
 
 
 def synchronous(client, rank):
-    assert client.init("w", np.array([1, 2], np.float32), optimizer=params.Sgd(lr=0.1, momentum=0.9)) == 0
+    assert (
+        client.init("w", np.array([1, 2], np.float32), optimizer=params.Sgd(lr=0.1, momentum=0.9))
+        == 0
+    )
     for wanted in ([0.8, 1.7], [0.42, 1.13]):
         client.push("w", np.array([[1, 1], [3, 5]], np.float32)[rank])
         close(client.pull("w"), wanted, rtol=1e-6)
@@ -27,7 +29,10 @@ def optimizers(client, rank):
 
     pairs = [
         (params.Sgd(0.1, 0.9, True, 0.01), lambda p: torch.optim.SGD(p, 0.1, 0.9, 0, 0.01, True)),
-        (params.Adam(0.1, (0.8, 0.9), 1e-3, 0.1), lambda p: torch.optim.Adam(p, 0.1, (0.8, 0.9), 1e-3, 0.1)),
+        (
+            params.Adam(0.1, (0.8, 0.9), 1e-3, 0.1),
+            lambda p: torch.optim.Adam(p, 0.1, (0.8, 0.9), 1e-3, 0.1),
+        ),
         (params.AdamW(), torch.optim.AdamW),
         (params.Adagrad(0.1, 0.2, 0.3), lambda p: torch.optim.Adagrad(p, 0.1, 0.2, 0.3)),
     ]

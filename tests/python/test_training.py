@@ -7,11 +7,9 @@ import textwrap
 
 import pytest
 import torch
-import torch.distributed as dist
-import torch.distributed.checkpoint as checkpoint
 from jobs import LIMIT, group_of
 from torch import nn
-from torch.distributed import pipelining
+from torch.distributed import checkpoint, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -137,5 +135,7 @@ def test_torchrun_restarts_an_unchanged_script_which_ends_where_one_process_does
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
     flags = ["--master-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
     command = [sys.executable, "-m", "torch.distributed.run", *flags, "train.py", "state"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=LIMIT, check=False)
-    assert (done.returncode, done.stdout.count("ended at 45.0 from True")) == (0, 2), done
+    done = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True, timeout=LIMIT, check=False
+    )
+    assert (done.returncode, done.stdout.count("ended at 45.0 from True")) == (0, 2), done.stderr

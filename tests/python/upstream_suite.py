@@ -27,6 +27,7 @@ from torch.testing._internal.distributed import distributed_test
 
 # Fewer would mean that an upgrade has turned tests into skips.
 LEAST_PASSED = 107
+ONLY_GLOO = "monitored_barrier_(failure_order|gloo|gloo_subgroup|wait_all_ranks)$"
 
 
 def on_rallier(create):
@@ -77,7 +78,7 @@ def run(name):
 def main(pattern=""):
     passed = failed = 0
     for name in unittest.TestLoader().getTestCaseNames(Suite):
-        if re.search(pattern, name) and "monitored_barrier" not in name:
+        if re.search(pattern, name) and not re.search(ONLY_GLOO, name):
             result, output = run(name)
             for _, trace in result.errors + result.failures:
                 print(f"FAILED {name}\n{output}{trace}", flush=True)

@@ -162,3 +162,9 @@ fails_with() {
     said=$("${@:2}" 2>&1) || status=$?
     ((status == 1 || status == 2)) && [[ $said == *"$1"* ]] || fail "expected \"$1\", not status $status: $said"
 }
+
+# need_onnx: sets ONNX_PYTHON, which has PyTorch, transformers, ONNX and its runtime.
+need_onnx() {
+    need_torch_with onnx --no-compile onnx onnxruntime onnxscript transformers pytest
+    export ONNX_PYTHON=$TOOLS/onnx/bin/python
+}

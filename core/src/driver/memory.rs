@@ -58,7 +58,7 @@ impl<'a> Memory<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, span: Span) -> &mut [u8] {
         let range = self.range(span, 0, span.len);
         match span.buffer {

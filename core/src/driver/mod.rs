@@ -187,8 +187,9 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
             _ => Schedule::new(shape, plan),
         };
         // What is passed on, or was just read, is better kept in the cache.
+        let lends_in_place = self.transport.topology().lends_in_place;
         let streamed = call.output.len() >= STREAMED_BYTES
-            && self.transport.topology().lends_in_place
+            && lends_in_place
             && call.operation != Operation::AllReduce
             && (shape.size == 2
                 || matches!(
@@ -201,6 +202,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
             schedule,
             fingerprint: &self.fingerprint,
             progress: &mut self.progress,
+            lends_in_place,
         }
         .poll(cx)
     }

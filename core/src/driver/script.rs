@@ -80,7 +80,7 @@ impl Scripts {
     /// That of the call that was started last.
     #[inline]
     pub fn current(&self) -> &Script {
-        &self.scripts[self.current % SCRIPTS]
+        &self.scripts[self.current]
     }
 
     /// Makes the script of `key` the current one, if there is one.

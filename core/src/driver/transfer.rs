@@ -16,6 +16,11 @@ const LOCAL_PIECE: usize = 128 << 10;
 /// From this many bytes on, a copy is received straight into its destination.
 pub(super) const DIRECT_BYTES: usize = 16 << 10;
 
+/// A peer that only receives can start on a message once a piece of it is in shared memory. So a
+/// message goes in this many pieces, unless they would be shorter than the least.
+const PIECES: usize = 8;
+const LEAST_PIECE: usize = 4 << 10;
+
 /// How far the running call has come.
 #[derive(Default)]
 pub(super) struct Progress {
@@ -55,6 +60,7 @@ pub(super) struct Transfer<'a, T> {
     pub schedule: Schedule<'a>,
     pub fingerprint: &'a Fingerprint,
     pub progress: &'a mut Progress,
+    pub lends_in_place: bool,
 }
 
 impl<T: Transport> Transfer<'_, T> {
@@ -72,7 +78,10 @@ impl<T: Transport> Transfer<'_, T> {
                 }
                 let before = self.progress.turn;
                 if self.progress.send_step == self.progress.step {
-                    self.push(step.send.as_ref())?;
+                    self.push(
+                        step.send.as_ref(),
+                        self.lends_in_place && step.work.is_none(),
+                    )?;
                 }
                 let sending = self.progress.send_step == self.progress.step;
                 if !self.progress.work_done {
@@ -164,7 +173,7 @@ impl<T: Transport> Transfer<'_, T> {
             if send.is_some_and(|send| send.lead < index - self.progress.step) {
                 break;
             }
-            self.push(send.as_ref())?;
+            self.push(send.as_ref(), false)?;
             if self.progress.send_step == index {
                 return Ok(send.map(|send| send.to));
             }
@@ -174,16 +183,24 @@ impl<T: Transport> Transfer<'_, T> {
 
     /// Offers the transport the rest of the send that is under way.
     #[inline(always)]
-    fn push(&mut self, send: Option<&Outgoing>) -> Result<(), Error> {
+    fn push(&mut self, send: Option<&Outgoing>, in_pieces: bool) -> Result<(), Error> {
         let progress = &mut *self.progress;
         if let Some(send) = send {
             let payload = self.memory.read(send.from);
             let header = self.fingerprint.encode(payload.len());
             let head = &header[progress.sent.min(HEADER_BYTES)..];
             let body = &payload[progress.sent.saturating_sub(HEADER_BYTES)..];
+            let most = match in_pieces {
+                true => (payload.len() / PIECES).next_multiple_of(LEAST_PIECE),
+                false => usize::MAX,
+            };
             let taken = self
                 .transport
-                .try_send(send.to, head, body)
+                .try_send(
+                    send.to,
+                    head,
+                    &body[..body.len().min(most.max(LEAST_PIECE))],
+                )
                 .map_err(lost(send.to))?;
             progress.turn += taken;
             if taken < head.len() + body.len() {

@@ -102,10 +102,9 @@ impl CollectiveBackend for Collectives {
     fn unique_id(&self) -> io::Result<UniqueId> {
         let mut id = [0; RALLIER_UNIQUE_ID];
         // SAFETY: see above.
-        count(
-            |error| unsafe { call!(self.unique_id(self.table.context, id.as_mut_ptr(), error)) }
-                as isize,
-        )?;
+        let mut ask =
+            |error| unsafe { call!(self.unique_id(self.table.context, id.as_mut_ptr(), error)) };
+        count(|error| ask(error) as isize)?;
         Ok(id)
     }
 

@@ -74,7 +74,12 @@ class _World(ProcessGroup):
     """A default group that came from a gang. It has no store, so it makes its own sub-groups."""
 
     def new_group(
-        self, ranks: list[int], timeout: timedelta, pg_options: object, group_name: str, group_desc: str | None
+        self,
+        ranks: list[int],
+        timeout: timedelta,
+        pg_options: object,
+        group_name: str,
+        group_desc: str | None,
     ) -> ProcessGroup | None:
         group = getattr(_adopted, "group", None)
         if group is None:

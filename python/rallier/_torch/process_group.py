@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _native
 from .._arrays import OPERATION, REDUCTION, natural, tensor_memory
+from .._errors import GangError
 from .._native import Handle, Memory
 from .work import DONE, Work
 
@@ -116,7 +117,13 @@ class ProcessGroup(dist.ProcessGroup):
 
     def monitored_barrier(self, timeout: timedelta, wait_all_ranks: bool = True) -> None:
         """A barrier that fails after `timeout`, and always names every absent rank."""
-        self._gang.monitored_barrier(timeout.total_seconds())
+        try:
+            self._gang.monitored_barrier(timeout.total_seconds())
+        except GangError as error:
+            if error.kind == "Timeout":
+                # Gloo's words, which programs look for.
+                error.args = (f"Rank {self.rank()} timed out in monitoredBarrier: {error}",)
+            raise
 
     def broadcast(self, tensors: Tensors, opts: Any = None, root: int | None = None) -> Work:
         tensor, root = _one(tensors), _root(opts if root is None else root)
@@ -143,7 +150,9 @@ class ProcessGroup(dist.ProcessGroup):
         handle = self._reduce(OPERATION["reduce"], tensor, op, _root(opts), _is_async(opts))
         return Work([handle], [tensor])
 
-    def _reduce(self, operation: int, tensor: Tensor, op: int, root: int, later: bool) -> Handle | None:
+    def _reduce(
+        self, operation: int, tensor: Tensor, op: int, root: int, later: bool
+    ) -> Handle | None:
         try:
             return self._gang.collective(operation, later, tensor_memory(tensor), None, op, root)
         except ValueError:
@@ -176,13 +185,17 @@ class ProcessGroup(dist.ProcessGroup):
         return total.coalesce() / size if op == REDUCTION["Mean"] else total.coalesce()
 
     def _gather_all(self, output: Tensor, input: Tensor, later: bool) -> Handle | None:
-        return self._gang.collective(OPERATION["all_gather"], later, tensor_memory(output), _given(input))
+        return self._gang.collective(
+            OPERATION["all_gather"], later, tensor_memory(output), _given(input)
+        )
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
         handle = self._gather_all(output, input, _is_async(opts))
         return Work([handle], [output]) if handle else DONE
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
         pairs = list(zip(outputs, inputs, strict=True))
         return Work([self._gather_all(*pair, _is_async(opts)) for pair in pairs], list(outputs))
 
@@ -190,13 +203,17 @@ class ProcessGroup(dist.ProcessGroup):
         outputs = output_lists if isinstance(inputs, Tensor) else _one(output_lists)
         return self.allgather_coalesced([[each] for each in outputs], [_one(inputs)], opts)
 
-    def allgather_coalesced(self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Work:
+    def allgather_coalesced(
+        self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any = None
+    ) -> Work:
         """`output_lists[r][i]` gets rank r's `inputs[i]`."""
         self._check_list(output_lists)
         if any(len(outputs) != len(inputs) for outputs in output_lists):
             raise ValueError(f"each list of outputs must have {len(inputs)} tensors, as the input")
         handles = [
-            self._gang.all_gather_to_list(_is_async(opts), [*map(tensor_memory, outputs)], _given(input))
+            self._gang.all_gather_to_list(
+                _is_async(opts), [*map(tensor_memory, outputs)], _given(input)
+            )
             for input, *outputs in zip(inputs, *output_lists, strict=True)
         ]
         return Work(handles, [tensor for outputs in output_lists for tensor in outputs])
@@ -214,9 +231,13 @@ class ProcessGroup(dist.ProcessGroup):
         handle = self._scatter_sum(output, input, _op(opts), _is_async(opts))
         return Work([handle], [output]) if handle or _is_async(opts) else DONE
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any = None
+    ) -> Work:
         pairs, op = list(zip(outputs, inputs, strict=True)), _op(opts)
-        return Work([self._scatter_sum(*pair, op, _is_async(opts)) for pair in pairs], list(outputs))
+        return Work(
+            [self._scatter_sum(*pair, op, _is_async(opts)) for pair in pairs], list(outputs)
+        )
 
     def reduce_scatter(self, outputs: Any, input_lists: Any, opts: Any = None) -> Work:
         """Each tensor of the list is reduced to its rank, where it lies in the output."""
@@ -233,7 +254,12 @@ class ProcessGroup(dist.ProcessGroup):
         return Work(handles, [output])
 
     def all_to_all_single(
-        self, output: Tensor, input: Tensor, output_splits: Sequence[int], input_splits: Sequence[int], opts: Any = None
+        self,
+        output: Tensor,
+        input: Tensor,
+        output_splits: Sequence[int],
+        input_splits: Sequence[int],
+        opts: Any = None,
     ) -> Work:
         # Ranks with even splits may meet ranks with uneven ones, so there are always counts.
         memories = tensor_memory(output), _given(input)
@@ -255,7 +281,9 @@ class ProcessGroup(dist.ProcessGroup):
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         self._check_list(outputs)
         self._check_list(inputs)
-        return self._exchange("all_to_all", 0, dict(enumerate(outputs)), dict(enumerate(inputs)), opts)
+        return self._exchange(
+            "all_to_all", 0, dict(enumerate(outputs)), dict(enumerate(inputs)), opts
+        )
 
     def gather(self, output_lists: Any, inputs: Any, opts: Any = None) -> Work:
         outputs, root = self._roots_list(output_lists, inputs, opts)

@@ -198,7 +198,8 @@ CUresult cuCtxGetStreamPriorityRange(int *least, int *greatest) {
 CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priority) {
   REQUIRE(flags <= CU_STREAM_NON_BLOCKING, "the flags must be known");
   *stream = new_stream(current_device(), priority);
-  live_objects++, urgent_streams += priority == GREATEST_PRIORITY;
+  live_objects++;
+  urgent_streams += priority == GREATEST_PRIORITY;
   return CUDA_SUCCESS;
 }
 
@@ -216,7 +217,8 @@ CUresult cuStreamDestroy(CUstream stream) {
   stream->is_destroyed = true;
   pthread_cond_broadcast(&change);
   pthread_mutex_unlock(&lock);
-  live_objects--, urgent_streams -= stream->priority == GREATEST_PRIORITY;
+  live_objects--;
+  urgent_streams -= stream->priority == GREATEST_PRIORITY;
   return CUDA_SUCCESS;
 }
 
