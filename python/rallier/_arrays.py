@@ -42,10 +42,15 @@ def tensor_memory(tensor: Any) -> Memory:
         address, size = tensor.data_ptr(), tensor.nbytes
     except RuntimeError:
         raise ValueError(f"this call takes dense tensors, not {tensor.layout} ones") from None
+    if not address and hasattr(tensor, "trigger_wait"):
+        # The result of a functional collective wraps the real tensor.
+        return tensor_memory(tensor.trigger_wait())
+    # The tensor itself may be given other memory during the call.
+    owner = tensor.untyped_storage()
     if tensor.is_contiguous():
-        return Memory(tensor, address, size, layout)
+        return Memory(owner, address, size, layout)
     axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return Memory(tensor, address, size, layout, [(n, step * layout[1]) for n, step in axes])
+    return Memory(owner, address, size, layout, [(n, step * layout[1]) for n, step in axes])
 
 
 def memory(array: object) -> Memory:

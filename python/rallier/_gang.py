@@ -305,7 +305,7 @@ class Gang:
     ) -> Pending | None:
         """Fills `output` with every member's `input`: `counts[r]` elements of rank r's, if given.
 
-        With no `input`, that is this rank's block of `output`.
+        With no `input` and no `counts`, the input is this rank's block of `output`.
         """
         counted = (counts, None)
         return self._collective("all_gather", output, input, async_op, algorithm, counts=counted)
@@ -329,7 +329,7 @@ class Gang:
     ) -> Pending | None:
         """Fills `output` with this rank's block of the reduction of every member's `input`.
 
-        With no `input`, `output` holds all the blocks, and this rank's is replaced.
+        With no `input` and no `counts`, `output` holds all the blocks, and this rank's is replaced.
         """
         counted = (None, counts)
         return self._collective(

@@ -1,5 +1,8 @@
 """The parameter server's client. Start the program with ``rallier run --servers S -n C -- CMD``."""
 
+import atexit
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
@@ -120,6 +123,8 @@ class Client:
         self._native = _native.Client()
         clients, self.servers = self._native.place()
         self.gang = Gang(clients)
+        self._layouts: dict[str, tuple[list[int], str]] = {}
+        atexit.register(self._close_at_exit, os.getpid())
 
     def __enter__(self) -> Self:
         return self
@@ -189,7 +194,7 @@ class Client:
             pulls = dict.fromkeys(gradients if pulls is None else pulls)
         outs = {name: self._empty(name) if out is None else out for name, out in pulls.items()}
         pushed, pulled = (
-            [(name, None, memory(array)) for name, array in each.items()]
+            [(name, None, self._memory(name, array)) for name, array in each.items()]
             for each in (gradients, outs)
         )
         self._native.push_pull(pushed, _extras(samples, lr, round), pulled)
@@ -205,7 +210,8 @@ class Client:
         round: int | None = None,
     ) -> None:
         """Pushes one row of `gradient` for each of `ids`. Rows with the same id are summed."""
-        rows = (name, memory(_ids(ids)), memory(gradient))
+        ids = _ids(ids)
+        rows = (name, memory(ids), self._memory(name, gradient, ids))
         self._native.push_pull([rows], _extras(None, lr, round), [])
 
     def pull_rows(self, name: str, ids: Array, out: Array = None) -> Array:
@@ -214,7 +220,9 @@ class Client:
         if out is None:
             shape, dtype = self._layout(name)
             out = numpy.empty([*ids.shape, *shape[1:]], dtype)
-        self._native.push_pull([], (None, None, None), [(name, memory(ids), memory(out))])
+        self._native.push_pull(
+            [], (None, None, None), [(name, memory(ids), self._memory(name, out, ids))]
+        )
         return out
 
     def get(self, name: str, buffer: str = "weight") -> Array:
@@ -228,7 +236,7 @@ class Client:
         """Replaces what `get` reads, on all shards at once."""
         if isinstance(values, float | int):
             values = numpy.array([values], self._layout(name)[1])
-        self._native.set(name, buffer, memory(values))
+        self._native.set(name, buffer, self._memory(name, values))
 
     def status(self, name: str) -> Status:
         """Where a weight's training stands."""
@@ -250,9 +258,30 @@ class Client:
         """Hands over the last pushes, and tells the servers that this client is done."""
         self._native.close()
 
+    def _close_at_exit(self, owner: int) -> None:
+        # Pushes may still wait for their turn. After an exception, the client counts as dead.
+        if os.getpid() == owner and not hasattr(sys, "last_value"):
+            self.close()
+
     def _layout(self, name: str) -> tuple[list[int], str]:
-        shape, double = self._native.layout(name)
-        return shape, "float64" if double else "float32"
+        if name not in self._layouts:
+            shape, double = self._native.layout(name)
+            self._layouts[name] = shape, "float64" if double else "float32"
+        return self._layouts[name]
+
+    def _memory(self, name: str, array: Array, ids: Array = None) -> _native.Memory:
+        """An array may be flat, but must not have another shape than the weight or its rows."""
+        given = list(numpy.shape(array))
+        if len(given) > 1:
+            shape = self._layout(name)[0]
+            allowed = (
+                [shape]
+                if ids is None
+                else [[*each, *shape[1:]] for each in (ids.shape, [ids.size])]
+            )
+            if given not in allowed:
+                raise ValueError(f"{name!r}: the array has the shape {given}, not {allowed[0]}")
+        return memory(array)
 
     def _empty(self, name: str) -> Array:
         return numpy.empty(*self._layout(name))

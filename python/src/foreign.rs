@@ -55,6 +55,7 @@ fn memory(
 
 /// The view keeps the exporter from moving or freeing its memory.
 fn from_buffer(view: &Bound<'_, PyAny>) -> PyResult<Memory> {
+    let writable = !view.getattr("readonly")?.is_truthy()?;
     // A view of no dimensions has no shape to give.
     let view = match view.getattr("ndim")?.extract::<usize>()? {
         0 => &view
@@ -99,7 +100,7 @@ fn from_buffer(view: &Bound<'_, PyAny>) -> PyResult<Memory> {
         data_type(kind, item),
         item,
         axes.collect(),
-        !buffer.readonly(),
+        writable,
     ))
 }
 

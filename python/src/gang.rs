@@ -74,7 +74,7 @@ impl Gang {
 
     fn start(&self, py: Python<'_>, gang: rallier::Gang, mut request: Request) -> PyResult<Handle> {
         let (pause, is_receive) = (request.bytes() > EAGER_BYTES, request.is_receive());
-        let urgent = gang.is_high_priority();
+        let (urgent, patience) = (gang.is_high_priority(), request.wait_patiently(&gang));
         let call = Box::pin(async move { request.run(&gang, pause).await });
         let job = py.detach(|| Job::start(call, is_receive, urgent))?;
         let mut jobs = lock(&self.jobs);
@@ -82,7 +82,7 @@ impl Gang {
             jobs.retain(|job| job.upgrade().is_some_and(|job| !job.is_finished()));
         }
         jobs.push(Arc::downgrade(&job));
-        Ok(Handle(job))
+        Ok(Handle { job, patience })
     }
 
     fn submit(

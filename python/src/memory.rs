@@ -82,6 +82,12 @@ impl Memory {
         foreign::describe(array)
     }
 
+    /// Whether the two may share bytes.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let (one, other) = (self.extent(), other.extent());
+        one.start.max(other.start) < one.end.min(other.end)
+    }
+
     /// How many elements of the collective's type it holds.
     #[getter]
     fn elements(&self) -> usize {
@@ -96,8 +102,17 @@ impl Memory {
         usable.then_some(self.address..self.address + self.bytes)
     }
 
-    pub fn overlaps(&self, other: &Self) -> bool {
-        let both = self.in_place().zip(other.in_place());
-        both.is_some_and(|(one, other)| one.start < other.end && other.start < one.end)
+    /// From its lowest address to past its highest.
+    fn extent(&self) -> Range<usize> {
+        let Some(Strided { run, axes }) = &self.strided else {
+            return self.address..self.address + self.bytes;
+        };
+        let reaches = || {
+            axes.iter()
+                .map(|&(length, stride)| (length as isize - 1) * stride)
+        };
+        let at = |reach: isize| self.address.wrapping_add_signed(reach);
+        at(reaches().filter(|&reach| reach < 0).sum())
+            ..at(reaches().filter(|&reach| reach > 0).sum()) + run
     }
 }

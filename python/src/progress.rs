@@ -196,44 +196,61 @@ pub fn stop_announcing() {
 
 /// An asynchronous call. Dropping this does not stop it.
 #[pyclass(frozen, module = "rallier._native")]
-pub struct Handle(pub Arc<Job>);
+pub struct Handle {
+    pub job: Arc<Job>,
+    /// For a message, whose time counts only while it is waited for: the limit, and its error.
+    pub patience: Option<(Duration, Error)>,
+}
 
 impl Handle {
     pub fn finished(received: Option<Received>) -> Self {
-        Self(Arc::new(Job {
+        let job = Arc::new(Job {
             outcome: Ok(received).into(),
             ..Job::default()
-        }))
+        });
+        Self {
+            job,
+            patience: None,
+        }
     }
 }
 
 #[pymethods]
 impl Handle {
     fn done(&self) -> bool {
-        self.0.is_finished()
+        self.job.is_finished()
     }
 
     /// Raises the call's error. A receive gives its source and its number of elements.
     #[pyo3(signature = (seconds=None))]
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<(usize, usize)>> {
-        let limit = seconds.map(duration).transpose()?;
-        self.0.help(
+        let patience = self.patience.as_ref().filter(|_| seconds.is_none());
+        let limit = seconds
+            .map(duration)
+            .transpose()?
+            .or(patience.map(|&(limit, _)| limit));
+        self.job.help(
             py,
             limit.and_then(|limit| Instant::now().checked_add(limit)),
         )?;
-        match self.0.outcome.get() {
+        match self.job.outcome.get() {
             Some(Ok(received)) => Ok(received.map(|received| (received.source, received.len))),
             Some(Err(error)) => Err(exception(py, error.clone())),
-            None => Err(PyTimeoutError::new_err(
-                "the call has not finished, and goes on",
-            )),
+            None => Err(match patience {
+                Some((_, error)) => exception(py, error.clone()),
+                None => PyTimeoutError::new_err("the call has not finished, and goes on"),
+            }),
         }
+    }
+
+    fn cancel(&self, py: Python<'_>) {
+        py.detach(|| self.job.cancel("the wait for it was interrupted"));
     }
 
     /// Has `next_announcement` give `token` once the call has finished.
     fn announce(&self, token: u64) {
-        let mut watchers = lock(&self.0.watchers);
-        match self.0.is_finished() {
+        let mut watchers = lock(&self.job.watchers);
+        match self.job.is_finished() {
             true => announce(token),
             false => watchers.tokens.push(token),
         }

@@ -6,7 +6,7 @@ use crate::memory::Memory;
 use futures_lite::future::yield_now;
 use pyo3::prelude::*;
 use rallier::{Algorithm, DataType, Element, Error, ErrorKind, Gang, Pending, Received, ReduceOp};
-use rallier::{Operation, Result, bf16, f16};
+use rallier::{Operation, Receiving, Result, Sending, bf16, f16};
 use std::time::Duration;
 
 /// Evaluates `$body` with `$T` as the type that `$data_type` names.
@@ -61,6 +61,8 @@ pub struct Request {
     data_type: DataType,
     outputs: Vec<Buffer>,
     input: Option<Buffer>,
+    /// In place of the gang's, for a message.
+    timeout: Option<Duration>,
 }
 
 impl Request {
@@ -114,6 +116,7 @@ impl Request {
             data_type: first.0,
             outputs: buffers,
             input,
+            timeout: None,
         })
     }
 
@@ -123,6 +126,32 @@ impl Request {
             .chain(&self.input)
             .map(|buffer| buffer.memory().bytes)
             .sum()
+    }
+
+    /// Lets a message stand for as long as nobody waits for it. Returns how long a wait may then
+    /// take, and its error.
+    pub fn wait_patiently(&mut self, gang: &Gang) -> Option<(Duration, Error)> {
+        let (operation, answer, peer, tag) = match self.action {
+            Action::Send { to, tag } => ("send", "receive", Some(to), tag),
+            Action::Recv {
+                from,
+                tag,
+                exact: false,
+            } => ("recv", "send", from, tag),
+            _ => return None,
+        };
+        self.timeout = Some(Duration::MAX);
+        let (limit, whom) = (
+            gang.timeout(),
+            peer.map_or("any rank".into(), |peer| format!("rank {peer}")),
+        );
+        let message = format!(
+            "the timeout has passed: {whom} did not {answer} a message with tag {tag} in {limit:?}"
+        );
+        Some((
+            limit,
+            Error::new(ErrorKind::Timeout, operation, message).blaming(peer),
+        ))
     }
 
     pub fn is_receive(&self) -> bool {
@@ -136,6 +165,7 @@ impl Request {
             data_type,
             outputs,
             input,
+            timeout,
         } = self;
         let input = input.as_ref();
         let received = match *action {
@@ -150,7 +180,12 @@ impl Request {
             }
             Action::Send { to, tag } => {
                 let sending = typed!(*data_type, T => gang.send::<T>(given(input), to, tag));
-                after(pause, sending).await.map(|()| None)?
+                after(
+                    pause,
+                    timeout.iter().copied().fold(sending, Sending::timeout),
+                )
+                .await
+                .map(|()| None)?
             }
             Action::SendRecv { to, from, tag } => {
                 let exchange: Boxed<'_, Received> = typed!(*data_type, T => {
@@ -164,7 +199,11 @@ impl Request {
                     Some(from) => gang.recv::<T>(outputs[0].slice_mut(), from, tag),
                     None => gang.recv_any::<T>(outputs[0].slice_mut(), tag),
                 });
-                let outcome = after(pause, receiving).await;
+                let outcome = after(
+                    pause,
+                    timeout.iter().copied().fold(receiving, Receiving::timeout),
+                )
+                .await;
                 Some(if exact {
                     require_exact(gang, outcome, room)?
                 } else {

@@ -130,11 +130,19 @@ impl Job {
         })?;
         Ok(Some(Self {
             launcher,
+            ..Self::by_hand(place)
+        }))
+    }
+
+    /// A job that no launcher has started.
+    pub fn by_hand(place: Place) -> Self {
+        Self {
+            launcher: "none",
             place,
             local: None,
             host: None,
             port: None,
-        }))
+        }
     }
 
     fn is_on_one_host(&self) -> bool {

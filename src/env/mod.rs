@@ -30,7 +30,7 @@ pub(crate) struct Settings {
     pub place: Option<Place>,
     /// The place among this host's ranks. A hint only: never decide who shares a host by it.
     pub local: Option<Place>,
-    /// Always present when `place` has more than one rank.
+    /// Present when `place` has more than one rank, unless the caller knows where to meet.
     pub meeting: Option<Meeting>,
     pub backend: Option<Vec<String>>,
     pub secret: Option<String>,
@@ -86,7 +86,7 @@ pub(crate) fn local_rank() -> Result<Option<usize>> {
 impl Settings {
     /// Reads the launcher's variables and the `RALLIER_*` options.
     pub fn from_env() -> Result<Self> {
-        Self::from_lookup(&|name| std::env::var_os(name))
+        Self::beside(None, false)
     }
 
     /// Reads only the `RALLIER_*` options: `place`, `local` and `meeting` stay empty.
@@ -94,11 +94,25 @@ impl Settings {
         Self::options(Variables(&|name| std::env::var_os(name)))
     }
 
-    fn from_lookup(lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Self> {
+    /// Reads what the caller's code leaves open, which may give a `place` and know where to meet.
+    pub fn beside(place: Option<Place>, knows_where: bool) -> Result<Self> {
+        Self::from_lookup(&|name| std::env::var_os(name), place, knows_where)
+    }
+
+    fn from_lookup(
+        lookup: &dyn Fn(&str) -> Option<OsString>,
+        place: Option<Place>,
+        knows_where: bool,
+    ) -> Result<Self> {
         let variables = Variables(lookup);
         let mut settings = Self::options(variables)?;
-        if let Some(job) = launchers::detect(variables)? {
-            settings.meeting = job.meeting(variables)?;
+        if place.is_some() && knows_where {
+            return Ok(settings);
+        }
+        if let Some(job) = launchers::detect(variables)?.or(place.map(launchers::Job::by_hand)) {
+            if !knows_where {
+                settings.meeting = job.meeting(variables)?;
+            }
             settings.launcher = job.launcher;
             settings.place = Some(job.place);
             settings.local = job.local;

@@ -6,10 +6,31 @@ use std::os::unix::ffi::OsStringExt;
 
 /// Reads variables written as `NAME=VALUE;NAME=VALUE`. A later one replaces an earlier one.
 fn read(variables: &str) -> Result<Settings> {
-    Settings::from_lookup(&|name| {
+    read_beside(variables, None, false)
+}
+
+fn read_beside(variables: &str, place: Option<Place>, knows_where: bool) -> Result<Settings> {
+    let lookup = |name: &str| {
         let mut pairs = variables.rsplit(';').filter_map(|p| p.split_once('='));
         pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
-    })
+    };
+    Settings::from_lookup(&lookup, place, knows_where)
+}
+
+#[test]
+fn code_and_variables_may_each_give_a_part() {
+    let place = Some(Place { rank: 1, size: 2 });
+    assert_eq!(
+        read_beside("RANK=1;WORLD_SIZE=2", None, true)
+            .unwrap()
+            .place,
+        place
+    );
+    let meeting = read_beside("MASTER_ADDR=node1", place, false)
+        .unwrap()
+        .meeting;
+    assert_eq!(meeting.unwrap().host(), Some("node1"));
+    assert!(read_beside("RANK=nonsense", place, true).is_ok());
 }
 
 /// The job as one line: launcher, place, local place and meeting.
@@ -190,7 +211,11 @@ fn a_bad_value_is_named_with_what_would_work() {
 #[test]
 fn an_unreadable_secret_is_not_quoted() {
     let secret = OsString::from_vec(b"hunter\xff".to_vec());
-    let read = Settings::from_lookup(&|name| (name == "RALLIER_SECRET").then(|| secret.clone()));
+    let read = Settings::from_lookup(
+        &|name| (name == "RALLIER_SECRET").then(|| secret.clone()),
+        None,
+        false,
+    );
     assert_eq!(
         read.err().unwrap().message(),
         "RALLIER_SECRET is not UTF-8 text"

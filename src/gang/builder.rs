@@ -136,12 +136,10 @@ impl Builder {
     pub async fn build(self) -> Result<Gang> {
         logging::init();
         let told_where = self.address.is_some() || self.store.is_some() || self.size == Some(1);
-        let told_all = self.rank.is_some() && self.size.is_some() && told_where;
-        let settings = if told_all {
-            Settings::options_from_env()?
-        } else {
-            Settings::from_env()?
-        };
+        let given = self.rank.zip(self.size).map(|(rank, size)| {
+            check_place("rendezvous", rank, size).map(|()| Place { rank, size })
+        });
+        let settings = Settings::beside(given.transpose()?, told_where)?;
         let place = self.place(&settings)?;
         let list = |names: &str| Vec::from_iter(names.split(',').map(|name| name.trim().into()));
         let names = self.backend.as_deref().map(list);
@@ -186,10 +184,6 @@ impl Builder {
         let meeting = meeting.ok_or_else(|| {
             config("the ranks have no place to meet: give an address, or set MASTER_ADDR and MASTER_PORT")
         })?;
-        let master = match &meeting {
-            Meeting::Address { host, .. } => Some(host.as_str()),
-            Meeting::Store { host, .. } => host.as_deref(),
-        };
         let given = self.secret.as_deref().or(settings.secret.as_deref());
         if given.is_some_and(|secret| secret.trim().is_empty()) {
             return Err(config(
@@ -198,7 +192,7 @@ impl Builder {
         }
         let rendezvous = Rendezvous {
             exposure: Exposure::new(
-                master,
+                meeting.host(),
                 interfaces.or(settings.interfaces).as_deref(),
                 settings.ports,
             )?,

@@ -113,6 +113,10 @@ impl<'a> Run<'a> {
                 return Poll::Ready(Err(membership.error(operation)));
             }
         }
+        // A peer may be held up in its sends before it makes this call.
+        if let Ok(mut room) = gang.mailroom.try_lock() {
+            room.sweep();
+        }
         turn.note_poll();
         Poll::Pending
     }
@@ -192,7 +196,7 @@ impl<'a> Run<'a> {
         if self.phase == Phase::New {
             self.call.check(real.driver.rank(), real.driver.size())?;
             *guard = Call::barrier().serving(Purpose::MonitoredBarrier, 0);
-            real.start(gang, guard, None)?;
+            real.start(gang, guard, self.timeout)?;
             self.phase = Phase::Guarding;
         }
         real.poll(gang, guard, cx)

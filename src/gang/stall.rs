@@ -8,9 +8,14 @@ use std::time::Duration;
 /// Ranks in different calls may each wait for the other, so only the hub can see a mismatch.
 const FIRST_CHECK: Duration = Duration::from_millis(200);
 const BETWEEN_CHECKS: Duration = Duration::from_millis(400);
-pub(super) const WARN_AFTER: Duration = Duration::from_secs(60);
+const WARN_AFTER: Duration = Duration::from_secs(60);
 /// How long the hub has for a verdict, before this rank makes its own.
 const VERDICT_LIMIT: Duration = Duration::from_secs(4);
+
+/// How long a call waits before it warns.
+pub(super) fn warn_after(timeout: Duration) -> Duration {
+    WARN_AFTER.min(timeout / 2)
+}
 
 /// A collective that waits for a peer.
 pub(super) struct Stall {
@@ -43,11 +48,12 @@ impl Stall {
         let overdue = waited >= timeout && !std::mem::replace(&mut self.gave_up, true);
         if overdue || waited >= self.next_check {
             self.next_check = waited + BETWEEN_CHECKS;
-            let urgency = match waited >= WARN_AFTER && !std::mem::replace(&mut self.warned, true) {
-                _ if self.gave_up => Urgency::GiveUp,
-                true => Urgency::Warn,
-                false => Urgency::Check,
-            };
+            let urgency =
+                match waited >= warn_after(timeout) && !std::mem::replace(&mut self.warned, true) {
+                    _ if self.gave_up => Urgency::GiveUp,
+                    true => Urgency::Warn,
+                    false => Urgency::Check,
+                };
             gang.suspect(Suspicion::Stalled {
                 call: gang.recorder.completed(),
                 waited,

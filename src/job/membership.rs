@@ -263,7 +263,7 @@ impl Membership {
         {
             let culprit = failure.culprit().map(|rank| self.members[rank]);
             let text = failure.message().into();
-            lock(&job.first_failure).get_or_insert(Cause { culprit, text });
+            job.note_failure(Cause { culprit, text });
             if let Some(culprit) = culprit.and_then(|rank| job.roster[rank].launched_as) {
                 crate::launch::report_blame(culprit);
             }

@@ -28,7 +28,7 @@ pub(crate) use notes::{Decision, Suspicion, Urgency};
 pub(crate) use opening::{Claim, Lane};
 pub(crate) use port::Port;
 
-use crate::control::{self, lock};
+use crate::control::{self, clock, lock};
 use crate::net::{self, Contact, Credentials, DialError, Key, Listener, Route, Stream};
 use crate::rendezvous::Door;
 use actor::Event;
@@ -41,6 +41,8 @@ use std::time::Duration;
 
 /// The longest that leaving a gang waits for its goodbyes to be sent.
 const LINGER: Duration = Duration::from_secs(2);
+/// For this long an error explains why its caller leaves. After that the caller has got over it.
+const AFTERMATH: Duration = Duration::from_secs(60);
 
 static JOBS: Mutex<Vec<Weak<Job>>> = Mutex::new(Vec::new());
 
@@ -128,7 +130,7 @@ pub(crate) struct Job {
     /// Which ranks have a control connection to this one.
     connected: Vec<AtomicBool>,
     /// Until a shrink has got over it.
-    first_failure: Mutex<Option<notes::Cause>>,
+    first_failure: Mutex<Option<(Duration, notes::Cause)>>,
 }
 
 impl Job {
@@ -206,13 +208,24 @@ impl Job {
         (neighbours.count() > 1).then(|| share.min(own.cores.len()).max(1))
     }
 
+    /// Notes an error that a caller was given.
+    fn note_failure(&self, cause: notes::Cause) {
+        if self.recent_failure().is_none() {
+            *lock(&self.first_failure) = Some((clock::now(), cause));
+        }
+    }
+
+    fn recent_failure(&self) -> Option<notes::Cause> {
+        let (at, cause) = lock(&self.first_failure).clone()?;
+        (clock::since(at) < AFTERMATH).then_some(cause)
+    }
+
     /// The first error that this process was given: in this job, or else in another of its jobs.
     fn first_cause(&self) -> Option<notes::Cause> {
-        let own = lock(&self.first_failure).clone();
-        own.or_else(|| {
+        self.recent_failure().or_else(|| {
             let jobs: Vec<_> = lock(&JOBS).iter().filter_map(Weak::upgrade).collect();
             jobs.iter().find_map(|job| {
-                let notes::Cause { culprit, text } = lock(&job.first_failure).clone()?;
+                let notes::Cause { culprit, text } = job.recent_failure()?;
                 let process = culprit.map(|rank| job.roster[rank].process);
                 let culprit = self
                     .roster

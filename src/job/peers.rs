@@ -119,8 +119,12 @@ impl Peers {
 
     pub fn add(&mut self, rank: usize, stream: Stream) {
         let (peer, stream) = (self.peers.entry(rank).or_default(), Arc::new(stream));
-        let port = self.job.roster[rank].contact.port;
-        peer.listener = stream.addresses().map(|(_, ip)| (ip, port).into());
+        let contact = &self.job.roster[rank].contact;
+        // It may have dialled from an address on which it does not listen.
+        let reached = stream
+            .addresses()
+            .filter(|(_, ip)| contact.addresses.contains(ip));
+        peer.listener = reached.map(|(_, ip)| (ip, contact.port).into());
         let reader = control::spawn(read(self.job.clone(), rank, stream.clone()));
         peer.connections.push((stream, reader));
         peer.heard = clock::now();

@@ -16,6 +16,7 @@ use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 const FILE_NAME: &str = "checkpoint.safetensors";
+const ASIDE_NAME: &str = "mid-step.safetensors";
 const VERSION_KEY: &str = "rallier.params.version";
 const WEIGHTS_KEY: &str = "rallier.params.weights";
 const VERSION: &str = "1";
@@ -88,13 +89,14 @@ impl Folder {
         })
     }
 
-    pub fn file(&self) -> PathBuf {
-        self.path.join(FILE_NAME)
+    /// A state from inside a step is put `aside`, where no job resumes from it.
+    pub fn file(&self, aside: bool) -> PathBuf {
+        self.path.join(if aside { ASIDE_NAME } else { FILE_NAME })
     }
 
     /// The last checkpoint, if there is one.
     pub fn read(&self) -> Result<Option<Reader<BufReader<File>>>> {
-        let path = self.file();
+        let path = self.file(false);
         match File::open(&path).and_then(|file| Ok((file.metadata()?.len(), file))) {
             Ok((len, file)) => Reader::new(BufReader::new(file), len, path).map(Some),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -142,11 +144,11 @@ impl Writer<'_> {
         written.map_err(|error| io_error("write", &self.partial, error))
     }
 
-    pub fn finish(mut self) -> Result<()> {
+    pub fn finish(mut self, aside: bool) -> Result<()> {
         self.write(&self.checksum.clone().finalize().to_le_bytes())?;
         (self.file.flush())
             .and_then(|()| self.file.get_ref().sync_all())
-            .and_then(|()| fs::rename(&self.partial, self.folder.file()))
+            .and_then(|()| fs::rename(&self.partial, self.folder.file(aside)))
             .and_then(|()| self.folder.handle.sync_all())
             .map_err(|error| io_error("write", &self.partial, error))
     }

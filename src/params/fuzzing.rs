@@ -199,7 +199,7 @@ impl Run {
                 Command::Step(weight) | Command::Skip(weight) => {
                     assert!(self.added.remove(&weight).is_some(), "a round ended empty");
                 }
-                Command::Checkpoint => self.ledger.saved(Ok(()), self.now),
+                Command::Checkpoint { .. } => self.ledger.saved(Ok(()), self.now),
                 Command::Stop => {}
             }
             assert!(self.reserved.len() <= SLOTS, "too many pushes are staged");

@@ -168,7 +168,10 @@ pub(super) enum Command {
     Step(WeightId),
     /// Ends a round with none.
     Skip(WeightId),
-    Checkpoint,
+    /// With `aside`, into a file that is not resumed from.
+    Checkpoint {
+        aside: bool,
+    },
     Stop,
 }
 

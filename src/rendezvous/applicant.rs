@@ -163,7 +163,10 @@ impl<'a> Applicant<'a> {
                     });
                 }
                 Ok(Answer::Refused(error)) => return Err(error.into()),
-                Ok(Answer::Later) => "it has not begun this rendezvous".into(),
+                Ok(Answer::Later(Some(running))) if running != size => {
+                    format!("it is in a job of {running} ranks, and this rank expects {size}")
+                }
+                Ok(Answer::Later(_)) => "it has not begun this rendezvous".into(),
                 Ok(Answer::Roster(_)) => "it sent a roster of another size".into(),
                 Err(error) => format!("it hung up: {error}"),
             };

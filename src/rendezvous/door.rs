@@ -130,7 +130,7 @@ async fn greet(guest: Guest, state: Arc<Mutex<State>>) -> io::Result<()> {
     let holder = job.as_ref().and_then(|job| job.connected_member(rank));
     let answer = match holder.filter(|holder| holder.process != application.member.process) {
         Some(holder) => Answer::Refused(duplicate(rank, holder, &application.member)),
-        None => Answer::Later,
+        None => Answer::Later(job.map(|job| job.roster.len())),
     };
     stream.send(&answer).await
 }

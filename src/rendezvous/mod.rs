@@ -49,8 +49,8 @@ pub(crate) struct Application {
 pub(crate) enum Answer {
     Roster(Vec<Member>),
     Refused(Error),
-    /// The door still belongs to an earlier job, and rank 0 has yet to begin the next.
-    Later,
+    /// The door still belongs to an earlier job, of this size, and rank 0 has yet to begin the next.
+    Later(Option<usize>),
 }
 
 fn failure(message: impl Into<String>) -> Error {
@@ -120,7 +120,7 @@ impl Rendezvous {
         let listener = Listener::open(&self.exposure, None, |_| key).map_err(|error| {
             let ports = self.exposure.ports.as_ref().map_or(String::new(), |ports| {
                 format!(
-                    " on ports {} to {} (each rank needs one)",
+                    " on ports {} to {} (each rank needs one, and rank 0 two if they meet through a store)",
                     ports.start(),
                     ports.end()
                 )

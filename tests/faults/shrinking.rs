@@ -67,7 +67,9 @@ fn a_second_death_during_the_shrink_is_survived() {
 #[test]
 fn ranks_that_were_seen_to_exit_need_no_majority() {
     Job::new(3).victim(0).victim(1).run_owned(async |gang| {
-        if gang.barrier().await.is_ok() && gang.rank() < 2 {
+        // The first death may fail the other victim's barrier.
+        let _ = gang.barrier().await;
+        if gang.rank() < 2 {
             die();
         }
         assert_eq!(shrink_to(gang, 1).await.job_ranks(), [2]);

@@ -408,3 +408,24 @@ fn messages_and_collectives_overlap() {
         assert!(sums == vec![2.0; 1 << 19]);
     });
 }
+
+#[test]
+fn short_sends_that_fill_the_link_finish_while_the_receiver_is_in_a_collective() {
+    Job::new(2).run(async |gang| {
+        gang.send_recv(&[0u8], 1 - gang.rank(), &mut [0u8], 1 - gang.rank(), 0)
+            .await
+            .unwrap();
+        let tags = 1..1500;
+        if gang.rank() == 0 {
+            for tag in tags.clone() {
+                gang.send(&[tag as u8], 1, tag).await.unwrap();
+            }
+        }
+        gang.barrier().await.unwrap();
+        if gang.rank() == 1 {
+            for tag in tags {
+                expect(gang, 0, tag, &[tag as u8]).await;
+            }
+        }
+    });
+}

@@ -184,3 +184,31 @@ fn a_failed_write_keeps_the_last_checkpoint_and_the_job() {
         assert!(fs::read(folder.path().join(FILE)).unwrap() != last);
     });
 }
+
+#[test]
+fn a_job_that_ends_inside_a_step_keeps_the_last_checkpoint_and_loses_nothing() {
+    run(async {
+        let folder = tempfile::tempdir().unwrap();
+        let session = async |pushes: &[&str]| {
+            let (servers, [mut client]) = start_with(2, saving_in(folder.path())).await;
+            let mut rounds = Vec::new();
+            for name in ["a", "b"] {
+                rounds.push(client.init(name, &[0f32], Sgd::new(1.0)).await.unwrap());
+            }
+            for name in pushes {
+                client.push(name, &[1f32]).await.unwrap();
+            }
+            servers.finish([client]).await;
+            rounds
+        };
+        session(&["a", "b"]).await;
+        assert_eq!(session(&["a", "b", "a"]).await, [1, 1]);
+        assert_eq!(session(&[]).await, [1, 1]);
+        fs::rename(
+            folder.path().join("mid-step.safetensors"),
+            folder.path().join(FILE),
+        )
+        .unwrap();
+        assert_eq!(session(&[]).await, [3, 2]);
+    });
+}

@@ -6,7 +6,7 @@ use futures_lite::future::poll_once;
 use rallier::params::{self, Client, Rule, Sgd, Synchronous};
 use rallier::roles::{self, Member, Role};
 use rallier::{ErrorKind, Gang};
-use rustix::process::{Signal, getpid, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process};
 
 /// Two servers and three clients. Client 1, which is global rank 3, is the one to go.
 fn job() -> Job {
@@ -36,6 +36,8 @@ async fn go_on_without_client_1(mut client: Client, rank: usize) {
     let gradient = vec![rank as f32 * 3.0; LARGE];
     client.push("shrinks", &gradient).await.unwrap();
     assert!(pull(&mut client, "shrinks").await == [-4.0; LARGE]);
+    // Client 2 gives up first, which must not make it a culprit.
+    std::thread::sleep(std::time::Duration::from_millis(100 * (2 - rank as u64)));
     let named = "client 1 (global rank 3), which has died";
     let error = assert_fails(
         client.push("strict", &gradient).await,
@@ -101,4 +103,21 @@ fn a_waiting_pull_learns_that_a_client_has_closed() {
         }
         client.close().await.unwrap();
     });
+}
+
+#[test]
+fn a_frozen_server_is_named_and_hangs_no_client() {
+    let job = Job::new(5).victim(0).victim(1).backend("tcp");
+    job.env("RALLIER_HEARTBEAT_TIMEOUT", 2)
+        .run_owned(async |gang| {
+            let ids = gang.all_gather_objects(&std::process::id()).await.unwrap();
+            let server = Pid::from_raw(ids[1] as i32).unwrap();
+            if let Some((mut client, _)) = after_one_round(gang).await {
+                client.member().gang().barrier().await.unwrap();
+                kill_process(server, Signal::STOP).unwrap();
+                let pulled = client.pull("strict", &mut vec![0f32; LARGE]).await;
+                let pulled = pulled.and(client.pull("strict", &mut vec![0f32; LARGE]).await);
+                assert_eq!(pulled.unwrap_err().culprits(), [1]);
+            }
+        });
 }

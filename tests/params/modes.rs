@@ -358,3 +358,32 @@ fn servers_run_the_kernels_that_they_were_given() {
         servers.finish([client]).await;
     });
 }
+
+#[test]
+fn a_federated_update_that_is_sent_again_counts_once() {
+    run(async {
+        let (servers, [mut client]) = start(1).await;
+        client.init("m", &[0f32], Federated::new()).await.unwrap();
+        for _ in 0..2 {
+            client.push("m", &[1f32]).await.unwrap();
+        }
+        assert_eq!(client.pull("m", &mut [0f32]).await, Ok(1));
+        servers.finish([client]).await;
+    });
+}
+
+#[test]
+fn closing_before_a_pushs_turn_has_come_names_the_client_that_is_missing() {
+    run(async {
+        let (servers, [slow, mut hasty]) = start_with(1, |server| server.staged_pushes(1)).await;
+        hasty.init("w", &[0f32], Sgd::new(1.0)).await.unwrap();
+        hasty.push("w", &[1f32]).await.unwrap();
+        hasty.set_timeout(Duration::from_millis(200));
+        assert_fails(
+            hasty.close().await,
+            ErrorKind::Timeout,
+            "client 0 (global rank 1)",
+        );
+        servers.finish([slow]).await;
+    });
+}

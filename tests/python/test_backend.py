@@ -139,6 +139,8 @@ def test_coalesced_and_functional_forms(rank):
     dist.all_gather_coalesced(lists, tensors)
     same(lists, [[data(each, 3), data(each, 6, 2)] for each in range(3)])
     world = dist.group.WORLD
+    dist.all_reduce(wrapped := functional.all_reduce(tensors[0], "sum", world))
+    same(wrapped.wait(), 3 * totals[0])
     same(functional.all_reduce(tensors[0], "sum", world).wait(), totals[0])
     same(functional.all_to_all_single(tensors[0], None, None, world).wait(), everyone(3)[:, rank])
 
@@ -180,6 +182,12 @@ def test_inputs_may_be_views_of_outputs(rank):
         whole = data(rank, 3, count)
         dist.all_to_all_single(whole, whole)
         same(whole, everyone(3, count)[:, rank])
+        parts = list(data(rank, 3, count))
+        dist.all_to_all(parts, parts)
+        same(parts, list(everyone(3, count)[:, rank]))
+        parts = list(data(rank, 3, count))
+        dist.reduce_scatter(parts[0], parts)
+        same(parts[0], everyone(3, count).sum(0)[rank])
 
 
 @group_of(2)
@@ -245,7 +253,8 @@ def test_new_groups(rank):
 @group_of(2)
 def test_asynchronous_calls_keep_their_order_their_tensors_and_go_on_unattended(rank):
     tensors = [torch.full((300_000,), float(number)) for number in range(20)]
-    dist.all_reduce(torch.ones(5_000_000), async_op=True)
+    dist.all_reduce(replaced := torch.ones(5_000_000), async_op=True)
+    replaced.data = torch.ones(1)
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
     while rank == 0 and not works[-1].is_completed():
         time.sleep(0.01)
@@ -263,6 +272,21 @@ def test_callbacks_may_wait_for_other_futures(rank):
         return futures[1].wait()[0] + dist.all_reduce(third, async_op=True).get_future().wait()[0]
 
     same(futures[0].then(callback).wait(), torch.full((3,), 4.0))
+
+
+@group_of(2)
+def test_a_callback_may_start_calls_in_any_order_of_groups(rank):
+    groups = [dist.new_group(), dist.new_group()][:: 1 - 2 * rank]
+    time.sleep(0.2 * (1 - rank))
+
+    def callback(_):
+        works = [dist.all_reduce(torch.ones(1), group=g, async_op=True) for g in groups[:1]]
+        futures = [works[0].get_future()]
+        futures.append(dist.all_reduce(torch.ones(1), group=groups[1], async_op=True).get_future())
+        return sum(future.wait()[0] for future in futures)
+
+    first = dist.all_reduce(torch.ones(1 << 22), async_op=True)
+    assert first.get_future().then(callback).wait().item() == 4
 
 
 @group_of(2)

@@ -1,6 +1,7 @@
 """Failures are exceptions, waits can be interrupted, and processes end cleanly."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import rallier
 import torch
 import torch.distributed as dist
-from jobs import LIMIT, die, group_of, launch
+from jobs import LIMIT, die, group_of, launch, run
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -79,6 +80,19 @@ def test_timeouts(rank):
     assert work.wait()
 
 
+@group_of(2)
+def test_a_receives_timeout_counts_from_its_wait(rank):
+    group = dist.new_group(timeout=timedelta(seconds=1.5))
+    work = dist.irecv(got := torch.zeros(1), 1 - rank, group)
+    time.sleep(0.5)
+    with pytest.raises(rallier.GangError, match=f"rank {1 - rank} did not send"):
+        work.wait()
+    dist.barrier()
+    dist.isend(torch.ones(1), 1 - rank, group)
+    assert work.wait(timedelta(seconds=60)) and got.item() == 1
+    dist.barrier()
+
+
 @pytest.mark.parametrize("how", ["call", "wait", "backward", "rendezvous"])
 @group_of(2)
 def test_ctrl_c_ends_any_wait(rank, how):
@@ -99,6 +113,9 @@ def test_ctrl_c_ends_any_wait(rank, how):
             finally:
                 time.sleep(0)
     dist.barrier()
+    if how == "wait":
+        # The interrupted receive does not take it.
+        dist.send(torch.ones(1), 0, group) if rank else dist.recv(torch.ones(1), 1, group)
 
 
 @group_of(2)
@@ -131,3 +148,29 @@ def test_importing_torch_loads_no_native_code_and_importing_rallier_no_torch():
         "import rallier; rallier.Gang.from_env().barrier(); assert 'torch' not in sys.modules",
     ):
         subprocess.run([sys.executable, "-c", f"import sys; {script}"], check=True, timeout=LIMIT)
+
+
+def test_a_slow_rank_is_named_in_a_warning(capfd):
+    def body():
+        gang = rallier.Gang.from_env()
+        gang.barrier()
+        time.sleep(4.5 * gang.rank)
+        gang.barrier()
+
+    run(body, 2, RALLIER_TIMEOUT="7")
+    assert re.search(r"rank 1 \(pid \d+.*barrier", capfd.readouterr().err)
+
+
+def test_hosts_that_share_no_secret_meet_through_the_store_with_a_warning(capfd):
+    def body():
+        rank, folder = int(os.environ["RANK"]), os.environ["JOB_FOLDER"]
+        del os.environ["RALLIER_SECRET"]
+        os.environ["HOME"] = os.environ["XDG_CONFIG_HOME"] = f"{folder}/{rank}"
+        os.mkdir(os.environ["HOME"])
+        dist.init_process_group("rallier", f"file://{folder}/store", rank=rank, world_size=2)
+        ones = torch.ones(1)
+        dist.all_reduce(ones)
+        assert ones.item() == 2
+
+    run(body, 2)
+    assert "the hosts share no secret" in capfd.readouterr().err

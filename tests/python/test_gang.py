@@ -85,6 +85,7 @@ def test_bad_arguments_are_refused_and_the_gang_goes_on(gang):
     for said, call in [
         ("read-only", lambda: gang.all_reduce(frozen)),
         ("read-only", lambda: gang.all_reduce(OnlyDlpack(frozen))),
+        ("read-only", lambda: gang.all_reduce(np.float32(1))),
         ("read-only", lambda: gang.recv(b"bytes")),
         ("but needs 4", lambda: gang.all_gather(np.ones(3), ones)),
         ("but needs 4", lambda: gang.all_gather(np.ones(3), ones, async_op=True).wait()),

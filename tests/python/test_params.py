@@ -67,6 +67,7 @@ def refusals(client, rank):
     for said, call in [
         ("nobody", lambda: client.pull("nobody")),
         ("3", lambda: client.push("w", np.ones(3))),
+        ("shape", lambda: client.push("w", np.ones((2, 1)))),
         ("f32", lambda: client.push("w", np.ones(2, np.float32))),
         ("float32 or float64", lambda: client.push("w", np.ones(2, int))),
         ("finite", lambda: client.push("w", np.array([1, np.nan]))),

@@ -130,7 +130,7 @@ def test_torchrun_restarts_an_unchanged_script_which_ends_where_one_process_does
             if rank == 0:
                 torch.save((step + 1, weight), path)
             dist.barrier()
-        print("ended at", weight.item(), "from", first > 0)
+        print(f"ended at {weight.item()} from {first > 0}")
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(script))
     flags = ["--master-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]

@@ -12,7 +12,6 @@ mod ring;
 mod sys;
 
 use rallier_core::link::{Backend, Link, LinkOptions, Reach};
-use rustix::process::{Resource, getrlimit};
 use std::io;
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
@@ -31,12 +30,8 @@ impl Backend for Rdma {
     }
 
     fn probe(&self) -> io::Result<()> {
-        let port = ports::choose(None)?;
-        match getrlimit(Resource::Memlock).current {
-            // Privileged processes may exceed the limit, so only trying can tell.
-            Some(_) => queue::Queue::new(port.device, 1).map(drop),
-            None => Ok(()),
-        }
+        // Only trying shows whether memory can be locked, and the device has reliable connections.
+        queue::Queue::new(ports::choose(None)?.device, 1).map(drop)
     }
 
     fn open(&self, socket: OwnedFd, _: LinkOptions) -> io::Result<Box<dyn Link>> {

@@ -26,7 +26,7 @@ impl Port {
         let address = Ipv6Addr::from(high << 64 | low);
         let reaches = Some(address.to_canonical()) == local;
         (
-            !self.is_ethernet(),
+            self.attributes.link_layer == IBV_LINK_LAYER_INFINIBAND,
             reaches,
             address.to_canonical().is_ipv4(),
             !address.is_unicast_link_local(),

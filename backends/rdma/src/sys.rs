@@ -50,6 +50,7 @@ pub type Handle = *mut c_void;
 
 declare! {
     const IBV_PORT_ACTIVE: u32 = 4;
+    const IBV_LINK_LAYER_INFINIBAND: u8 = 1;
     const IBV_LINK_LAYER_ETHERNET: u8 = 2;
     const IBV_QPF_GRH_REQUIRED: u8 = 1;
     const IBV_GID_TYPE_ROCE_V2: u32 = 2;

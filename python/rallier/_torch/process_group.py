@@ -1,6 +1,6 @@
 """A gang behind the interface of `torch.distributed.ProcessGroup`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -60,6 +60,12 @@ def _is_async(opts: Any) -> bool:
 def _given(tensor: Tensor) -> Memory:
     """The memory of a tensor that is only read."""
     return tensor_memory(tensor.resolve_conj().resolve_neg())
+
+
+def _apart(tensor: Tensor, outputs: Iterable[Memory]) -> Tensor:
+    """`tensor`, or a copy if it would be overwritten while it is still being read."""
+    overlaps = any(map(_given(tensor).overlaps, outputs))
+    return tensor.detach().clone() if overlaps else tensor
 
 
 def _is_narrow_float(tensor: Tensor) -> bool:
@@ -247,7 +253,12 @@ class ProcessGroup(dist.ProcessGroup):
         own = parts[self.rank()]
         if own.numel() != output.numel() or any(part.dtype != output.dtype for part in parts):
             raise ValueError("the output must have the inputs' type, and the size of this rank's")
-        _replace(output, own.detach().reshape(output.shape))
+        written = [tensor_memory(output)]
+        parts = [
+            part if part is output and root == self.rank() else _apart(part, written)
+            for root, part in enumerate(parts)
+        ]
+        _replace(output, parts[self.rank()].detach().reshape(output.shape))
         parts[self.rank()] = output
         reduce, later = OPERATION["reduce"], _is_async(opts)
         handles = [self._reduce(reduce, part, op, root, later) for root, part in enumerate(parts)]
@@ -311,7 +322,7 @@ class ProcessGroup(dist.ProcessGroup):
         self, name: str, root: int, outputs: dict[int, Tensor], inputs: dict[int, Tensor], opts: Any
     ) -> Work:
         wanted = {peer: tensor_memory(tensor) for peer, tensor in outputs.items()}
-        sent = {peer: _given(tensor) for peer, tensor in inputs.items()}
+        sent = {peer: _given(_apart(tensor, wanted.values())) for peer, tensor in inputs.items()}
         # An empty call of the same name takes its place in the order, and shows a mismatch.
         gang, nothing = self._gang, Memory.of(bytearray())
         handles = [gang.collective(OPERATION[name], True, nothing, nothing, 0, root)]

@@ -2,6 +2,7 @@
 
 import atexit
 import itertools
+import math
 import os
 import signal
 import threading
@@ -38,6 +39,11 @@ class Work(TorchWork):
             except TimeoutError:
                 message = f"wait: the call did not finish in {seconds} s, and goes on"
                 raise GangError(message, "Timeout", "wait") from None
+            except KeyboardInterrupt:
+                # Otherwise an abandoned receive would take the next message.
+                for each in self._handles:
+                    each.cancel()
+                raise
             if received:
                 self._source = received[0]
         return True
@@ -74,8 +80,7 @@ class Work(TorchWork):
             promise: Any = torch.futures.Future()
             # To C++, a future that was given an exception holds a value, and DDP crashes on it.
             self._future = promise.then(torch.futures.Future.value)
-            # A callback that waits for this would otherwise keep its own thread from resolving it.
-            if self.is_completed() or isinstance(threading.current_thread(), _Resolver):
+            if self.is_completed():
                 self._resolve(promise)
             else:
                 _Resolver.watch(self, promise)
@@ -104,7 +109,7 @@ class _Resolver(threading.Thread):
     # By token: the work, its promise, and the interrupts that came before it.
     watched: dict[int, tuple[Work, Any, int]] = {}  # noqa: RUF012
     threads: list["_Resolver"] = []  # noqa: RUF012
-    stopping = threading.Event()
+    is_stopping = False
 
     @classmethod
     def watch(cls, work: Work, promise: Any) -> None:
@@ -114,15 +119,21 @@ class _Resolver(threading.Thread):
         token = next(cls.tokens)
         cls.watched[token] = (work, promise, _native.count_interrupts())
         work._handles[-1].announce(token)
+        if isinstance(caller := threading.current_thread(), _Resolver):
+            # This callback is likely to wait for the future, so a spare takes over at once.
+            caller.busy_since = -math.inf
+            for thread in cls.threads:
+                thread.nudge.set()
 
     @classmethod
     def stop(cls, owner: int) -> None:
         # A thread that is inside PyTorch when the interpreter ends aborts the process.
         if os.getpid() == owner:
             _native.stop_announcing()
-            cls.stopping.set()
+            cls.is_stopping = True
             deadline = time.monotonic() + 5
             for thread in cls.threads:
+                thread.nudge.set()
                 thread.join(max(0, deadline - time.monotonic()))
 
     def __init__(self) -> None:
@@ -130,6 +141,7 @@ class _Resolver(threading.Thread):
         self.ahead = list(self.threads)
         # When it began the callbacks that it is running.
         self.busy_since: float | None = None
+        self.nudge = threading.Event()
         self.threads.append(self)
 
     def is_held_up(self) -> bool:
@@ -137,9 +149,10 @@ class _Resolver(threading.Thread):
         return since is not None and time.monotonic() - since > _PATIENCE
 
     def run(self) -> None:
-        while not self.stopping.is_set():
+        while not self.is_stopping:
             if not all(thread.is_held_up() for thread in self.ahead):
-                self.stopping.wait(_PATIENCE)
+                self.nudge.wait(_PATIENCE)
+                self.nudge.clear()
             elif token := _native.next_announcement(_PATIENCE):
                 self.resolve(token)
             elif self.watched:

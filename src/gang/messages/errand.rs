@@ -2,7 +2,7 @@
 
 use super::mailroom::Mailroom;
 use crate::control::{self, Registration, clock, lock, process};
-use crate::gang::stall::{Complaint, WARN_AFTER};
+use crate::gang::stall::{Complaint, warn_after};
 use crate::gang::{Inner, check_rank, explain, invalid};
 use crate::job::Lane;
 use crate::logging::warn;
@@ -18,6 +18,7 @@ pub(super) struct Errand<'a> {
     pub peer: Option<usize>,
     pub tag: u64,
     pub id: u64,
+    pub timeout: Duration,
     /// Why the call was refused, until the first poll says so.
     pub refusal: Option<Error>,
     pub finished: bool,
@@ -41,6 +42,7 @@ impl<'a> Errand<'a> {
             peer,
             tag,
             id: 0,
+            timeout: gang.options.timeout,
             finished: false,
             idle_since: None,
             attended: clock::now(),
@@ -163,10 +165,10 @@ impl<'a> Errand<'a> {
             failed |= others.clone().all(|rank| room.is_drained(rank))
                 && others.any(|rank| gang.fail_if_left(rank));
         }
-        if waited >= gang.timeout {
+        if waited >= self.timeout {
             gang.fail(self.timeout(waited));
-        } else if waited >= WARN_AFTER
-            && gang.timeout != Duration::MAX
+        } else if waited >= warn_after(self.timeout)
+            && self.timeout != Duration::MAX
             && !std::mem::replace(&mut self.warned, true)
         {
             warn!("{}", self.timeout(waited).message());

@@ -105,7 +105,7 @@ impl Mailroom {
     }
 
     /// Once in each tick, serves the links on which nobody waits, so that their senders go on.
-    pub(super) fn sweep(&mut self) {
+    pub fn sweep(&mut self) {
         let now = clock::now();
         if std::mem::replace(&mut self.swept, now) != now {
             let before = self.activity(None);

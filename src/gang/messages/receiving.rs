@@ -10,6 +10,7 @@ use crate::gang::{Inner, invalid};
 use crate::{DataType, Result};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 /// What a receive got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +48,12 @@ struct Stream {
 }
 
 impl<'a> Receiving<'a> {
+    /// Gives this message another timeout than the gang's.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.errand.timeout = timeout;
+        self
+    }
+
     pub(super) fn new(
         gang: &'a Inner,
         buffer: &'a mut [u8],

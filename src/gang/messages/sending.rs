@@ -9,6 +9,7 @@ use crate::gang::{Inner, invalid};
 use crate::{DataType, Result};
 use std::pin::Pin;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 /// A message on its way out. Dropping it while it waits for its receive, or is partly sent, fails
 /// the gang.
@@ -28,6 +29,12 @@ enum Stage {
 }
 
 impl<'a> Sending<'a> {
+    /// Gives this message another timeout than the gang's.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.errand.timeout = timeout;
+        self
+    }
+
     pub(super) fn new(
         gang: &'a Inner,
         payload: &'a [u8],

@@ -3,13 +3,15 @@
 use super::known::Known;
 use super::session::{Cargo, Session, unexpected};
 use super::{Pull, Push};
-use crate::Result;
+use crate::control::clock;
 use crate::params::Scalar;
 use crate::params::aggregator::{LEARNING_RATE, WEIGHT};
 use crate::params::checks::{check_len, check_rate, refusal};
 use crate::params::protocol::{Action, Answer, Description, Request, Sequence, WeightId};
 use crate::params::spec::{Origin, Spec};
 use crate::roles::wire::MAX_IN_FLIGHT;
+use crate::roles::{self, Role};
+use crate::{Error, ErrorKind, Result, text};
 use async_executor::Task;
 use std::collections::HashMap;
 
@@ -197,7 +199,33 @@ impl Calls {
 
     /// Waits until the servers have every deferred push.
     pub async fn flush(&mut self) -> Result<()> {
-        self.collect(|_| true).await
+        let first = self
+            .deferred
+            .last()
+            .and_then(|deferred| deferred.weights.first().copied());
+        let timeout = self.session.timeout;
+        if let Some(outcome) = clock::within(timeout, self.collect(|_| true)).await {
+            return outcome;
+        }
+        let known = self.known.values().find(|known| Some(known.id) == first);
+        let name = known
+            .map(|known| known.spec.name.clone())
+            .unwrap_or_default();
+        let (missing, servers) = (
+            self.describe(&name).await?.status.waiting_for,
+            self.session.servers(),
+        );
+        let names = text::list(
+            missing
+                .iter()
+                .map(|&client| roles::describe(Role::Client, client, servers)),
+        );
+        let message = format!(
+            "the last push of {name:?} is lost: it waited {} for its turn, and its round lacks {names}",
+            text::seconds(timeout)
+        );
+        Err(Error::new(ErrorKind::Timeout, "close", message)
+            .blaming(missing.iter().map(|client| client + servers)))
     }
 
     /// Waits for the deferred pushes that are `chosen`, and gives the first error among them.
@@ -217,5 +245,20 @@ impl Calls {
 impl Deferred {
     fn touches(&self, weights: &[WeightId]) -> bool {
         self.weights.iter().any(|id| weights.contains(id))
+    }
+}
+
+impl Drop for Calls {
+    fn drop(&mut self) {
+        if self
+            .deferred
+            .iter()
+            .any(|deferred| !deferred.delivery.is_finished())
+        {
+            let reason =
+                "a client ended without `close`, and pushes that waited for their turn are lost";
+            crate::logging::warn!("{reason}");
+            self.session.requests.abort(reason);
+        }
     }
 }

@@ -101,7 +101,10 @@ impl Known {
     }
 
     pub fn note_pushed(&mut self, round: u64) {
-        self.next_round = self.next_round.max(round.saturating_add(1));
+        // A federated update is for the round that was pulled, so a second one is a repeat.
+        if !matches!(self.spec.rule.mode, Mode::Federated(_)) {
+            self.next_round = self.next_round.max(round.saturating_add(1));
+        }
         self.in_doubt = None;
     }
 

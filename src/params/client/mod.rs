@@ -119,7 +119,8 @@ impl Client {
         .await
     }
 
-    /// Pushes a gradient. In synchronous mode this does not wait for the other clients.
+    /// Pushes a gradient. In synchronous mode this does not wait for the other clients, unless 128
+    /// pushes, or one of the same weight, still wait for their turn.
     pub async fn push<T: Scalar>(&mut self, name: &str, gradient: &[T]) -> Result<()> {
         self.push_pull(&[Push::dense(name, gradient)], &mut [])
             .await

@@ -331,6 +331,9 @@ impl Ledger {
         let gone = weight.rounds.stuck_on(&self.roster)?;
         let (name, round) = (&weight.spec.name, weight.rounds.round);
         let wait = format!("round {round} of {name:?} may not shrink, and cannot end without");
-        Some(self.roster.blame(&gone, operation, &wait))
+        Some(
+            self.roster
+                .blame(&self.roster.first_causes(gone), operation, &wait),
+        )
     }
 }

@@ -35,6 +35,15 @@ impl Roster {
         matches!(self.clients[client], Presence::Closed | Presence::Dead)
     }
 
+    /// Those of `gone` that are the first cause: a client may have closed because another died.
+    pub fn first_causes(&self, mut gone: Vec<usize>) -> Vec<usize> {
+        let has_died = |&client: &usize| self.is(client, Presence::Dead);
+        if gone.iter().any(has_died) {
+            gone.retain(has_died);
+        }
+        gone
+    }
+
     /// The answer to a client that is gone.
     pub fn farewell(&self, client: usize) -> Error {
         self.blame(&[client], "serve", "the call came from")

@@ -5,8 +5,7 @@
 //! announces those. A step is over when every weight of the step before has ended a round, or else
 //! when some weight is about to end a second one.
 
-use super::{CallId, Ledger, Presence};
-use crate::logging::warn;
+use super::{CallId, Ledger};
 use crate::params::checks::refusal;
 use crate::params::protocol::{Answer, Command, WeightId};
 use crate::{Error, ErrorKind, Result};
@@ -82,7 +81,7 @@ impl Ledger {
         {
             self.finish();
         } else if self.saving.is_between_steps() && self.saving.is_due(self.now) {
-            self.save(None);
+            self.save(None, false);
         }
     }
 
@@ -92,15 +91,15 @@ impl Ledger {
                            --checkpoint-dir";
             return Err(refusal("checkpoint", message));
         }
-        self.save(Some(call));
+        self.save(Some(call), false);
         Ok(())
     }
 
-    fn save(&mut self, call: Option<CallId>) {
+    fn save(&mut self, call: Option<CallId>, aside: bool) {
         self.saving.unsaved_changes = false;
         self.saving.any_saved = true;
         self.saving.writing.push_back(call);
-        self.command(Command::Checkpoint);
+        self.command(Command::Checkpoint { aside });
     }
 
     /// Reports how the oldest [`Command::Checkpoint`] went.
@@ -122,17 +121,12 @@ impl Ledger {
 
     fn finish(&mut self) {
         self.saving.stopping_since = None;
-        let saving = &self.saving;
-        let has_pushes = |&id: &WeightId| self.catalog.weights[id].rounds.pushes() > 0;
-        let cut_short = !saving.is_between_steps()
-            && (self.roster.clients.contains(&Presence::Dead)
-                || saving.behind.iter().any(has_pushes));
-        if saving.schedule.is_some() && saving.unsaved_changes {
-            if cut_short && saving.any_saved {
-                warn!("the job ended inside a training step, so the last checkpoint is kept");
-            } else {
-                self.save(None);
-            }
+        if self.saving.schedule.is_some() && self.saving.unsaved_changes {
+            // It may be a torn step, or weights that are not all pushed in every step.
+            self.save(
+                None,
+                !self.saving.is_between_steps() && self.saving.any_saved,
+            );
         }
         self.command(Command::Stop);
         let message = "the servers were told to stop";

@@ -78,7 +78,7 @@ impl Crew {
     }
 
     /// On server 0, writes every server's shards. The inner error is the file's, and harms no server.
-    pub async fn save(&self, store: &Store, folder: &Folder) -> Result<Result<()>> {
+    pub async fn save(&self, store: &Store, folder: &Folder, aside: bool) -> Result<Result<()>> {
         let weights = describe(store);
         let mut file = folder.write(&weights);
         // The others send whatever happens to the file.
@@ -103,7 +103,7 @@ impl Crew {
                 }
             }
         }
-        Ok(file.and_then(|file| file.finish()))
+        Ok(file.and_then(|file| file.finish(aside)))
     }
 
     /// The other servers' side of [`Self::save`].

@@ -175,7 +175,7 @@ impl Service {
             };
             for command in commands {
                 match command {
-                    Command::Checkpoint => last_save = self.save(folder).await?,
+                    Command::Checkpoint { aside } => last_save = self.save(folder, aside).await?,
                     Command::Stop => return self.crew.part().await.and(last_save),
                     _ => {}
                 }
@@ -185,14 +185,18 @@ impl Service {
     }
 
     /// The inner error is the file's, which training can go on after.
-    async fn save(&self, folder: Option<&Folder>) -> Result<Result<()>> {
+    async fn save(&self, folder: Option<&Folder>, aside: bool) -> Result<Result<()>> {
         let store = self.shards.store.read().await;
         let (Some(desk), Some(folder)) = (&self.desk, folder) else {
             return self.crew.send_shards(&store).await.map(Ok);
         };
-        let outcome = self.crew.save(&store, folder).await?;
+        let outcome = self.crew.save(&store, folder, aside).await?;
         match &outcome {
-            Ok(()) => info!("wrote {}", folder.file().display()),
+            Ok(()) if aside => warn!(
+                "the job ended inside a step, so the last checkpoint stays, and the weights as they are now went to {}",
+                folder.file(aside).display()
+            ),
+            Ok(()) => info!("wrote {}", folder.file(aside).display()),
             Err(error) => warn!("{error}"),
         }
         desk.with(|ledger, now| ledger.saved(outcome.clone(), now));

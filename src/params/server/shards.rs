@@ -45,7 +45,7 @@ impl Shards {
             }
             Command::Step(weight) => self.store.write().await.end_round(weight, true, at)?,
             Command::Skip(weight) => self.store.write().await.end_round(weight, false, at)?,
-            Command::Checkpoint | Command::Stop => {}
+            Command::Checkpoint { .. } | Command::Stop => {}
         }
         self.report(Ok(at));
         Ok(())

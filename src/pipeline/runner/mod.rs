@@ -76,8 +76,9 @@ impl Pipeline {
         }
 
         // A stuck stage must time out before the healthy ones that wait for it blame each other.
+        // A stage waits for a forward and a backward pass of every other.
         let patience = mesh.root.timeout();
-        let options = GangOptions::new().timeout(patience.saturating_mul(2));
+        let options = GangOptions::new().timeout(patience.saturating_mul(2 * stages.max(1) as u32));
         let everyone = copy_of(&mesh.root, options).await?;
         let replicas = copy_of(&mesh.dp, options).await?;
         Ok(Self {
