@@ -236,7 +236,7 @@ class Gang:
             (wanted, sent),
             algorithm,
         )
-        return handle and Pending(handle)
+        return None if handle is None else Pending(handle)
 
     def barrier(self, *, async_op: bool = False, algorithm: str | None = None) -> Pending | None:
         """Waits until every member has called this."""
@@ -315,7 +315,7 @@ class Gang:
     ) -> Pending | None:
         """Fills `outputs[r]` with rank r's `input`. The lengths may differ."""
         handle = self._native.all_gather_to_list(async_op, [*map(memory, outputs)], memory(input))
-        return handle and Pending(handle)
+        return None if handle is None else Pending(handle)
 
     def reduce_scatter(
         self,
@@ -411,12 +411,12 @@ class Gang:
         """A gang of `ranks`, in their order. Every member calls it; those not listed get None."""
         ranks = [natural(rank, "a rank") for rank in ranks]
         native = self._native.create_gang(ranks, dataclasses.astuple(Options(**options)))
-        return native and self._child(native)
+        return None if native is None else self._child(native)
 
     def split(self, colour: int | None, key: int = 0) -> Gang | None:
         """A gang of the members that pass the same `colour`, ranked by `key`."""
         native = self._native.split(colour and natural(colour, "the colour"), key)
-        return native and self._child(native)
+        return None if native is None else self._child(native)
 
     def shrink(self) -> Gang:
         """A working gang of the members that are left. Each of them calls this."""

@@ -167,7 +167,7 @@ class _Resolver(threading.Thread):
             return unfinished[-1].announce(token)
         if self.threads[-1] is self:
             _Resolver().start()
-        if self.watched.pop(token, None):
+        if self.watched.pop(token, None) is not None:
             self.busy_since = time.monotonic()
             work._resolve(promise)
             self.busy_since = None
@@ -178,5 +178,5 @@ class _Resolver(threading.Thread):
             return
         interrupts = _native.count_interrupts()
         for token, (_, promise, before) in list(self.watched.items()):
-            if before < interrupts and self.watched.pop(token, None):
+            if before < interrupts and self.watched.pop(token, None) is not None:
                 promise.set_exception(GangError("the wait was interrupted", "Cancelled", "wait"))

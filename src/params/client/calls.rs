@@ -162,7 +162,7 @@ impl Calls {
             }
         }
         for (push, round) in pushes.iter().zip(rounds) {
-            self.edit(push.name, |weight| weight.note_pushed(round));
+            self.edit(push.name, |weight| weight.note_pushed(push, round));
         }
         Ok(())
     }

@@ -100,12 +100,11 @@ impl Known {
         })
     }
 
-    pub fn note_pushed(&mut self, round: u64) {
-        // A federated update is for the round that was pulled, so a second one is a repeat.
-        if !matches!(self.spec.rule.mode, Mode::Federated(_)) {
-            self.next_round = self.next_round.max(round.saturating_add(1));
-        }
-        self.in_doubt = None;
+    pub fn note_pushed(&mut self, push: &Push, round: u64) {
+        self.next_round = self.next_round.max(round.saturating_add(1));
+        // Equal gradients may follow each other, but the same model again is a retry.
+        let is_model = matches!(self.spec.rule.mode, Mode::Federated(_));
+        self.in_doubt = is_model.then(|| checksum(push));
     }
 
     /// The caller saw a call fail whose `push` had counted, so the same push again is a retry.

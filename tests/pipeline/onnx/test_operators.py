@@ -75,4 +75,5 @@ def test_nothing_wrong_is_inferred(tmp_path, cases, symbolic):
                 wrong.append((case.name, edges[output.name]["type"], shape, array.shape))
     assert not wrong, "\n".join(map(str, wrong))
     print(f"{complete} of {values} shapes are complete")
-    assert values > 1000 and complete > (0.5 if symbolic else 0.7) * values
+    # Not a share of all: each release of ONNX adds examples of operators that nothing uses yet.
+    assert complete > (850 if symbolic else 1050)

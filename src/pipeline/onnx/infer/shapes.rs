@@ -133,6 +133,13 @@ impl Call<'_> {
             "MatMul" | "MatMulInteger" => self.apply(&ops::MatMul),
             "QLinearMatMul" => self.set(1, self.input(3).cloned()).apply(&ops::MatMul),
             "MatMulNBits" => self.apply(&ops::MatMulNBits),
+            // Newer opsets let the first operand have any rank.
+            "Gemm" if self.rank(0).is_some_and(|rank| rank != 2) => {
+                let mut shape: Vec<_> = self.input(0)?.shape()?.collect();
+                let columns = usize::from(!node.flag("transB"));
+                *shape.last_mut()? = self.input(1)?.shape()?.nth(columns)?;
+                (!node.flag("transA")).then(|| vec![SymTensor::from_shape(shape)])
+            }
             "Gemm" => self.apply(&ops::Gemm {
                 transpose_a: node.flag("transA"),
                 transpose_b: node.flag("transB"),

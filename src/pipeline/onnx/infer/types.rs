@@ -6,12 +6,13 @@ use crate::pipeline::onnx::proto::{self, Node};
 /// Operators whose first output has the type and the shape of their first input.
 pub(super) fn keeps_shape(op: &str) -> bool {
     const OPERATORS: &str = "Abs Acos Acosh Asin Asinh Atan Atanh BatchNormalization BiasGelu \
-        BitwiseNot Ceil Celu Clip Cos Cosh CumSum Elu Erf Exp FastGelu Floor Gelu \
+        BitwiseNot Ceil Celu Clip Cos Cosh CumProd CumSum Elu Erf Exp Expm1 FastGelu Floor Gelu \
         GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization LRN \
-        LayerNormalization LeakyRelu Log LogSoftmax LpNormalization MeanVarianceNormalization Mish \
-        Not PRelu QuickGelu RMSNormalization Reciprocal Relu ReverseSequence RotaryEmbedding Round \
-        Scatter ScatterElements ScatterND Selu Shrink Sigmoid Sign SimplifiedLayerNormalization Sin \
-        Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh TensorScatter ThresholdedRelu Trilu";
+        LayerNormalization LeakyRelu Log Log1p LogCumSumExp LogSoftmax LpNormalization \
+        MeanVarianceNormalization Mish Not PRelu QuickGelu RMSNormalization Reciprocal Relu \
+        ReverseSequence RotaryEmbedding Round Scatter ScatterElements ScatterND Selu Shrink Sigmoid \
+        Sign SimplifiedLayerNormalization Sin Sinh Softmax Softplus Softsign Sqrt Swish Tan Tanh \
+        TensorScatter ThresholdedRelu Trilu";
     static SET: Set = Set::new(|| OPERATORS.split(' ').collect());
     SET.contains(op)
 }
