@@ -7,6 +7,7 @@
 mod handover;
 mod memory;
 mod ring;
+mod stores;
 #[cfg(test)]
 mod tests;
 

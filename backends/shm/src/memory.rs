@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use crate::ring::{LINE, Shared, Word};
+use crate::stores::Stores;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 use std::io;
@@ -30,7 +31,10 @@ pub(crate) fn create() -> io::Result<OwnedFd> {
 }
 
 /// One ring, mapped.
-pub(crate) struct Mapped(MmapRaw);
+pub(crate) struct Mapped {
+    map: MmapRaw,
+    stores: Stores,
+}
 
 impl Mapped {
     /// Maps the first or the second ring of `memory`.
@@ -47,7 +51,7 @@ impl Mapped {
             .offset(offset)
             .len(RING)
             .map_raw(memory)
-            .map(Self)
+            .map(|map| Self { map, stores: Stores::default() })
     }
 
     #[inline]
@@ -60,7 +64,7 @@ impl Mapped {
         };
         // SAFETY: the offset is aligned and inside the mapping, which outlives the reference.
         // Both ends touch these words only atomically.
-        unsafe { AtomicU64::from_ptr(self.0.as_mut_ptr().add(offset).cast()) }
+        unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 
     #[inline]
@@ -69,7 +73,7 @@ impl Mapped {
             at <= FRAMES && len <= FRAMES - at,
             "a frame lies inside its ring"
         );
-        self.0.as_mut_ptr().wrapping_add(PAGE + at)
+        self.map.as_mut_ptr().wrapping_add(PAGE + at)
     }
 }
 
@@ -98,10 +102,8 @@ impl Shared for Mapped {
     fn write(&mut self, at: usize, bytes: &[u8]) {
         // SAFETY: the range is inside the mapping. The ring writes only where the reader has
         // given credit, so nobody else refers to it.
-        unsafe {
-            self.bytes(at, bytes.len())
-                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
-        }
+        let into = unsafe { std::slice::from_raw_parts_mut(self.bytes(at, bytes.len()), bytes.len()) };
+        self.stores.copy(into, bytes);
     }
 
     #[inline]
