@@ -51,7 +51,10 @@ impl Mapped {
             .offset(offset)
             .len(RING)
             .map_raw(memory)
-            .map(|map| Self { map, stores: Stores::default() })
+            .map(|map| Self {
+                map,
+                stores: Stores::default(),
+            })
     }
 
     #[inline]
@@ -102,7 +105,8 @@ impl Shared for Mapped {
     fn write(&mut self, at: usize, bytes: &[u8]) {
         // SAFETY: the range is inside the mapping. The ring writes only where the reader has
         // given credit, so nobody else refers to it.
-        let into = unsafe { std::slice::from_raw_parts_mut(self.bytes(at, bytes.len()), bytes.len()) };
+        let into =
+            unsafe { std::slice::from_raw_parts_mut(self.bytes(at, bytes.len()), bytes.len()) };
         self.stores.copy(into, bytes);
     }
 

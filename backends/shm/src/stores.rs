@@ -70,7 +70,10 @@ fn cost(copy: fn(&mut [u8], &[u8]), into: &mut [u8], from: &[u8]) -> f32 {
 
 #[test]
 fn only_a_lasting_and_clear_gain_changes_the_way() {
-    let mut stores = Stores { cached_cost: 1.0, ..Stores::default() };
+    let mut stores = Stores {
+        cached_cost: 1.0,
+        ..Stores::default()
+    };
     let mut after = |costs: &[f32]| {
         costs.iter().for_each(|&cost| stores.judge(cost));
         stores.streamed
@@ -83,9 +86,14 @@ fn only_a_lasting_and_clear_gain_changes_the_way() {
 
 #[test]
 fn every_way_copies_every_byte() {
-    let from: Vec<u8> = (0..LEAST_BYTES + 200).map(|i| (i % 251 + 1) as u8).collect();
+    let from: Vec<u8> = (0..LEAST_BYTES + 200)
+        .map(|i| (i % 251 + 1) as u8)
+        .collect();
     for streamed in [false, true] {
-        let mut stores = Stores { streamed, ..Stores::default() };
+        let mut stores = Stores {
+            streamed,
+            ..Stores::default()
+        };
         for skip in 0..200 {
             let mut into = vec![0; from.len()];
             stores.copy(&mut into[skip..], &from[skip..]);

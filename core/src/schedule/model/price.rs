@@ -7,6 +7,8 @@ use crate::{Algorithm, LinkCost, Operation};
 /// Nanoseconds to copy a byte locally, and to take a step that moves nothing.
 const LOCAL_BYTE: f32 = 0.04;
 const LOCAL_STEP: f32 = 10.0;
+/// Streams that compete for one network link take this much longer than a ring's single stream.
+const COMPETING: f32 = 1.08;
 
 impl Model<'_> {
     /// The expected nanoseconds.
@@ -60,6 +62,9 @@ impl Model<'_> {
         };
         match (plan.algorithm, operation) {
             (Naive, _) => net(1.0, others, others * m),
+            (Direct, _) if size > 2 && !self.topology.lends_in_place => {
+                phases * net(1.0, others, COMPETING * (p - widest as f32) * block)
+            }
             (Direct | Pairwise, _) => phases * net(1.0, others, (p - widest as f32) * block),
             (Ring, _) => phases * net(others, others, others * block),
             (BinomialTree, Broadcast | Reduce) => net(log, log, log * m),
