@@ -48,6 +48,8 @@ pub mod log;
 #[cfg(feature = "memory")]
 pub mod memory;
 mod names;
+#[cfg(feature = "std")]
+mod relay;
 #[doc(hidden)]
 pub mod schedule;
 mod topology;

@@ -2,6 +2,60 @@
 //!
 //! The library connects two ranks with a socket and proves the job's secret on it. A
 //! [`Backend`] turns that socket into a [`Link`]. The library owns all waiting.
+//!
+//! ```
+//! use rallier_core::{LinkError, link::{Backend, Directions, Link, LinkOptions, Reach}};
+//! use std::io::{self, ErrorKind::WouldBlock, Read, Write};
+//! use std::os::{fd::{AsFd, BorrowedFd, OwnedFd}, unix::net::UnixStream};
+//!
+//! struct Plain;
+//! struct Socket { stream: UnixStream, arrived: Vec<u8> }
+//!
+//! fn moved(result: io::Result<usize>) -> Result<usize, LinkError> {
+//!     match result {
+//!         Ok(count @ 1..) => Ok(count),
+//!         Err(error) if error.kind() == WouldBlock => Ok(0),
+//!         _ => Err(LinkError::Closed),
+//!     }
+//! }
+//!
+//! impl Backend for Plain {
+//!     fn name(&self) -> &str { "plain" }
+//!     fn reach(&self) -> Reach { Reach::Host }
+//!     fn open(&self, socket: OwnedFd, _: LinkOptions) -> io::Result<Box<dyn Link>> {
+//!         let stream = UnixStream::from(socket);
+//!         stream.set_nonblocking(true)?;
+//!         Ok(Box::new(Socket { stream, arrived: Vec::new() }))
+//!     }
+//! }
+//!
+//! impl Link for Socket {
+//!     fn try_send(&mut self, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
+//!         let first = [head, body].into_iter().find(|part| !part.is_empty());
+//!         first.map_or(Ok(0), |part| moved(self.stream.write(part)))
+//!     }
+//!     fn peek(&mut self, _wanted: usize) -> Result<&[u8], LinkError> {
+//!         if self.arrived.is_empty() {
+//!             let mut piece = [0; 4096];
+//!             let count = moved(self.stream.read(&mut piece))?;
+//!             self.arrived.extend(&piece[..count]);
+//!         }
+//!         Ok(&self.arrived)
+//!     }
+//!     fn consume(&mut self, count: usize) { self.arrived.drain(..count); }
+//!     fn arm(&mut self, wanted: Directions) -> Option<Directions> {
+//!         (!wanted.recv || self.arrived.is_empty()).then_some(wanted)
+//!     }
+//!     fn descriptor(&self) -> BorrowedFd<'_> { self.stream.as_fd() }
+//! }
+//!
+//! let (near, far) = UnixStream::pair()?;
+//! let mut near = Plain.open(near.into(), LinkOptions::default())?;
+//! let mut far = Plain.open(far.into(), LinkOptions::default())?;
+//! assert_eq!(near.try_send(b"hello", b""), Ok(5));
+//! assert_eq!(far.peek(5), Ok(&b"hello"[..]));
+//! # io::Result::Ok(())
+//! ```
 
 use crate::LinkError;
 use std::boxed::Box;

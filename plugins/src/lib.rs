@@ -18,5 +18,5 @@ mod status;
 
 #[doc(hidden)]
 pub use export::{Exported, Exports};
-pub use load::{LoadError, PATH_VARIABLE, Plugin};
+pub use load::{LoadError, Plugin};
 pub use rallier_core::{LinkError, communicator, link, log};

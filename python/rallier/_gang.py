@@ -9,7 +9,7 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
 from . import _native
 from ._arrays import OPERATION, REDUCTION, memory, natural
@@ -50,7 +50,8 @@ class Store(Protocol):
         """The value of `key`, or None. It never waits."""
 
 
-class Received(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Received:
     """What a receive got. `len` counts elements, and a complex number is two."""
 
     source: int
@@ -58,7 +59,8 @@ class Received(NamedTuple):
     len: int
 
 
-class Origin(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Origin:
     """How a shrunk gang relates to the old one.
 
     Attributes:
@@ -83,7 +85,7 @@ class Pending:
     def wait(self, timeout: float | None = None) -> Received | None:
         """Raises the call's error. After a `TimeoutError` the call still goes on."""
         received = self._handle.wait(timeout)
-        return received and Received(received[0], self._tag, received[1])
+        return None if received is None else Received(received[0], self._tag, received[1])
 
 
 class Gang:

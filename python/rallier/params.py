@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy
 
@@ -95,7 +95,8 @@ class Federated:
     _kind: ClassVar[str] = "federated"
 
 
-class Status(NamedTuple):
+@dataclass(frozen=True)
+class Status:
     """Where a weight's training stands."""
 
     round: int

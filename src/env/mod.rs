@@ -18,9 +18,6 @@ use std::time::Duration;
 pub(crate) use values::parse_address;
 use variables::Variables;
 
-/// The most ranks in one gang.
-pub(crate) const MAX_SIZE: usize = 65_536;
-
 /// Everything read from the environment. Not `Debug`, because it holds the secret.
 #[derive(Clone)]
 pub(crate) struct Settings {

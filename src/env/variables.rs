@@ -1,8 +1,9 @@
 //! Reading one variable, with an error that names it.
 
+use super::Place;
 use super::values::{self, Expected};
-use super::{MAX_SIZE, Place};
 use crate::{Error, ErrorKind, Result};
+use rallier_core::MAX_RANKS;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
@@ -59,9 +60,9 @@ impl Variables<'_> {
         let (Some(rank), Some(size)) = (self.number(rank_name)?, self.number(size_name)?) else {
             return Ok(None);
         };
-        if !(1..=MAX_SIZE).contains(&size) {
+        if !(1..=MAX_RANKS).contains(&size) {
             return Err(config_error(format!(
-                "{size_name} is {size}, but must be from 1 to {MAX_SIZE}"
+                "{size_name} is {size}, but must be from 1 to {MAX_RANKS}"
             )));
         }
         if rank >= size {

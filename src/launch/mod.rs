@@ -9,10 +9,11 @@ mod servers;
 mod signals;
 mod supervisor;
 
-use crate::env::{MAX_SIZE, Settings};
+use crate::env::Settings;
 use crate::{Error, ErrorKind, Result};
 pub(crate) use blame::report_blame;
 pub use outcome::Outcome;
+use rallier_core::MAX_RANKS;
 use rustix::rand::{GetRandomFlags, getrandom};
 #[cfg(feature = "params")]
 pub(crate) use signals::Signals;
@@ -181,11 +182,11 @@ impl Launch {
 
     fn check(&self) -> Result<()> {
         let (ranks, minimum) = (self.ranks, self.min_ranks);
-        let message = if !(1..=MAX_SIZE).contains(&ranks) {
-            format!("the number of ranks is {ranks}, but must be from 1 to {MAX_SIZE}")
-        } else if self.processes() > MAX_SIZE {
+        let message = if !(1..=MAX_RANKS).contains(&ranks) {
+            format!("the number of ranks is {ranks}, but must be from 1 to {MAX_RANKS}")
+        } else if self.processes() > MAX_RANKS {
             let servers = self.servers;
-            format!("{servers} servers and {ranks} clients are more than {MAX_SIZE} processes")
+            format!("{servers} servers and {ranks} clients are more than {MAX_RANKS} processes")
         } else if !(1..=ranks).contains(&minimum) {
             format!("the minimum of ranks is {minimum}, but must be from 1 to the job's {ranks}")
         } else {

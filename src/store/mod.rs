@@ -53,6 +53,7 @@ pub trait Store: Send + Sync {
     ///
     /// Whoever can read such a store can join the job. Only PyTorch's store says yes, because
     /// its users already trust it that far.
+    #[doc(hidden)]
     fn may_carry_secret(&self) -> bool {
         false
     }

@@ -52,10 +52,16 @@ def test_every_operation(gang):
     assert gang.all_gather_objects("é" * rank) == ["", "é", "éé"]
     with pytest.raises(ValueError, match="rank 1 cannot be pickled"):
         gang.all_gather_objects((lambda: 0) if rank == 1 else 0)
-    assert gang.send_recv(own, (rank + 1) % 3, out, (rank - 1) % 3, 4) == ((rank - 1) % 3, 4, 6)
+    assert gang.send_recv(
+        own, (rank + 1) % 3, out, before := (rank - 1) % 3, 4
+    ) == rallier.Received(before, 4, 6)
     pending = gang.recv(buffer := bytearray(9), tag=5, async_op=True)
     gang.send(b"hello", (rank + 1) % 3, 5)
-    assert (pending.wait(), pending.done(), buffer[:5]) == (((rank - 1) % 3, 5, 5), True, b"hello")
+    assert (pending.wait(), pending.done(), buffer[:5]) == (
+        rallier.Received(before, 5, 5),
+        True,
+        b"hello",
+    )
     gang.close()
 
 
@@ -145,7 +151,7 @@ def test_an_error_has_the_culprit_and_the_survivors_shrink(gang):
     error = pickle.loads(pickle.dumps(raised.value))
     assert (error.rank, error.kind, error.operation) == (0, "Died", "barrier")
     with gang.shrink() as shrunk:
-        assert (shrunk.origin, shrunk.all_sum(1)) == (([1, 2], 0), 2)
+        assert (shrunk.origin, shrunk.all_sum(1)) == (rallier.Origin([1, 2], 0), 2)
 
 
 def test_fake_gangs():

@@ -22,6 +22,7 @@ pub const RALLIER_CALL_FIRST: u32 = 2;
 /// How to make one rank's communicator.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct RallierCommunicatorOptions {
     /// `sizeof(RallierCommunicatorOptions)`.
     pub size: u32,
@@ -40,6 +41,7 @@ pub struct RallierCommunicatorOptions {
 /// A call whose arguments the host has checked. Blocks lie in rank order.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct RallierCall {
     /// `sizeof(RallierCall)`.
     pub size: u32,
@@ -80,6 +82,7 @@ pub struct RallierCall {
 /// come from different threads. After a negative status it is only destroyed.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct RallierCollectives {
     /// `sizeof(RallierCollectives)`.
     pub size: u32,

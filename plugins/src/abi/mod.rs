@@ -50,6 +50,7 @@ pub struct RallierError {
 /// What the host offers a plugin. It stays valid until the process ends.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct RallierHost {
     /// `sizeof(RallierHost)`.
     pub size: u32,
@@ -62,6 +63,7 @@ pub struct RallierHost {
 /// What a plugin offers the host: at least one of the two tables.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct RallierPlugin {
     /// `sizeof(RallierPlugin)`.
     pub size: u32,

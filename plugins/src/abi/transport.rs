@@ -21,6 +21,7 @@ pub const RALLIER_LINK_HIGH_PRIORITY: u64 = 2;
 /// How to make one end of a link.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct RallierLinkOptions {
     /// `sizeof(RallierLinkOptions)`.
     pub size: u32,
@@ -37,6 +38,7 @@ pub struct RallierLinkOptions {
 /// have any address. After a negative status the host may still call any entry.
 #[repr(C)]
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub struct RallierTransport {
     /// `sizeof(RallierTransport)`.
     pub size: u32,

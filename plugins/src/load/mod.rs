@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 /// The variable that lists the folders in which plugins are looked for, with colons between.
-pub const PATH_VARIABLE: &str = "RALLIER_PLUGIN_PATH";
+const PATH_VARIABLE: &str = "RALLIER_PLUGIN_PATH";
 
 /// The size of a plugin's table when version 1 was new.
 const LEAST_SIZE: usize = std::mem::offset_of!(RallierPlugin, collectives) + size_of::<usize>();
@@ -66,7 +66,7 @@ impl Plugin {
         loaded.map_err(|problem| LoadError::new(path, problem))
     }
 
-    /// Loads the first `librallier_plugin_NAME.so` in the folders of [`PATH_VARIABLE`], if there
+    /// Loads the first `librallier_plugin_NAME.so` in the folders of `RALLIER_PLUGIN_PATH`, if there
     /// is one. An empty entry does not mean the working directory.
     pub fn find(name: &str) -> Result<Option<Self>, LoadError> {
         let folders = std::env::var_os(PATH_VARIABLE).unwrap_or_default();

@@ -31,6 +31,38 @@ pub struct MicroBatch {
 /// A rank's part of the model. Inference needs only [`forward`](Self::forward).
 ///
 /// The methods may block: transfers go on meanwhile, on another thread.
+///
+/// ```
+/// use rallier::pipeline::{ElementType::F32, *};
+///
+/// struct MeanSquare(Vec<f32>);
+///
+/// #[rallier::async_trait]
+/// impl Stage for MeanSquare {
+///     type Activations = ();
+///
+///     async fn forward(&mut self, batch: &MicroBatch, _: Values) -> StageResult<(Values, ())> {
+///         let samples = &self.0[batch.samples.clone()];
+///         let loss = samples.iter().map(|x| x * x).sum::<f32>() / samples.len() as f32;
+///         Ok(([("loss".into(), Tensor::new([1], vec![loss])?)].into(), ()))
+///     }
+/// }
+///
+/// # rallier::block_on(async {
+/// let mut graph = Graph::default();
+/// graph.inputs.push(Value::new("x", F32, ["batch"]));
+/// graph.nodes.push(Node::new("mean_square", ["x"], [Value::new("loss", F32, [1])]));
+/// graph.loss = Some("loss".into());
+/// let plan = split(&graph, &SplitOptions::stages(1))?.plan;
+///
+/// let gang = rallier::Gang::builder().size(1).build().await?;
+/// let mesh = rallier::setup_parallel_gangs(&gang, 1, 1).await?;
+/// let mut pipeline = Pipeline::new(&plan, &mesh).await?;
+/// let schedule = Schedule::new(ScheduleKind::ForwardOnly, 1, 1, 2)?;
+/// let step = pipeline.step(&schedule, &mut MeanSquare(vec![1.0, 3.0]), 2).await?;
+/// assert_eq!(step.loss, Some(5.0));
+/// # rallier::Result::<()>::Ok(()) }).unwrap();
+/// ```
 #[async_trait]
 pub trait Stage: Send {
     /// What the backward pass needs from the forward pass.
