@@ -5,10 +5,11 @@
 //! memory. A virtual machine hides which holds, and moves its cores, so both ways are timed.
 
 use rallier_core::kernels::stream_copy;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
 /// Shorter copies are always cached, and too short to time.
-const LEAST_BYTES: usize = 4 << 10;
+const LEAST_BYTES: usize = 512;
 /// One copy in this many goes the other way. It is prime, so that every part of a call has a turn.
 const PERIOD: u32 = 509;
 const LAST: u32 = PERIOD - 1;
@@ -16,6 +17,8 @@ const LAST: u32 = PERIOD - 1;
 const SOON: u32 = 21;
 /// Streaming also slows the reader, so the writer must gain this much by it.
 const MARGIN: f32 = 1.4;
+/// Seconds that the reader waits for the start of a streamed copy.
+const DELAY: f32 = 300e-9;
 /// One trial may have been interrupted, so this many in a row must speak for a change.
 const TRIALS: u8 = 3;
 
@@ -42,7 +45,7 @@ impl Stores {
         self.copies = (self.copies + 1) % PERIOD;
         match self.copies {
             LAST => self.cached_cost = cost(<[u8]>::copy_from_slice, into, from),
-            0 => self.judge(cost(stream_copy, into, from)),
+            0 => self.judge(cost(stream_copy, into, from) + DELAY / from.len() as f32),
             _ if self.streamed => stream_copy(into, from),
             _ => into.copy_from_slice(from),
         }
@@ -65,6 +68,8 @@ impl Stores {
 fn cost(copy: fn(&mut [u8], &[u8]), into: &mut [u8], from: &[u8]) -> f32 {
     let start = Instant::now();
     copy(into, from);
+    // Otherwise a short copy would still lie in the store buffer.
+    fence(SeqCst);
     start.elapsed().as_secs_f32() / from.len() as f32
 }
 
