@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 const RANKS: usize = 4;
 const MICRO_BATCHES: usize = 8;
 const STEPS: usize = 5;
-/// A mebibyte crosses each edge.
-const ELEMENTS: usize = 1 << 18;
+/// The elements that cross each edge. The formulas count no transfers, so only the first is judged.
+const ELEMENTS: [usize; 2] = [1 << 12, 1 << 18];
 /// F, B and W for all the stages of one rank together.
 const COSTS: [Duration; 3] = [
     Duration::from_millis(40),
@@ -74,8 +74,8 @@ impl Stage for Sleeper {
     }
 }
 
-fn chain(stages: usize) -> Graph {
-    let value = |n| Value::new(format!("v{n}"), ElementType::F32, [ELEMENTS as u64]);
+fn chain(stages: usize, elements: usize) -> Graph {
+    let value = |n| Value::new(format!("v{n}"), ElementType::F32, [elements as u64]);
     let mut graph = Graph::default();
     graph.inputs.push(value(0));
     graph
@@ -94,14 +94,15 @@ async fn measure(
     mesh: &Mesh,
     schedule: &Schedule,
     costs: [Duration; 3],
+    elements: usize,
 ) -> StageResult<(f64, Vec<usize>)> {
     let plan = split(
-        &chain(schedule.stages()),
+        &chain(schedule.stages(), elements),
         &SplitOptions::stages(schedule.stages()),
     )?
     .plan;
     let mut pipeline = Pipeline::new(&plan, mesh).await?;
-    let tensor = Tensor::new([ELEMENTS], vec![1.0f32; ELEMENTS])?;
+    let tensor = Tensor::new([elements], vec![1.0f32; elements])?;
     let mut stage = Sleeper {
         costs,
         tensor,
@@ -142,15 +143,18 @@ fn main() -> StageResult<()> {
         let gang = Gang::from_env().await?;
         let mesh = setup_parallel_gangs(&gang, 1, RANKS).await?;
         let mut missed = false;
-        for (kind, chunks, formula) in cases {
+        let runs = ELEMENTS
+            .into_iter()
+            .flat_map(|elements| cases.map(|case| (elements, case)));
+        for (elements, (kind, chunks, formula)) in runs {
             let schedule = Schedule::new(kind, chunks * RANKS, RANKS, MICRO_BATCHES)?;
             let costs = COSTS.map(|cost| cost / chunks as u32);
-            let (idle, held) = measure(&mesh, &schedule, costs).await?;
+            let (idle, held) = measure(&mesh, &schedule, costs, elements).await?;
             let excess = 100.0 * (idle / formula - 1.0);
-            missed |= excess.abs() > 10.0;
+            missed |= elements == ELEMENTS[0] && excess.abs() > 10.0;
             if gang.rank() == 0 {
                 println!(
-                    "{kind:?}, v = {chunks}: idle {idle:.1} ms, formula {formula} ms ({excess:+.1}%), activations {held:?}"
+                    "{kind:?}, v = {chunks}, {elements} f32: idle {idle:.1} ms, formula {formula} ms ({excess:+.1}%), activations {held:?}"
                 );
                 let timeline = schedule.timeline(Costs::new(costs[0], costs[1], costs[2]));
                 std::fs::write(

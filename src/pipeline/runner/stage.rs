@@ -35,15 +35,15 @@ pub struct MicroBatch {
 /// ```
 /// use rallier::pipeline::{ElementType::F32, *};
 ///
-/// struct MeanSquare(Vec<f32>);
+/// struct MeanSquare { x: Vec<f32>, w: f32 }
 ///
 /// #[rallier::async_trait]
 /// impl Stage for MeanSquare {
 ///     type Activations = ();
 ///
 ///     async fn forward(&mut self, batch: &MicroBatch, _: Values) -> StageResult<(Values, ())> {
-///         let samples = &self.0[batch.samples.clone()];
-///         let loss = samples.iter().map(|x| x * x).sum::<f32>() / samples.len() as f32;
+///         let samples = &self.x[batch.samples.clone()];
+///         let loss = samples.iter().map(|x| (self.w * x).powi(2)).sum::<f32>() / samples.len() as f32;
 ///         Ok(([("loss".into(), Tensor::new([1], vec![loss])?)].into(), ()))
 ///     }
 /// }
@@ -51,7 +51,8 @@ pub struct MicroBatch {
 /// # rallier::block_on(async {
 /// let mut graph = Graph::default();
 /// graph.inputs.push(Value::new("x", F32, ["batch"]));
-/// graph.nodes.push(Node::new("mean_square", ["x"], [Value::new("loss", F32, [1])]));
+/// graph.parameters.push(Parameter::trainable(Value::new("w", F32, [1])));
+/// graph.nodes.push(Node::new("mean_square", ["x", "w"], [Value::new("loss", F32, [1])]));
 /// graph.loss = Some("loss".into());
 /// let plan = split(&graph, &SplitOptions::stages(1))?.plan;
 ///
@@ -59,7 +60,8 @@ pub struct MicroBatch {
 /// let mesh = rallier::setup_parallel_gangs(&gang, 1, 1).await?;
 /// let mut pipeline = Pipeline::new(&plan, &mesh).await?;
 /// let schedule = Schedule::new(ScheduleKind::ForwardOnly, 1, 1, 2)?;
-/// let step = pipeline.step(&schedule, &mut MeanSquare(vec![1.0, 3.0]), 2).await?;
+/// let mut stage = MeanSquare { x: vec![2.0, 6.0], w: 0.5 };
+/// let step = pipeline.step(&schedule, &mut stage, 2).await?;
 /// assert_eq!(step.loss, Some(5.0));
 /// # rallier::Result::<()>::Ok(()) }).unwrap();
 /// ```

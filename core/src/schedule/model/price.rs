@@ -7,12 +7,34 @@ use crate::{Algorithm, LinkCost, Operation};
 /// Nanoseconds to copy a byte locally, and to take a step that moves nothing.
 const LOCAL_BYTE: f32 = 0.04;
 const LOCAL_STEP: f32 = 10.0;
+/// Nanoseconds to widen and narrow a byte.
+const CONVERTED_BYTE: f32 = 0.1;
 /// Streams that compete for one network link take this much longer than a ring's single stream.
 const COMPETING: f32 = 1.08;
 
 impl Model<'_> {
     /// The expected nanoseconds.
     pub(super) fn price(&self, plan: &Plan) -> f32 {
+        self.price_moving(plan) + self.price_converting(plan)
+    }
+
+    /// A reduction that widens its elements is slow enough to be worth sharing among the ranks.
+    fn price_converting(&self, plan: &Plan) -> f32 {
+        let Shape {
+            operation, size, ..
+        } = *self.shape;
+        if operation != Operation::AllReduce || self.sizes.wide <= self.sizes.element {
+            return 0.0;
+        }
+        let buffers = match plan.algorithm {
+            Algorithm::RecursiveDoubling | Algorithm::BinomialTree => log2_ceil(size) as f32,
+            Algorithm::OneShot => size as f32,
+            _ => 1.0 - 1.0 / size as f32,
+        };
+        buffers * self.bytes(self.extent()) * CONVERTED_BYTE
+    }
+
+    fn price_moving(&self, plan: &Plan) -> f32 {
         use {Algorithm::*, Operation::*};
         let Shape {
             operation,
