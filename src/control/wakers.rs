@@ -4,14 +4,15 @@ use super::{clock, lock};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
+/// This many tasks sleep and are woken without allocating.
+const FEW: usize = 8;
+
 /// Tasks that are woken together: by any news of their gang, and by the clock's next tick. So a
 /// sleeping call checks its own time limits, and needs no timer.
 pub(crate) struct Wakers(Mutex<State>);
 
 struct State {
     asleep: Vec<Waker>,
-    /// Storage that takes turns with `asleep`, so that sleeping allocates nothing.
-    spare: Vec<Waker>,
     wakings: u64,
     awaits_tick: bool,
 }
@@ -22,10 +23,8 @@ pub(crate) struct Registration(Option<(u64, usize)>);
 
 impl Wakers {
     pub fn new() -> Arc<Self> {
-        let (asleep, spare) = (Vec::with_capacity(4), Vec::with_capacity(4));
         Arc::new(Self(Mutex::new(State {
-            asleep,
-            spare,
+            asleep: Vec::with_capacity(FEW),
             wakings: 0,
             awaits_tick: false,
         })))
@@ -54,11 +53,12 @@ impl Wakers {
             return;
         }
         state.wakings += 1;
-        let spare = std::mem::take(&mut state.spare);
-        let mut woken = std::mem::replace(&mut state.asleep, spare);
+        // A waker may poll at once, so it is called without the lock.
+        let mut asleep = state.asleep.drain(..);
+        let few: [_; FEW] = std::array::from_fn(|_| asleep.next());
+        let rest: Vec<_> = asleep.collect();
         drop(state);
-        woken.drain(..).for_each(Waker::wake);
-        lock(&self.0).spare = woken;
+        few.into_iter().flatten().chain(rest).for_each(Waker::wake);
     }
 
     pub(super) fn tick(&self) {
@@ -70,5 +70,36 @@ impl Wakers {
 impl Wake for Wakers {
     fn wake(self: Arc<Self>) {
         self.wake_all();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sleeps again while it is being woken, and is woken again by someone else.
+    struct Restless(Arc<Wakers>);
+
+    impl Wake for Restless {
+        fn wake(self: Arc<Self>) {
+            let sleep = || (self.0).register(Waker::noop(), &mut Registration::default());
+            let taken = allocation_counter::measure(|| {
+                sleep();
+                self.0.wake_all();
+                sleep();
+            });
+            assert_eq!(taken.count_total, 0);
+        }
+    }
+
+    #[test]
+    fn wakings_that_overlap_allocate_nothing() {
+        let wakers = Wakers::new();
+        let restless = Waker::from(Arc::new(Restless(wakers.clone())));
+        // Keeps the clock out of it.
+        lock(&wakers.0).awaits_tick = true;
+        wakers.register(&restless, &mut Registration::default());
+        wakers.wake_all();
+        assert_eq!(lock(&wakers.0).asleep.len(), 1);
     }
 }

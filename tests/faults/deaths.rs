@@ -63,11 +63,18 @@ fn a_rank_that_leaves_early_is_named_though_its_last_call_succeeds() {
             match gang.rank() == leaver {
                 true if exits => std::process::exit(0),
                 true => {}
-                false => assert_blames(
-                    &gang.barrier().await.unwrap_err(),
-                    ErrorKind::Left,
-                    &[leaver],
-                ),
+                false => {
+                    // The barrier fails the gang, which would end the other's broadcast too.
+                    let other = 3 - leaver - gang.rank();
+                    gang.send_recv(&[0u8], other, &mut [0u8], other, 0)
+                        .await
+                        .unwrap();
+                    assert_blames(
+                        &gang.barrier().await.unwrap_err(),
+                        ErrorKind::Left,
+                        &[leaver],
+                    );
+                }
             }
         });
     }

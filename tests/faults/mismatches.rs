@@ -9,8 +9,9 @@ use rallier::{Algorithm, ErrorKind, Gang, ReduceOp, Result};
 fn differ(shown: &[&str], call: impl AsyncFn(&Gang, bool) -> Result<()>) {
     for odd in [0, 2] {
         Job::new(3).run_owned(async |gang| {
-            gang.barrier().await.unwrap();
-            let outcome = call(&gang, gang.rank() == odd).await;
+            // Two quick ranks may clash while the third is still in here.
+            let outcome = gang.barrier().await;
+            let outcome = outcome.and(call(&gang, gang.rank() == odd).await);
             let error = outcome.and(gang.barrier().await).unwrap_err();
             assert_blames(&error, ErrorKind::Mismatch, &[odd]);
             assert_says(&error, shown);

@@ -35,9 +35,13 @@ fn collectives_allocate_nothing_in_steady_state() {
                 rallier::block_on(every_operation(&gang, &mut block[..count], all, other));
             }
         };
-        (0..3).for_each(&mut round);
-        let taken = allocation_counter::measure(|| (0..6).for_each(&mut round));
-        assert_eq!(taken.count_total, 0);
+        // The first sleep on each link allocates, and so does asking why a call has stalled. When
+        // those happen is up to the scheduler.
+        let is_steady = |_| {
+            let taken = allocation_counter::measure(|| (0..6).for_each(&mut round));
+            rallier::block_on(gang.all_sum(taken.count_total)).unwrap() == 0
+        };
+        assert!((0..12).any(is_steady));
         let control = allocation_counter::measure(|| drop(std::hint::black_box(vec![1])));
         assert_eq!(control.count_total, 1);
         rallier::block_on(gang.close()).unwrap();

@@ -101,10 +101,13 @@ impl Gang {
         });
         let outcome = async {
             turn.ready(parent).await?;
-            match delegate.flatten() {
+            let made = match delegate.flatten() {
                 Some(delegate) => turn.ready(&delegate).await,
                 None => Ok(()),
-            }
+            };
+            // Or what a quick member does with the new gang could fail a slow one's making of it.
+            let all_made = turn.run(Call::barrier().serving(Purpose::CreateGang, 0));
+            all_made.await.and(made)
         };
         let outcome = outcome.await;
         if let (Err(_), Some((child, _))) = (&outcome, child) {
