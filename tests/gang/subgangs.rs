@@ -146,7 +146,9 @@ fn holdings() -> [usize; 3] {
 
 #[test]
 fn a_dropped_gang_releases_its_descriptors_and_memory() {
-    ranks(2, async |gang| {
+    // Otherwise glibc keeps large freed blocks, in as many arenas as threads happened to overlap.
+    let job = Job::new(2).env("MALLOC_MMAP_THRESHOLD_", 64 << 10);
+    job.run(async |gang| {
         let (rank, peer) = (gang.rank(), 1 - gang.rank());
         let (input, mut output) = (bytes(1, 1 << 20), vec![0u8; 1 << 20]);
         let mut use_a_gang = async |round: usize| {
