@@ -68,14 +68,15 @@ impl Rank {
         events
     }
 
-    /// How many descriptors and shared mappings it has.
-    fn holdings(&self) -> (usize, usize) {
+    /// How many sockets, other descriptors and shared mappings it has.
+    fn holdings(&self) -> (usize, usize, usize) {
         let proc = Path::new("/proc").join(self.process.id().to_string());
         let maps = std::fs::read_to_string(proc.join("maps")).unwrap();
-        (
-            proc.join("fd").read_dir().unwrap().count(),
-            maps.matches("memfd:").count(),
-        )
+        let descriptors = proc.join("fd").read_dir().unwrap().flatten();
+        let (sockets, others): (Vec<_>, Vec<_>) = descriptors
+            .flat_map(|descriptor| descriptor.path().read_link())
+            .partition(|target| target.to_string_lossy().starts_with("socket:"));
+        (sockets.len(), others.len(), maps.matches("memfd:").count())
     }
 }
 
@@ -88,6 +89,8 @@ impl Drop for Rank {
 struct Job {
     ranks: BTreeMap<usize, Rank>,
     folder: tempfile::TempDir,
+    /// The most descriptors other than sockets that a rank had before any fault.
+    files: usize,
 }
 
 /// Microseconds, by what they measure.
@@ -101,7 +104,12 @@ impl Job {
         ranks
             .values()
             .for_each(|rank| drop(rank.events_until("running")));
-        Self { ranks, folder }
+        let files = ranks.values().map(|rank| rank.holdings().1).max().unwrap();
+        Self {
+            ranks,
+            folder,
+            files,
+        }
     }
 
     fn members(&self) -> Vec<usize> {
@@ -173,18 +181,20 @@ impl Job {
     }
 
     fn finish(mut self) {
-        // Listeners, the reactor and standard streams; then two control connections and a link
-        // for each peer. Anything more belongs to a gang that is gone.
+        // Two listeners, and on rank 0 two for the rendezvous; then two control connections and a
+        // link for each peer. Anything more belongs to a gang that is gone.
         let (peers, folder) = (self.ranks.len() - 1, self.folder.path());
         for rank in self.ranks.values() {
-            let is_tidy = |(descriptors, maps)| descriptors <= 10 + 3 * peers && maps <= 2 * peers;
+            let is_tidy = |(sockets, files, maps)| {
+                sockets <= 4 + 3 * peers && files <= self.files && maps <= 2 * peers
+            };
             let settles = (0..1000).any(|_| {
                 std::thread::sleep(Duration::from_millis(5));
                 is_tidy(rank.holdings())
             });
             assert!(
                 settles,
-                "{:?} descriptors and maps for {peers} peers",
+                "{:?} sockets, files and maps for {peers} peers",
                 rank.holdings()
             );
         }
