@@ -92,9 +92,9 @@ need_conda() {
     install_once "$1" make_conda_environment "$TOOLS/$1" "${@:2}"
 }
 
-# need_torch: Python 3.12 with PyTorch, NumPy and pip. Sets TORCH_PYTHON; torchrun is beside it.
+# need_torch: the oldest PyTorch that the backend takes, with NumPy and pip. Sets TORCH_PYTHON; torchrun is beside it.
 need_torch() {
-    need_conda torch python=3.12 pytorch-cpu numpy pip
+    need_conda torch python=3.13 pytorch-cpu=2.14.1 numpy pip
     export TORCH_PYTHON=$TOOLS/torch/bin/python
 }
 
