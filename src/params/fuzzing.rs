@@ -76,9 +76,9 @@ pub fn schedule(bytes: &[u8]) {
                 run.ledger.tick(run.now);
                 continue;
             }
-            (_, Some((ticket, false))) => Request::Turn(ticket),
-            (4, Some((ticket, true))) => Request::Cancel(ticket),
-            (_, Some((ticket, true))) => Request::Commit(ticket),
+            (_, Some((transaction, false))) => Request::Turn(transaction),
+            (4, Some((transaction, true))) => Request::Cancel(transaction),
+            (_, Some((transaction, true))) => Request::Commit(transaction),
             (4..8, None) => Request::TakePart(detail > 64),
             (8..16, None) => Request::Settle(vec![weight]),
             (_, None) => {
@@ -127,7 +127,7 @@ struct Run {
     now: Instant,
     calls: u64,
     unanswered: BTreeMap<u64, usize>,
-    /// For each client, the tickets that it must act on, and whether they were granted.
+    /// For each client, the transactions that it must act on, and whether they were granted.
     owed: [BTreeSet<(u64, bool)>; CLIENTS],
     reserved: BTreeMap<u64, Action>,
     counted: BTreeSet<(usize, usize, u64)>,
@@ -174,8 +174,8 @@ impl Run {
                 },
                 Duration::MAX,
             );
-            let (ticket, _) = run.owed[0].pop_first().expect("an init is granted at once");
-            run.ask(0, Request::Commit(ticket), Duration::MAX);
+            let (transaction, _) = run.owed[0].pop_first().expect("an init is granted at once");
+            run.ask(0, Request::Commit(transaction), Duration::MAX);
         }
         run
     }
@@ -191,11 +191,16 @@ impl Run {
     fn check(&mut self) {
         for command in std::mem::take(&mut self.ledger.commands) {
             match command {
-                Command::Reserve(ticket, action) => {
-                    assert!(self.reserved.insert(ticket, action).is_none())
+                Command::Reserve(transaction, action) => {
+                    assert!(self.reserved.insert(transaction, action).is_none())
                 }
-                Command::Release(ticket) => assert!(self.reserved.remove(&ticket).is_some()),
-                Command::Apply { ticket, client } => self.apply(ticket, client),
+                Command::Release(transaction) => {
+                    assert!(self.reserved.remove(&transaction).is_some())
+                }
+                Command::Apply {
+                    transaction,
+                    client,
+                } => self.apply(transaction, client),
                 Command::Step(weight) | Command::Skip(weight) => {
                     assert!(self.added.remove(&weight).is_some(), "a round ended empty");
                 }
@@ -210,17 +215,19 @@ impl Run {
                 .remove(&call)
                 .expect("a call is answered once");
             match answer {
-                Ok(Answer::Granted(ticket, _)) => self.owed[client].insert((ticket, true)),
-                Ok(Answer::Later(ticket)) => self.owed[client].insert((ticket, false)),
+                Ok(Answer::Granted(transaction, _)) => {
+                    self.owed[client].insert((transaction, true))
+                }
+                Ok(Answer::Later(transaction)) => self.owed[client].insert((transaction, false)),
                 _ => continue,
             };
         }
     }
 
-    fn apply(&mut self, ticket: u64, client: usize) {
+    fn apply(&mut self, transaction: u64, client: usize) {
         for part in self
             .reserved
-            .remove(&ticket)
+            .remove(&transaction)
             .expect("it was reserved")
             .parts()
         {

@@ -20,7 +20,7 @@ pub(super) const READ: Method<Read, Vec<Version>> = Method::new("params.read");
 
 /// Weights are numbered in the order of their making.
 pub(super) type WeightId = usize;
-pub(super) type TicketId = u64;
+pub(super) type TransactionId = u64;
 
 /// How many commands a server must have run before it may act.
 pub(super) type Sequence = u64;
@@ -77,9 +77,9 @@ pub(super) enum Request {
         may_defer: bool,
     },
     /// Waits for the grant of an offer that was answered with [`Answer::Later`].
-    Turn(TicketId),
-    Commit(TicketId),
-    Cancel(TicketId),
+    Turn(TransactionId),
+    Commit(TransactionId),
+    Cancel(TransactionId),
     /// Waits until the caller's pushes to these weights have had their step.
     Settle(Vec<WeightId>),
     Checkpoint,
@@ -90,9 +90,9 @@ pub(super) enum Request {
 pub(super) enum Answer {
     Done,
     Described(Box<Description>),
-    Granted(TicketId, Sequence),
+    Granted(TransactionId, Sequence),
     /// It is not the caller's turn, and there is no room to stage its push until then.
-    Later(TicketId),
+    Later(TransactionId),
     Settled(Sequence),
 }
 
@@ -125,7 +125,7 @@ pub struct Status {
 /// A request to [`STAGE`]. Each piece of the action follows it: a table's ids, then the values.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Stage {
-    pub ticket: TicketId,
+    pub transaction: TransactionId,
     pub after: Sequence,
     /// For each piece that goes to this server, how many ids it has.
     pub ids: Vec<usize>,
@@ -157,11 +157,11 @@ pub(super) struct Version {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Command {
     /// Makes room to stage an action.
-    Reserve(TicketId, Action),
+    Reserve(TransactionId, Action),
     /// Forgets an action, staged or not.
-    Release(TicketId),
+    Release(TransactionId),
     Apply {
-        ticket: TicketId,
+        transaction: TransactionId,
         client: usize,
     },
     /// Ends a round with an optimizer step.

@@ -3,7 +3,9 @@
 use super::background::Background;
 use super::context::check_rank;
 use super::member::SERVER_END;
-use super::wire::{self, Bulk, Envelope, GOODBYE, MAX_IN_FLIGHT, Peer, REQUEST_TAG, reply_tag};
+use super::wire::{
+    self, CLOSE_ID, Envelope, MAX_IN_FLIGHT, REQUEST_TAG, RolePeer, TensorStream, reply_tag,
+};
 use super::{Member, Method, Role, describe};
 use crate::{Error, ErrorKind, Result};
 use async_executor::Task;
@@ -36,7 +38,7 @@ impl Client {
         member.require(Role::Client)?;
         let room = |_| Arc::new(Semaphore::new(MAX_IN_FLIGHT));
         let shared = Arc::new(Shared {
-            last_id: AtomicU64::new(GOODBYE),
+            last_id: AtomicU64::new(CLOSE_ID),
             in_flight: member.pairs().iter().map(room).collect(),
             background: Background::default(),
         });
@@ -71,8 +73,8 @@ impl Client {
             let (member, id) = (self.member.clone(), self.next_id());
             let exchange = async move {
                 let (peer, _room) = (peer(&member, server), room);
-                peer.send_parcel(id, &bytes, REQUEST_TAG).await?;
-                peer.recv_parcel(reply_tag(id)).await
+                peer.send_frame(id, &bytes, REQUEST_TAG).await?;
+                peer.recv_frame(reply_tag(id)).await
             };
             self.shared.background.to_the_end(exchange).await
         };
@@ -91,7 +93,7 @@ impl Client {
         server: usize,
         method: Method<Request, Reply>,
         request: &Request,
-        transfer: impl FnOnce(Bulk<'a>) -> Transfer,
+        transfer: impl FnOnce(TensorStream<'a>) -> Transfer,
     ) -> Result<Reply>
     where
         Request: Serialize,
@@ -105,10 +107,12 @@ impl Client {
         let bytes = wire::encode(&(envelope, request))?;
         let _room = self.shared.in_flight[server].acquire().await;
         let (peer, call) = (peer(&self.member, server), self.next_id());
-        peer.send_parcel(call, &bytes, REQUEST_TAG).await?;
+        peer.send_frame(call, &bytes, REQUEST_TAG).await?;
         // A handler that fails takes no further part in the transfer.
-        let reply = async { wire::decode(&peer.recv_parcel(reply_tag(call)).await?)? };
-        Ok(try_zip(transfer(Bulk { peer, call }), reply).await?.1)
+        let reply = async { wire::decode(&peer.recv_frame(reply_tag(call)).await?)? };
+        Ok(try_zip(transfer(TensorStream { peer, call }), reply)
+            .await?
+            .1)
     }
 
     pub(crate) fn spawn<T: Send + 'static>(
@@ -130,7 +134,7 @@ impl Client {
     pub async fn close(&self) -> Result<()> {
         let part = async |server| {
             let peer = peer(&self.member, server);
-            peer.send_parcel(GOODBYE, &[], REQUEST_TAG).await?;
+            peer.send_frame(CLOSE_ID, &[], REQUEST_TAG).await?;
             peer.gang.close().await
         };
         // A server that cannot be told is not waiting to be.
@@ -143,8 +147,8 @@ impl Client {
     }
 }
 
-fn peer(member: &Member, server: usize) -> Peer<'_> {
-    Peer {
+fn peer(member: &Member, server: usize) -> RolePeer<'_> {
+    RolePeer {
         gang: &member.pairs()[server],
         rank_in_gang: SERVER_END,
         role: Role::Server,

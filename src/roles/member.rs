@@ -49,7 +49,7 @@ impl Member {
             for client in servers..global.size() {
                 pairs.extend(
                     global
-                        .create_gang_with(&[server, client], patient())
+                        .create_gang_with(&[server, client], without_timeout())
                         .await?,
                 );
             }
@@ -126,7 +126,7 @@ impl Member {
 }
 
 /// For gangs on which waiting long is normal. Heartbeats still notice a frozen peer.
-pub(crate) fn patient() -> GangOptions {
+pub(crate) fn without_timeout() -> GangOptions {
     GangOptions::new().timeout(Duration::MAX)
 }
 
@@ -146,7 +146,7 @@ fn global_rank(role: Role, rank: usize, servers: usize) -> usize {
     }
 }
 
-/// Retells the `error` of a small gang in terms of the job.
+/// Restates the `error` of a small gang in terms of the job.
 pub(crate) fn lost(error: &Error, role: Role, rank: usize, servers: usize) -> Error {
     let peer = describe(role, rank, servers);
     let message = match error.kind() {

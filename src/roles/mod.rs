@@ -37,4 +37,4 @@ pub use member::Member;
 pub use server::Server;
 pub use wire::Method;
 
-pub(crate) use member::{describe, lost, patient};
+pub(crate) use member::{describe, lost, without_timeout};

@@ -3,7 +3,7 @@
 use super::client::overdue;
 use super::member::CLIENT_END;
 use super::wire::{
-    self, Bulk, Envelope, GOODBYE, Head, MAX_IN_FLIGHT, Peer, REQUEST_TAG, reply_tag,
+    self, CLOSE_ID, Envelope, Head, MAX_IN_FLIGHT, REQUEST_TAG, RolePeer, TensorStream, reply_tag,
 };
 use super::{Member, Method, Role, describe};
 use crate::logging::warn;
@@ -22,15 +22,15 @@ use std::panic::AssertUnwindSafe;
 
 /// Takes an encoded request, and gives the encoded `Ok` of its reply.
 type Handler =
-    Box<dyn for<'a> Fn(Bulk<'a>, &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>>> + Send + Sync>;
+    Box<dyn for<'a> Fn(TensorStream<'a>, &'a [u8]) -> BoxFuture<'a, Result<Vec<u8>>> + Send + Sync>;
 
-type Notice = Box<dyn Fn(usize, Option<&Error>) + Send + Sync>;
+type DepartureHook = Box<dyn Fn(usize, Option<&Error>) + Send + Sync>;
 
 /// Twice a client's limit, because it has a reply before this end has noted as much.
 const MAX_OPEN_CALLS: usize = 2 * MAX_IN_FLIGHT;
 
 enum Event<'a> {
-    Called(Peer<'a>, Head, SemaphoreGuard<'a>),
+    Called(RolePeer<'a>, Head, SemaphoreGuard<'a>),
     Answered,
     Departed,
 }
@@ -42,7 +42,7 @@ enum Event<'a> {
 pub struct Server {
     member: Member,
     handlers: BTreeMap<&'static str, Handler>,
-    on_departure: Vec<Notice>,
+    on_departure: Vec<DepartureHook>,
 }
 
 impl Server {
@@ -74,8 +74,8 @@ impl Server {
         Reply: Serialize + 'static,
         Work: Future<Output = Result<Reply>> + Send + 'static,
     {
-        self.handle_with(method, move |bulk, request| {
-            Box::pin(handler(bulk.peer.rank, request))
+        self.handle_with(method, move |stream, request| {
+            Box::pin(handler(stream.peer.rank, request))
         })
     }
 
@@ -83,25 +83,25 @@ impl Server {
     pub(crate) fn handle_with<Request: DeserializeOwned, Reply: Serialize + 'static>(
         mut self,
         method: Method<Request, Reply>,
-        handler: impl for<'a> Fn(Bulk<'a>, Request) -> BoxFuture<'a, Result<Reply>>
+        handler: impl for<'a> Fn(TensorStream<'a>, Request) -> BoxFuture<'a, Result<Reply>>
         + Send
         + Sync
         + 'static,
     ) -> Self {
-        let handler: Handler = Box::new(move |bulk, bytes| {
-            let work = wire::decode(bytes).map(|request| handler(bulk, request));
+        let handler: Handler = Box::new(move |stream, bytes| {
+            let work = wire::decode(bytes).map(|request| handler(stream, request));
             Box::pin(async { wire::encode(&Ok::<_, Error>(work?.await?)) })
         });
         self.handlers.insert(method.name, handler);
         self
     }
 
-    /// Calls `notice` with the rank of each client that goes, and the reason if it did not close.
+    /// Calls `hook` with the rank of each client that goes, and the reason if it did not close.
     pub fn on_departure(
         mut self,
-        notice: impl Fn(usize, Option<&Error>) + Send + Sync + 'static,
+        hook: impl Fn(usize, Option<&Error>) + Send + Sync + 'static,
     ) -> Self {
-        self.on_departure.push(Box::new(notice));
+        self.on_departure.push(Box::new(hook));
         self
     }
 
@@ -135,8 +135,8 @@ impl Server {
         Ok(())
     }
 
-    fn peer(&self, client: usize) -> Peer<'_> {
-        Peer {
+    fn peer(&self, client: usize) -> RolePeer<'_> {
+        RolePeer {
             gang: &self.member.pairs()[client],
             rank_in_gang: CLIENT_END,
             role: Role::Client,
@@ -145,10 +145,10 @@ impl Server {
         }
     }
 
-    async fn listen<'a>(&self, peer: Peer<'a>, room: &'a Semaphore) -> Event<'a> {
+    async fn listen<'a>(&self, peer: RolePeer<'a>, room: &'a Semaphore) -> Event<'a> {
         let room = room.acquire().await;
         let failure = match peer.recv_head(REQUEST_TAG).await {
-            Ok(head) if head.id == GOODBYE => None,
+            Ok(head) if head.id == CLOSE_ID => None,
             Ok(head) => return Event::Called(peer, head, room),
             Err(error) => Some(error).filter(|error| error.kind() != ErrorKind::Left),
         };
@@ -156,26 +156,26 @@ impl Server {
             warn!("{}: {}", self.member.context().name(), error.message());
             peer.gang.abort(error.message());
         }
-        for notice in &self.on_departure {
-            notice(peer.rank, failure.as_ref());
+        for hook in &self.on_departure {
+            hook(peer.rank, failure.as_ref());
         }
         let _ = peer.gang.close().await;
         Event::Departed
     }
 
-    async fn answer(&self, peer: Peer<'_>, head: Head) -> Result<()> {
+    async fn answer(&self, peer: RolePeer<'_>, head: Head) -> Result<()> {
         let call = head.id;
         let request = peer.recv_rest(head).await?;
-        let reply = match self.dispatch(Bulk { peer, call }, &request).await {
+        let reply = match self.dispatch(TensorStream { peer, call }, &request).await {
             Ok(reply) => reply,
             Err(error) => wire::encode(&Err::<(), _>(error))?,
         };
-        peer.send_parcel(call, &reply, reply_tag(call)).await
+        peer.send_frame(call, &reply, reply_tag(call)).await
     }
 
-    async fn dispatch(&self, bulk: Bulk<'_>, bytes: &[u8]) -> Result<Vec<u8>> {
+    async fn dispatch(&self, stream: TensorStream<'_>, bytes: &[u8]) -> Result<Vec<u8>> {
         let (Envelope { method, deadline }, request) = Envelope::open(bytes)?;
-        let (rank, servers) = (self.member.context().rank(), bulk.peer.servers);
+        let (rank, servers) = (self.member.context().rank(), stream.peer.servers);
         let fail = |kind, what: String| {
             let message = format!("{} {what}", describe(Role::Server, rank, servers));
             Err(Error::new(kind, "call", message).blaming([rank]))
@@ -188,7 +188,7 @@ impl Server {
             );
         };
         let work = async {
-            let work = AssertUnwindSafe(async { handler(bulk, request).await });
+            let work = AssertUnwindSafe(async { handler(stream, request).await });
             futures_lite::FutureExt::catch_unwind(work)
                 .await
                 .unwrap_or_else(|panic| {

@@ -1,6 +1,6 @@
 //! How requests and replies cross a gang.
 //!
-//! A receive needs its buffer before it knows the length, so everything travels as a parcel: a short
+//! A receive needs its buffer before it knows the length, so everything travels as a frame: a short
 //! head with the call's id and the length, which holds the bytes too if they fit.
 
 use super::{Role, lost};
@@ -11,7 +11,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::Duration;
 
-const MAX_PARCEL_BYTES: usize = 256 << 20;
+const MAX_FRAME_BYTES: usize = 256 << 20;
 const HEAD_BYTES: usize = 2048;
 const LABEL_BYTES: usize = 16;
 
@@ -20,8 +20,8 @@ const LABEL_BYTES: usize = 16;
 pub(crate) const MAX_IN_FLIGHT: usize = 256;
 
 pub(super) const REQUEST_TAG: u64 = 0;
-/// The id of a client's last parcel. Calls are numbered from 1.
-pub(super) const GOODBYE: u64 = 0;
+/// The id of a client's last frame. Calls are numbered from 1.
+pub(super) const CLOSE_ID: u64 = 0;
 
 pub(super) fn reply_tag(id: u64) -> u64 {
     id << 2 | 1
@@ -31,7 +31,7 @@ fn overflow_tag(id: u64) -> u64 {
     id << 2 | 2
 }
 
-fn bulk_tag(id: u64) -> u64 {
+fn tensor_tag(id: u64) -> u64 {
     id << 2 | 3
 }
 
@@ -83,7 +83,7 @@ impl<'a> Envelope<'a> {
 pub(crate) fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
     let refuse = |message| Error::new(ErrorKind::InvalidArgument, "call", message);
     match postcard::to_stdvec(value) {
-        Ok(bytes) if bytes.len() <= MAX_PARCEL_BYTES => Ok(bytes),
+        Ok(bytes) if bytes.len() <= MAX_FRAME_BYTES => Ok(bytes),
         Ok(bytes) => Err(refuse(too_long(bytes.len() as u64))),
         Err(error) => Err(refuse(format!("the value cannot be encoded: {error}"))),
     }
@@ -102,10 +102,10 @@ fn malformed<T>(why: impl fmt::Display) -> Error {
 }
 
 fn too_long(len: u64) -> String {
-    format!("a message of {len} bytes is past the limit of {MAX_PARCEL_BYTES}")
+    format!("a message of {len} bytes is past the limit of {MAX_FRAME_BYTES}")
 }
 
-/// The id and the length in a parcel's head, and the bytes that came with it.
+/// The id and the length in a frame's head, and the bytes that came with it.
 pub(crate) fn open_head(head: &[u8]) -> Result<(u64, usize, &[u8])> {
     let broken = |message| Error::new(ErrorKind::Protocol, "call", message);
     let Some((label, inline)) = head.split_first_chunk::<LABEL_BYTES>() else {
@@ -116,7 +116,7 @@ pub(crate) fn open_head(head: &[u8]) -> Result<(u64, usize, &[u8])> {
     };
     let label = u128::from_le_bytes(*label);
     let (id, len) = (label as u64, (label >> 64) as u64);
-    if len > MAX_PARCEL_BYTES as u64 {
+    if len > MAX_FRAME_BYTES as u64 {
         return Err(broken(too_long(len)));
     } else if !inline.is_empty() && inline.len() as u64 != len {
         return Err(broken(format!("{} bytes came, not {len}", inline.len())));
@@ -126,7 +126,7 @@ pub(crate) fn open_head(head: &[u8]) -> Result<(u64, usize, &[u8])> {
 
 /// One peer in a gang. Its errors name that peer by its place in the job.
 #[derive(Clone, Copy)]
-pub(crate) struct Peer<'a> {
+pub(crate) struct RolePeer<'a> {
     pub gang: &'a Gang,
     pub rank_in_gang: usize,
     pub role: Role,
@@ -134,8 +134,8 @@ pub(crate) struct Peer<'a> {
     pub servers: usize,
 }
 
-impl Peer<'_> {
-    fn retell(self, error: Error) -> Error {
+impl RolePeer<'_> {
+    fn translate(self, error: Error) -> Error {
         // In the gang of all servers, the one at fault can be a third.
         let culprit = error.culprit().filter(|_| self.gang.size() > 2);
         lost(
@@ -148,12 +148,12 @@ impl Peer<'_> {
 
     pub async fn send(self, bytes: &[u8], tag: u64) -> Result<()> {
         let sent = self.gang.send(bytes, self.rank_in_gang, tag).await;
-        sent.map_err(|error| self.retell(error))
+        sent.map_err(|error| self.translate(error))
     }
 
     async fn recv_up_to(self, bytes: &mut [u8], tag: u64) -> Result<usize> {
         let received = self.gang.recv(bytes, self.rank_in_gang, tag).await;
-        Ok(received.map_err(|error| self.retell(error))?.len)
+        Ok(received.map_err(|error| self.translate(error))?.len)
     }
 
     /// Fills all of `bytes`.
@@ -162,12 +162,12 @@ impl Peer<'_> {
             len if len == bytes.len() => Ok(()),
             len => {
                 let message = format!("{len} bytes came, not {}", bytes.len());
-                Err(self.retell(Error::new(ErrorKind::Protocol, "call", message)))
+                Err(self.translate(Error::new(ErrorKind::Protocol, "call", message)))
             }
         }
     }
 
-    pub async fn send_parcel(self, id: u64, bytes: &[u8], tag: u64) -> Result<()> {
+    pub async fn send_frame(self, id: u64, bytes: &[u8], tag: u64) -> Result<()> {
         let label = (u128::from(id) | (bytes.len() as u128) << 64).to_le_bytes();
         if LABEL_BYTES + bytes.len() <= HEAD_BYTES {
             return self.send(&[&label, bytes].concat(), tag).await;
@@ -180,7 +180,7 @@ impl Peer<'_> {
     pub async fn recv_head(self, tag: u64) -> Result<Head> {
         let mut head = vec![0; HEAD_BYTES];
         let received = self.recv_up_to(&mut head, tag).await?;
-        let (id, len, inline) = open_head(&head[..received]).map_err(|e| self.retell(e))?;
+        let (id, len, inline) = open_head(&head[..received]).map_err(|e| self.translate(e))?;
         let inline = inline.to_vec();
         Ok(Head { id, len, inline })
     }
@@ -194,7 +194,7 @@ impl Peer<'_> {
         Ok(bytes)
     }
 
-    pub async fn recv_parcel(self, tag: u64) -> Result<Vec<u8>> {
+    pub async fn recv_frame(self, tag: u64) -> Result<Vec<u8>> {
         self.recv_rest(self.recv_head(tag).await?).await
     }
 }
@@ -207,23 +207,23 @@ pub(crate) struct Head {
 
 /// Carries tensors beside one call, in order and with no copy.
 #[derive(Clone, Copy)]
-pub(crate) struct Bulk<'a> {
-    pub peer: Peer<'a>,
+pub(crate) struct TensorStream<'a> {
+    pub peer: RolePeer<'a>,
     pub call: u64,
 }
 
-impl Bulk<'_> {
+impl TensorStream<'_> {
     pub async fn send(self, bytes: &[u8]) -> Result<()> {
         match bytes {
             [] => Ok(()),
-            _ => self.peer.send(bytes, bulk_tag(self.call)).await,
+            _ => self.peer.send(bytes, tensor_tag(self.call)).await,
         }
     }
 
     pub async fn recv(self, bytes: &mut [u8]) -> Result<()> {
         match bytes {
             [] => Ok(()),
-            _ => self.peer.recv(bytes, bulk_tag(self.call)).await,
+            _ => self.peer.recv(bytes, tensor_tag(self.call)).await,
         }
     }
 }

@@ -169,12 +169,12 @@ fn a_smaller_quota_takes_the_first_to_come() {
 }
 
 #[test]
-fn an_onlooker_never_reads_shards_of_two_rounds() {
+fn an_observer_never_reads_shards_of_two_rounds() {
     run(async {
-        let (servers, [mut trainer, mut onlooker]) = start(3).await;
-        onlooker.leave().await.unwrap();
+        let (servers, [mut trainer, mut observer]) = start(3).await;
+        observer.leave().await.unwrap();
         assert_fails(
-            onlooker
+            observer
                 .init("w", &[0.0f32], Federated::new().quorum(3))
                 .await,
             ErrorKind::InvalidArgument,
@@ -192,10 +192,10 @@ fn an_onlooker_never_reads_shards_of_two_rounds() {
         });
         let (mut round, mut w) = (0, vec![0.0f32; LARGE]);
         while round < 30 {
-            round = onlooker.get("w", &mut w).await.unwrap();
+            round = observer.get("w", &mut w).await.unwrap();
             assert_eq!([w[0], w[LARGE / 2], w[LARGE - 1]], [round as f32; 3]);
         }
-        servers.finish([trainer.join().unwrap(), onlooker]).await;
+        servers.finish([trainer.join().unwrap(), observer]).await;
     });
 }
 

@@ -75,7 +75,7 @@ struct Round<T> {
     pushers: BTreeSet<usize>,
     pullers: BTreeSet<usize>,
     samples: u64,
-    /// Held back until the step, so that an abandoned round leaves no trace.
+    /// StoredWeight back until the step, so that an abandoned round leaves no trace.
     learning_rate: Option<T>,
     optimizers_run: usize,
 }

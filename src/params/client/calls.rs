@@ -1,7 +1,7 @@
 //! How a client carries out its calls: it checks, then pushes, then pulls.
 
-use super::known::Known;
-use super::session::{Cargo, Session, unexpected};
+use super::session::{Payload, Session, unexpected};
+use super::weight::WeightInfo;
 use super::{Pull, Push};
 use crate::control::clock;
 use crate::params::Scalar;
@@ -26,7 +26,7 @@ struct Deferred {
 
 pub(super) struct Calls {
     pub session: Session,
-    known: HashMap<String, Known>,
+    known: HashMap<String, WeightInfo>,
     deferred: Vec<Deferred>,
 }
 
@@ -50,9 +50,9 @@ impl Calls {
         }
     }
 
-    pub async fn learn(&mut self, name: &str) -> Result<&Known> {
+    pub async fn learn(&mut self, name: &str) -> Result<&WeightInfo> {
         if !self.known.contains_key(name) {
-            let known = Known::new(self.describe(name).await?, self.session.servers());
+            let known = WeightInfo::new(self.describe(name).await?, self.session.servers());
             self.known.insert(name.into(), known);
         }
         Ok(&self.known[name])
@@ -63,26 +63,26 @@ impl Calls {
         let (name, servers) = (spec.name.clone(), self.session.servers());
         let refuse = |message| refusal("init", format!("{name:.512?}: {message}"));
         spec.check().map_err(refuse)?;
-        let mut cargo = Cargo::new(servers);
+        let mut payload = Payload::new(servers);
         if let Origin::Values { .. } = origin {
             check_len(bytes.len() / spec.precision.bytes(), spec.len()).map_err(refuse)?;
             spec.precision.check_finite(bytes).map_err(refuse)?;
-            cargo.add(&spec.placement(servers), WEIGHT, bytes);
+            payload.add(&spec.placement(servers), WEIGHT, bytes);
         }
         self.session
-            .act(Action::Init { spec, origin }, &cargo, false)
+            .act(Action::Init { spec, origin }, &payload, false)
             .await?;
         let description = self.describe(&name).await?;
         let round = description.status.round;
         self.known
             .entry(name)
-            .or_insert_with(|| Known::new(description, servers));
+            .or_insert_with(|| WeightInfo::new(description, servers));
         Ok(round)
     }
 
     pub async fn set<T: Scalar>(&mut self, name: &str, buffer: &str, values: &[T]) -> Result<()> {
         let bytes = bytemuck::cast_slice(values);
-        let mut cargo = Cargo::new(self.session.servers());
+        let mut payload = Payload::new(self.session.servers());
         let weight = self.learn(name).await?;
         let checked = weight
             .check_layout(buffer, None, T::PRECISION, bytes)
@@ -91,12 +91,12 @@ impl Calls {
                 _ => T::PRECISION.check_finite(bytes),
             });
         checked.map_err(|message| weight.refuse("set", message))?;
-        cargo.add(&weight.placement, buffer, bytes);
+        payload.add(&weight.placement, buffer, bytes);
         let action = Action::Set {
             weight: weight.id,
             buffer: buffer.into(),
         };
-        self.session.act(action, &cargo, false).await.map(drop)
+        self.session.act(action, &payload, false).await.map(drop)
     }
 
     /// Without `settle`, the pulls wait for no round and leave no trace.
@@ -121,13 +121,13 @@ impl Calls {
         if pushes.is_empty() {
             return Ok(());
         }
-        let (mut parts, mut cargo) = (Vec::new(), Cargo::new(self.session.servers()));
+        let (mut parts, mut payload) = (Vec::new(), Payload::new(self.session.servers()));
         for push in pushes {
             let weight = self.learn(push.name).await?;
             parts.push(weight.check_push(push)?);
             match push.ids {
-                None => cargo.add(&weight.placement, WEIGHT, push.bytes),
-                Some(ids) => cargo.add_rows(&weight.spec, &weight.placement, ids, push.bytes),
+                None => payload.add(&weight.placement, WEIGHT, push.bytes),
+                Some(ids) => payload.add_rows(&weight.spec, &weight.placement, ids, push.bytes),
             }
         }
         let weights: Vec<_> = parts.iter().map(|part| part.weight).collect();
@@ -144,18 +144,21 @@ impl Calls {
         // A call that pulls what it pushes waits for the round anyway, and so needs no copy.
         let waits_anyway = pulls.iter().any(|pull| pull.name == pushes[0].name);
         let may_defer = !waits_anyway && self.deferred.len() < MAX_DEFERRED;
-        if let Some(ticket) = self
+        if let Some(transaction) = self
             .session
-            .act(Action::Push(parts), &cargo, may_defer)
+            .act(Action::Push(parts), &payload, may_defer)
             .await?
         {
-            let delivery = self.session.clone().resume(ticket, cargo.into_owned());
+            let delivery = self
+                .session
+                .clone()
+                .resume(transaction, payload.into_owned());
             match self.session.requests.spawn(delivery) {
                 Ok(delivery) => self.deferred.push(Deferred { weights, delivery }),
                 Err(error) => {
                     return self
                         .session
-                        .ask(Request::Cancel(ticket))
+                        .ask(Request::Cancel(transaction))
                         .await
                         .and(Err(error));
                 }
@@ -237,7 +240,7 @@ impl Calls {
         outcome
     }
 
-    fn edit(&mut self, name: &str, edit: impl FnOnce(&mut Known)) {
+    fn edit(&mut self, name: &str, edit: impl FnOnce(&mut WeightInfo)) {
         self.known.get_mut(name).map(edit);
     }
 }

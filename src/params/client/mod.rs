@@ -1,11 +1,11 @@
 //! The parameter server's client.
 
 mod calls;
-mod known;
 mod parts;
 mod reading;
 mod rows;
 mod session;
+mod weight;
 
 pub use parts::{Pull, Push};
 

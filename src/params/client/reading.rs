@@ -1,13 +1,13 @@
 //! A client's side of the protocol for reading weights.
 
 use super::Pull;
-use super::known::Known;
 use super::rows::{Share, by_holder};
 use super::session::Session;
+use super::weight::WeightInfo;
 use crate::params::Mode;
 use crate::params::aggregator::scatter;
 use crate::params::protocol::{READ, Read, Selection, Sequence, Version};
-use crate::roles::wire::Bulk;
+use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result};
 use futures_util::future::join_all;
 use std::time::Instant;
@@ -28,7 +28,7 @@ impl Session {
     pub async fn read(
         &self,
         pulls: &mut [Pull<'_>],
-        weights: &[&Known],
+        weights: &[&WeightInfo],
         mut after: Sequence,
     ) -> Result<()> {
         let mut scattered: Vec<_> = pulls
@@ -70,7 +70,7 @@ impl Session {
     async fn read_once(
         &self,
         pulls: &mut [Pull<'_>],
-        weights: &[&Known],
+        weights: &[&WeightInfo],
         scattered: &mut [Scattered],
         after: Sequence,
     ) -> Result<Vec<(usize, Version)>> {
@@ -127,12 +127,12 @@ impl Session {
         let request = Read { after, selections };
         let versions = self
             .requests
-            .call_with(server, READ, &request, |bulk| receive(bulk, deliveries));
+            .call_with(server, READ, &request, |stream| receive(stream, deliveries));
         Ok(pulls.into_iter().zip(versions.await?).collect())
     }
 }
 
-fn make_room(pull: &Pull, weight: &Known) -> Scattered {
+fn make_room(pull: &Pull, weight: &WeightInfo) -> Scattered {
     let Some(ids) = pull.ids.filter(|_| weight.placement.holders.len() > 1) else {
         return Vec::new();
     };
@@ -146,10 +146,10 @@ fn make_room(pull: &Pull, weight: &Known) -> Scattered {
         .collect()
 }
 
-async fn receive(bulk: Bulk<'_>, deliveries: Vec<Delivery<'_>>) -> Result<()> {
+async fn receive(stream: TensorStream<'_>, deliveries: Vec<Delivery<'_>>) -> Result<()> {
     for delivery in deliveries {
-        bulk.send(bytemuck::cast_slice(delivery.ids)).await?;
-        bulk.recv(delivery.out).await?;
+        stream.send(bytemuck::cast_slice(delivery.ids)).await?;
+        stream.recv(delivery.out).await?;
     }
     Ok(())
 }

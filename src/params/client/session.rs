@@ -3,25 +3,25 @@
 use super::rows::by_holder;
 use crate::params::aggregator::gather;
 use crate::params::protocol::{
-    Action, Answer, LEDGER, LEDGER_SERVER, Query, Request, STAGE, Sequence, Stage, TicketId,
+    Action, Answer, LEDGER, LEDGER_SERVER, Query, Request, STAGE, Sequence, Stage, TransactionId,
     WeightId,
 };
 use crate::params::spec::{Placement, Spec};
-use crate::roles::wire::Bulk;
+use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result, roles};
 use futures_util::future::join_all;
 use std::borrow::Cow;
 use std::time::Duration;
 
 /// The tensors of an action, sorted by the server that they go to.
-pub(super) struct Cargo<'a>(Vec<Vec<Piece<'a>>>);
+pub(super) struct Payload<'a>(Vec<Vec<Piece<'a>>>);
 
 struct Piece<'a> {
     ids: Cow<'a, [u64]>,
     bytes: Cow<'a, [u8]>,
 }
 
-impl<'a> Cargo<'a> {
+impl<'a> Payload<'a> {
     pub fn new(servers: usize) -> Self {
         Self((0..servers).map(|_| Vec::new()).collect())
     }
@@ -57,12 +57,12 @@ impl<'a> Cargo<'a> {
         }
     }
 
-    pub fn into_owned(self) -> Cargo<'static> {
+    pub fn into_owned(self) -> Payload<'static> {
         let own = |piece: Piece| Piece {
             ids: piece.ids.into_owned().into(),
             bytes: piece.bytes.into_owned().into(),
         };
-        Cargo(
+        Payload(
             self.0
                 .into_iter()
                 .map(|pieces| pieces.into_iter().map(own).collect())
@@ -100,41 +100,45 @@ impl Session {
         }
     }
 
-    /// Does `action`. With `may_defer`, it gives back a ticket instead of waiting for its turn.
+    /// Does `action`. With `may_defer`, it gives back a transaction instead of waiting for its turn.
     pub async fn act(
         &self,
         action: Action,
-        cargo: &Cargo<'_>,
+        payload: &Payload<'_>,
         may_defer: bool,
-    ) -> Result<Option<TicketId>> {
+    ) -> Result<Option<TransactionId>> {
         match self.ask(Request::Offer { action, may_defer }).await? {
-            Answer::Later(ticket) => Ok(Some(ticket)),
-            answer => self.follow(answer, cargo).await.map(|()| None),
+            Answer::Later(transaction) => Ok(Some(transaction)),
+            answer => self.follow(answer, payload).await.map(|()| None),
         }
     }
 
     /// Finishes an action that was deferred, however long its turn takes to come.
-    pub async fn resume(mut self, ticket: TicketId, cargo: Cargo<'static>) -> Result<()> {
+    pub async fn resume(
+        mut self,
+        transaction: TransactionId,
+        payload: Payload<'static>,
+    ) -> Result<()> {
         self.timeout = Duration::MAX;
-        self.follow(self.ask(Request::Turn(ticket)).await?, &cargo)
+        self.follow(self.ask(Request::Turn(transaction)).await?, &payload)
             .await
     }
 
-    async fn follow(&self, answer: Answer, cargo: &Cargo<'_>) -> Result<()> {
-        let (ticket, after) = match answer {
+    async fn follow(&self, answer: Answer, payload: &Payload<'_>) -> Result<()> {
+        let (transaction, after) = match answer {
             Answer::Done => return Ok(()),
-            Answer::Granted(ticket, after) => (ticket, after),
+            Answer::Granted(transaction, after) => (transaction, after),
             other => return Err(unexpected(other)),
         };
-        let servers = (0..cargo.0.len()).filter(|&server| !cargo.0[server].is_empty());
+        let servers = (0..payload.0.len()).filter(|&server| !payload.0[server].is_empty());
         let stages: Vec<_> = servers
-            .map(|server| self.stage(server, ticket, after, &cargo.0[server]))
+            .map(|server| self.stage(server, transaction, after, &payload.0[server]))
             .collect();
         let staged: Result<()> = join_all(stages).await.into_iter().collect();
         let verdict = if staged.is_ok() {
-            Request::Commit(ticket)
+            Request::Commit(transaction)
         } else {
-            Request::Cancel(ticket)
+            Request::Cancel(transaction)
         };
         let answered = self.ask(verdict).await;
         staged.and(answered.map(drop))
@@ -143,22 +147,26 @@ impl Session {
     async fn stage(
         &self,
         server: usize,
-        ticket: TicketId,
+        transaction: TransactionId,
         after: Sequence,
         pieces: &[Piece<'_>],
     ) -> Result<()> {
         let ids = pieces.iter().map(|piece| piece.ids.len()).collect();
-        let request = Stage { ticket, after, ids };
+        let request = Stage {
+            transaction,
+            after,
+            ids,
+        };
         self.requests
-            .call_with(server, STAGE, &request, |bulk| send(bulk, pieces))
+            .call_with(server, STAGE, &request, |stream| send(stream, pieces))
             .await
     }
 }
 
-async fn send(bulk: Bulk<'_>, pieces: &[Piece<'_>]) -> Result<()> {
+async fn send(stream: TensorStream<'_>, pieces: &[Piece<'_>]) -> Result<()> {
     for piece in pieces {
-        bulk.send(bytemuck::cast_slice(&piece.ids)).await?;
-        bulk.send(&piece.bytes).await?;
+        stream.send(bytemuck::cast_slice(&piece.ids)).await?;
+        stream.send(&piece.bytes).await?;
     }
     Ok(())
 }

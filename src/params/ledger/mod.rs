@@ -3,35 +3,35 @@
 //! Requests and the time go in. Answers, and commands for every server, come out.
 
 mod catalog;
-mod roster;
+mod clients;
 mod rounds;
 mod saving;
-mod tickets;
+mod transactions;
 
 pub(super) use catalog::Limits;
 pub(super) use saving::Schedule;
 
 use super::Mode;
 use super::protocol::{
-    Answer, Command, Description, Query, Request, Saved, Sequence, Status, TicketId, WeightId,
+    Answer, Command, Description, Query, Request, Saved, Sequence, Status, TransactionId, WeightId,
 };
 use super::registry::Registry;
 use crate::{Error, Result};
 use catalog::Catalog;
-use roster::{Presence, Roster};
+use clients::{Clients, Presence};
 use saving::Saving;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::{Duration, Instant};
-use tickets::Tickets;
+use transactions::Transactions;
 
 /// Names a request until it is answered.
 pub(super) type CallId = u64;
 
 pub(super) struct Ledger {
     catalog: Catalog,
-    roster: Roster,
-    tickets: Tickets,
+    clients: Clients,
+    transactions: Transactions,
     saving: Saving,
     waits: BTreeMap<CallId, Wait>,
     /// The weights whose rounds may be able to move.
@@ -52,16 +52,16 @@ struct Wait {
 }
 
 enum Awaited {
-    Grant(TicketId),
+    Grant(TransactionId),
     Steps(Vec<WeightId>),
 }
 
 impl Ledger {
     pub fn new(limits: Limits, registry: Registry, saves: Option<Schedule>, now: Instant) -> Self {
         Self {
-            roster: Roster::new(limits.memory.len(), limits.clients),
+            clients: Clients::new(limits.memory.len(), limits.clients),
             catalog: Catalog::new(limits, registry),
-            tickets: Tickets::default(),
+            transactions: Transactions::default(),
             saving: Saving::new(saves, now),
             waits: BTreeMap::new(),
             touched: BTreeSet::new(),
@@ -102,24 +102,28 @@ impl Ledger {
         let answer = match (self.failure.clone(), query.request) {
             (Some(failure), _) => Err(failure),
             // A request can be overtaken by the news of its sender's death.
-            _ if self.roster.is_gone(client) => Err(self.roster.farewell(client)),
+            _ if self.clients.is_gone(client) => Err(self.clients.gone_error(client)),
             (_, Request::Describe { name }) => self.describe(client, &name).map(Some),
             (_, Request::Offer { action, may_defer }) => {
-                self.offer(client, action).map(|ticket| match ticket {
-                    None => Some(Answer::Done),
-                    Some(ticket) => {
-                        self.seek_grant(call, wait(Awaited::Grant(ticket)), ticket, may_defer)
-                    }
-                })
+                self.offer(client, action)
+                    .map(|transaction| match transaction {
+                        None => Some(Answer::Done),
+                        Some(transaction) => self.seek_grant(
+                            call,
+                            wait(Awaited::Grant(transaction)),
+                            transaction,
+                            may_defer,
+                        ),
+                    })
             }
-            (_, Request::Turn(ticket)) => self
-                .check_deferred(client, ticket)
-                .map(|()| self.seek_grant(call, wait(Awaited::Grant(ticket)), ticket, false)),
-            (_, Request::Commit(ticket)) => {
-                self.commit(client, ticket).map(|()| Some(Answer::Done))
-            }
-            (_, Request::Cancel(ticket)) => {
-                self.cancel_where(|id, owner| (id, owner) == (ticket, client));
+            (_, Request::Turn(transaction)) => self.check_deferred(client, transaction).map(|()| {
+                self.seek_grant(call, wait(Awaited::Grant(transaction)), transaction, false)
+            }),
+            (_, Request::Commit(transaction)) => self
+                .commit(client, transaction)
+                .map(|()| Some(Answer::Done)),
+            (_, Request::Cancel(transaction)) => {
+                self.cancel_where(|id, owner| (id, owner) == (transaction, client));
                 Ok(Some(Answer::Done))
             }
             (_, Request::Settle(weights)) => {
@@ -188,7 +192,7 @@ impl Ledger {
     fn describe(&self, client: usize, name: &str) -> Result<Answer> {
         let id = self.catalog.find(name)?;
         let weight = &self.catalog.weights[id];
-        let dead = |&client: &usize| self.roster.is(client, Presence::Dead);
+        let dead = |&client: &usize| self.clients.is(client, Presence::Dead);
         Ok(Answer::Described(Box::new(Description {
             id,
             spec: weight.spec.clone(),
@@ -198,8 +202,8 @@ impl Ledger {
                 round: weight.rounds.round,
                 steps: weight.rounds.steps,
                 pushes: weight.rounds.pushes(),
-                waiting_for: weight.rounds.missing(&self.roster).collect(),
-                dead: self.roster.all().filter(dead).collect(),
+                waiting_for: weight.rounds.missing(&self.clients).collect(),
+                dead: self.clients.all().filter(dead).collect(),
             },
         })))
     }
@@ -207,11 +211,11 @@ impl Ledger {
     fn set_presence(&mut self, client: usize, presence: Presence) {
         for (id, weight) in self.catalog.weights.iter_mut().enumerate() {
             if presence == Presence::Present {
-                weight.rounds.rejoin(client, &self.roster);
+                weight.rounds.rejoin(client, &self.clients);
             }
             self.touched.insert(id);
         }
-        self.roster.clients[client] = presence;
+        self.clients.presence[client] = presence;
     }
 
     fn command(&mut self, command: Command) {
@@ -225,12 +229,12 @@ impl Ledger {
     fn advance(&mut self) {
         let mut rounds_ended = false;
         while let Some(id) = self.touched.pop_first() {
-            if self.catalog.weights[id].rounds.is_complete(&self.roster) {
+            if self.catalog.weights[id].rounds.is_complete(&self.clients) {
                 self.end_round(id, true);
                 rounds_ended = true;
             }
-            for ticket in self.catalog.weights[id].rounds.call_up(&self.roster) {
-                self.unblock(ticket);
+            for transaction in self.catalog.weights[id].rounds.take_ready(&self.clients) {
+                self.unblock(transaction);
             }
         }
         self.grant_ready();
@@ -286,54 +290,59 @@ impl Ledger {
         };
         self.answers.push((call, answer));
         if let Some(Wait {
-            what: Awaited::Grant(ticket),
+            what: Awaited::Grant(transaction),
             ..
         }) = self.waits.remove(&call)
         {
-            self.cancel(ticket);
+            self.cancel(transaction);
             self.advance();
         }
     }
 
     fn reason_to_give_up(&self, wait: &Wait) -> Option<Error> {
         let overdue = self.now - wait.since >= wait.timeout;
-        if !overdue && !self.roster.all().any(|client| self.roster.is_gone(client)) {
+        if !overdue
+            && !self
+                .clients
+                .all()
+                .any(|client| self.clients.is_gone(client))
+        {
             return None;
         }
         let (operation, ids) = match &wait.what {
             Awaited::Steps(ids) => ("pull", ids.clone()),
-            Awaited::Grant(ticket) => self.tickets.subject(*ticket),
+            Awaited::Grant(transaction) => self.transactions.subject(*transaction),
         };
-        if self.roster.is_gone(wait.client) {
-            return Some(self.roster.farewell(wait.client));
+        if self.clients.is_gone(wait.client) {
+            return Some(self.clients.gone_error(wait.client));
         }
         let stuck = ids.iter().find_map(|&id| self.stuck(id, operation));
         stuck.or_else(|| {
             overdue.then(|| {
                 let after = format!("after {:?}", wait.timeout);
                 let Some(weight) = ids.first().map(|&id| &self.catalog.weights[id]) else {
-                    return self.roster.blame(
+                    return self.clients.blame(
                         &[],
                         operation,
                         &format!("{after}, it still waits for"),
                     );
                 };
                 let (name, round) = (&weight.spec.name, weight.rounds.round);
-                let missing: Vec<_> = weight.rounds.missing(&self.roster).collect();
+                let missing: Vec<_> = weight.rounds.missing(&self.clients).collect();
                 let wait = format!("{after}, round {round} of {name:?} still waits for");
-                self.roster.blame(&missing, operation, &wait)
+                self.clients.blame(&missing, operation, &wait)
             })
         })
     }
 
     fn stuck(&self, id: WeightId, operation: &'static str) -> Option<Error> {
         let weight = &self.catalog.weights[id];
-        let gone = weight.rounds.stuck_on(&self.roster)?;
+        let gone = weight.rounds.stuck_on(&self.clients)?;
         let (name, round) = (&weight.spec.name, weight.rounds.round);
         let wait = format!("round {round} of {name:?} may not shrink, and cannot end without");
         Some(
-            self.roster
-                .blame(&self.roster.first_causes(gone), operation, &wait),
+            self.clients
+                .blame(&self.clients.first_causes(gone), operation, &wait),
         )
     }
 }

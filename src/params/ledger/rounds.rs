@@ -1,8 +1,8 @@
 //! The three modes: whose push counts in a weight's open round, and when that round ends.
 
-use super::roster::{Presence, Roster};
+use super::clients::{Clients, Presence};
 use crate::ErrorKind;
-use crate::params::protocol::TicketId;
+use crate::params::protocol::TransactionId;
 use crate::params::{Federated, Mode};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
@@ -16,7 +16,7 @@ pub(super) struct Rounds {
     /// For each client, how many of its pushes were added.
     progress: Vec<u64>,
     /// Offers that no round has taken yet, oldest first.
-    queue: Vec<(usize, TicketId)>,
+    queue: Vec<(usize, TransactionId)>,
     open: Open,
 }
 
@@ -27,9 +27,9 @@ struct Open {
     first_added: Option<Instant>,
     added: BTreeSet<usize>,
     /// In a synchronous round, the pushes that it has taken but not added.
-    taken: BTreeMap<usize, TicketId>,
+    taken: BTreeMap<usize, TransactionId>,
     /// Which of those has been told that it is next.
-    turn: Option<TicketId>,
+    turn: Option<TransactionId>,
 }
 
 impl Open {
@@ -89,8 +89,8 @@ impl Rounds {
         Err((kind, message))
     }
 
-    pub fn enqueue(&mut self, client: usize, ticket: TicketId) {
-        self.queue.push((client, ticket));
+    pub fn enqueue(&mut self, client: usize, transaction: TransactionId) {
+        self.queue.push((client, transaction));
     }
 
     /// Notes that a push is certain to count.
@@ -98,81 +98,85 @@ impl Rounds {
         self.unused_key[client] = key.saturating_add(1);
     }
 
-    pub fn withdraw(&mut self, ticket: TicketId) {
-        self.queue.retain(|&(_, other)| other != ticket);
-        self.open.taken.retain(|_, other| *other != ticket);
-        self.open.turn = self.open.turn.filter(|&other| other != ticket);
+    pub fn withdraw(&mut self, transaction: TransactionId) {
+        self.queue.retain(|&(_, other)| other != transaction);
+        self.open.taken.retain(|_, other| *other != transaction);
+        self.open.turn = self.open.turn.filter(|&other| other != transaction);
     }
 
-    /// The tickets whose turn has now come. Each is returned once.
-    pub fn call_up(&mut self, roster: &Roster) -> Vec<TicketId> {
+    /// The transactions whose turn has now come. Each is returned once.
+    pub fn take_ready(&mut self, clients: &Clients) -> Vec<TransactionId> {
         match self.mode {
             Mode::Synchronous(mode) => {
                 let quota = mode.quota.unwrap_or(usize::MAX);
-                self.take_queued(quota, roster);
-                Vec::from_iter(self.next_in_client_order(quota, roster))
+                self.take_queued(quota, clients);
+                Vec::from_iter(self.next_in_client_order(quota, clients))
             }
             Mode::Asynchronous(mode) => {
                 let lead = mode.max_lead.unwrap_or(u64::MAX);
                 let bound = self
-                    .slowest(roster)
+                    .slowest(clients)
                     .map_or(u64::MAX, |n| n.saturating_add(lead));
                 let allowed = |&mut (client, _): &mut (usize, _)| self.progress[client] < bound;
                 let called = self.queue.extract_if(.., allowed);
-                called.map(|(_, ticket)| ticket).collect()
+                called.map(|(_, transaction)| transaction).collect()
             }
-            Mode::Federated(_) => self.queue.drain(..).map(|(_, ticket)| ticket).collect(),
+            Mode::Federated(_) => self
+                .queue
+                .drain(..)
+                .map(|(_, transaction)| transaction)
+                .collect(),
         }
     }
 
-    fn take_queued(&mut self, quota: usize, roster: &Roster) {
+    fn take_queued(&mut self, quota: usize, clients: &Clients) {
         if self.pushes() == 0 {
-            self.note_absent(roster);
+            self.note_absent(clients);
             for (client, _) in &self.queue {
                 self.open.absent.remove(client);
             }
         }
         let open = &mut self.open;
-        self.queue.retain(|&(client, ticket)| {
+        self.queue.retain(|&(client, transaction)| {
             let waits = open.pushes() >= quota || open.has(client) || open.absent.contains(&client);
             if !waits {
-                open.taken.insert(client, ticket);
+                open.taken.insert(client, transaction);
             }
             waits
         });
     }
 
-    fn next_in_client_order(&mut self, quota: usize, roster: &Roster) -> Option<TicketId> {
-        let (&client, &ticket) = self.open.taken.first_key_value()?;
+    fn next_in_client_order(&mut self, quota: usize, clients: &Clients) -> Option<TransactionId> {
+        let (&client, &transaction) = self.open.taken.first_key_value()?;
         let lower_may_come = || {
-            self.missing(roster)
-                .any(|c| c < client && !roster.is_gone(c))
+            self.missing(clients)
+                .any(|c| c < client && !clients.is_gone(c))
         };
         if self.open.turn.is_some() || (self.pushes() < quota && lower_may_come()) {
             return None;
         }
-        self.open.turn = Some(ticket);
+        self.open.turn = Some(transaction);
         self.open.turn
     }
 
-    fn note_absent(&mut self, roster: &Roster) {
-        let away = |&client: &usize| roster.is(client, Presence::Away);
-        self.open.absent = roster.all().filter(away).collect();
+    fn note_absent(&mut self, clients: &Clients) {
+        let away = |&client: &usize| clients.is(client, Presence::Away);
+        self.open.absent = clients.all().filter(away).collect();
     }
 
-    fn slowest(&self, roster: &Roster) -> Option<u64> {
-        let present = roster.all().filter(|&c| roster.is(c, Presence::Present));
+    fn slowest(&self, clients: &Clients) -> Option<u64> {
+        let present = clients.all().filter(|&c| clients.is(c, Presence::Present));
         present.map(|client| self.progress[client]).min()
     }
 
     /// Call it before `client` is present again, so that nobody waits for it to catch up.
-    pub fn rejoin(&mut self, client: usize, roster: &Roster) {
-        self.progress[client] = self.progress[client].max(self.slowest(roster).unwrap_or(0));
+    pub fn rejoin(&mut self, client: usize, clients: &Clients) {
+        self.progress[client] = self.progress[client].max(self.slowest(clients).unwrap_or(0));
     }
 
-    pub fn add(&mut self, client: usize, roster: &Roster, now: Instant) {
+    pub fn add(&mut self, client: usize, clients: &Clients, now: Instant) {
         if self.pushes() == 0 {
-            self.note_absent(roster);
+            self.note_absent(clients);
         }
         self.open.first_added.get_or_insert(now);
         self.open.taken.remove(&client);
@@ -182,15 +186,15 @@ impl Rounds {
     }
 
     /// The clients whose push the open round lacks and would wait for, in order.
-    pub fn missing<'a>(&'a self, roster: &'a Roster) -> impl Iterator<Item = usize> + 'a {
+    pub fn missing<'a>(&'a self, clients: &'a Clients) -> impl Iterator<Item = usize> + 'a {
         let slowest = match self.mode {
-            Mode::Asynchronous(mode) => mode.max_lead.and_then(|_| self.slowest(roster)),
+            Mode::Asynchronous(mode) => mode.max_lead.and_then(|_| self.slowest(clients)),
             _ => None,
         };
         let expected = move |client: usize| {
-            let left = roster.is(client, Presence::Away)
+            let left = clients.is(client, Presence::Away)
                 || (self.pushes() > 0 && self.open.absent.contains(&client));
-            let gone = roster.is_gone(client);
+            let gone = clients.is_gone(client);
             match self.mode {
                 Mode::Synchronous(mode) => !(left || gone && mode.shrink),
                 Mode::Asynchronous(_) => !(left || gone) && Some(self.progress[client]) == slowest,
@@ -199,7 +203,7 @@ impl Rounds {
                 Mode::Federated(mode) => !(gone && mode.shrink),
             }
         };
-        roster
+        clients
             .all()
             .filter(move |&client| !self.open.has(client) && expected(client))
     }
@@ -213,10 +217,10 @@ impl Rounds {
         .unwrap_or(usize::MAX)
     }
 
-    pub fn is_complete(&self, roster: &Roster) -> bool {
+    pub fn is_complete(&self, clients: &Clients) -> bool {
         !self.open.added.is_empty()
             && self.open.taken.is_empty()
-            && (self.pushes() >= self.quota() || self.missing(roster).next().is_none())
+            && (self.pushes() >= self.quota() || self.missing(clients).next().is_none())
     }
 
     pub fn is_overdue(&self, now: Instant) -> bool {
@@ -227,12 +231,12 @@ impl Rounds {
     }
 
     /// The departed clients that keep the open round from ever ending, if there are any.
-    pub fn stuck_on(&self, roster: &Roster) -> Option<Vec<usize>> {
+    pub fn stuck_on(&self, clients: &Clients) -> Option<Vec<usize>> {
         if matches!(self.mode, Mode::Federated(mode) if mode.deadline.is_some()) {
             return None;
         }
         let (gone, living): (Vec<_>, Vec<_>) =
-            self.missing(roster).partition(|&c| roster.is_gone(c));
+            self.missing(clients).partition(|&c| clients.is_gone(c));
         (!gone.is_empty() && self.pushes() + living.len() < self.quota()).then_some(gone)
     }
 

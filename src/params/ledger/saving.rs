@@ -76,7 +76,11 @@ impl Ledger {
 
     pub(super) fn save_if_due(&mut self) {
         let stopping = self.saving.stopping_since.map(|since| self.now - since);
-        let all_gone = || self.roster.all().all(|client| self.roster.is_gone(client));
+        let all_gone = || {
+            self.clients
+                .all()
+                .all(|client| self.clients.is_gone(client))
+        };
         if stopping.is_some_and(|t| t >= STOP_GRACE || self.saving.is_between_steps() || all_gone())
         {
             self.finish();

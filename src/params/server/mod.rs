@@ -1,7 +1,7 @@
 //! The parameter server: its options, and the tasks that make it up.
 
-mod crew;
-mod desk;
+mod group;
+mod handle;
 mod memory;
 mod service;
 mod shards;

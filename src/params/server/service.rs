@@ -1,7 +1,7 @@
 //! A server's life: it starts, runs the stream of commands beside the clients' requests, and ends.
 
-use super::crew::Crew;
-use super::desk::Desk;
+use super::group::ServerGroup;
+use super::handle::LedgerHandle;
 use super::shards::Shards;
 use super::store::Store;
 use super::{Options, memory};
@@ -9,7 +9,7 @@ use crate::logging::{info, warn};
 use crate::params::checkpoint::Folder;
 use crate::params::ledger::{Ledger, Limits, Schedule};
 use crate::params::protocol::{Command, LEDGER, LEDGER_SERVER, READ, STAGE};
-use crate::roles::{self, Member, patient};
+use crate::roles::{self, Member, without_timeout};
 use crate::{Error, ErrorKind, Result};
 use async_io::Timer;
 use async_lock::OnceCell;
@@ -25,12 +25,12 @@ const TICK: Duration = Duration::from_millis(25);
 const MAX_STAGED_PUSHES: usize = 1024;
 
 struct Service {
-    crew: Crew,
+    group: ServerGroup,
     shards: Shards,
     /// Only on server 0.
-    desk: Option<Desk>,
+    handle: Option<LedgerHandle>,
     /// Set when this server has no more reason to stay.
-    dismissed: OnceCell<()>,
+    stopping: OnceCell<()>,
 }
 
 pub(super) async fn run(
@@ -49,25 +49,25 @@ pub(super) async fn run(
         if let Err(error) = &outcome {
             service.fail(error);
             warn!("{}", error.message());
-            service.dismissed.wait().await;
+            service.stopping.wait().await;
         }
         outcome
     };
     let clients = async {
         requests.serve().await?;
-        service.dismiss(false).await
+        service.stop(false).await
     };
-    let chores = [
+    let background = [
         clients.boxed(),
-        service.keep_time().boxed(),
-        service.watch_crew().boxed(),
+        service.run_timer().boxed(),
+        service.watch_group().boxed(),
     ];
     // Each is polled only when it is woken: one that waits on a gang spins a little at every poll.
-    let mut tasks: FuturesUnordered<BoxFuture<_>> = chores.into_iter().collect();
+    let mut tasks: FuturesUnordered<BoxFuture<_>> = background.into_iter().collect();
     tasks.push(commands.boxed());
     let stop = async {
         stop.await;
-        service.dismiss(true).await
+        service.stop(true).await
     };
     futures_lite::future::or(async { tasks.next().await.unwrap_or(Ok(())) }, stop).await
 }
@@ -75,25 +75,26 @@ pub(super) async fn run(
 fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Server {
     let [staging, reading, asking, noting] = std::array::from_fn(|_| service.clone());
     requests
-        .handle_with(STAGE, move |bulk, request| {
+        .handle_with(STAGE, move |stream, request| {
             let service = staging.clone();
-            Box::pin(async move { service.shards.stage(bulk, request).await })
+            Box::pin(async move { service.shards.stage(stream, request).await })
         })
-        .handle_with(READ, move |bulk, request| {
+        .handle_with(READ, move |stream, request| {
             let service = reading.clone();
-            Box::pin(async move { service.shards.read(bulk, request).await })
+            Box::pin(async move { service.shards.read(stream, request).await })
         })
         .handle(LEDGER, move |client, query| {
             let service = asking.clone();
             async move {
-                let desk = service.desk.as_ref();
-                let desk = desk.ok_or_else(|| config("only server 0 keeps the ledger".into()))?;
-                desk.ask(client, query).await
+                let handle = service.handle.as_ref();
+                let handle =
+                    handle.ok_or_else(|| config("only server 0 keeps the ledger".into()))?;
+                handle.ask(client, query).await
             }
         })
         .on_departure(move |client, failure| {
-            if let Some(desk) = &noting.desk {
-                desk.with(|ledger, now| ledger.depart(client, failure.is_some(), now));
+            if let Some(handle) = &noting.handle {
+                handle.with(|ledger, now| ledger.depart(client, failure.is_some(), now));
             }
         })
 }
@@ -103,7 +104,7 @@ impl Service {
         let (rank, servers) = (member.context().rank(), member.context().servers());
         let gang = member
             .gang()
-            .create_gang_with(&Vec::from_iter(0..servers), patient())
+            .create_gang_with(&Vec::from_iter(0..servers), without_timeout())
             .await?;
         let gang = gang.expect("the list holds every server");
         let memory = options.memory_limit.unwrap_or_else(memory::available);
@@ -116,7 +117,7 @@ impl Service {
                 "server 0 has the kernels {first:?}, and server {odd} has {other:?}"
             )));
         }
-        let desk = (rank == LEDGER_SERVER).then(|| {
+        let handle = (rank == LEDGER_SERVER).then(|| {
             let limits = Limits {
                 clients: member.context().clients(),
                 slots: options.staged_pushes,
@@ -125,7 +126,7 @@ impl Service {
             let schedule = options.checkpoint_dir.as_ref().map(|_| Schedule {
                 period: options.checkpoint_period,
             });
-            Desk::new(Ledger::new(
+            LedgerHandle::new(Ledger::new(
                 limits,
                 options.registry.clone(),
                 schedule,
@@ -133,18 +134,18 @@ impl Service {
             ))
         });
         Ok(Self {
-            crew: Crew(gang),
+            group: ServerGroup(gang),
             shards: Shards::new(Store::new(rank, servers, options.registry.clone())),
-            desk,
-            dismissed: OnceCell::new(),
+            handle,
+            stopping: OnceCell::new(),
         })
     }
 
     /// Loads the last checkpoint. Gives the folder on server 0, if it has one.
     async fn resume(&self, options: &Options) -> Result<Option<Folder>> {
         let store = &mut *self.shards.store.write().await;
-        let Some(desk) = &self.desk else {
-            return self.crew.receive_shards(store).await.map(|()| None);
+        let Some(handle) = &self.handle else {
+            return self.group.receive_shards(store).await.map(|()| None);
         };
         check(options)?;
         let folder = options
@@ -154,29 +155,29 @@ impl Service {
             .transpose()?;
         let file = folder.as_ref().map(Folder::read).transpose()?.flatten();
         if let Some(file) = &file {
-            let restored = desk.with(|ledger, _| ledger.restore(&file.weights));
+            let restored = handle.with(|ledger, _| ledger.restore(&file.weights));
             restored.map_err(|error| file.refuse(error.message()))?;
             info!("resuming {} weights from a checkpoint", file.weights.len());
         }
-        self.crew.load(store, file).await?;
+        self.group.load(store, file).await?;
         Ok(folder)
     }
 
     async fn run_commands(&self, folder: Option<&Folder>) -> Result<()> {
         let mut last_save = Ok(());
         loop {
-            let commands = match &self.desk {
-                None => self.crew.hear_commands().await?,
-                Some(desk) => {
-                    let commands = desk.next_commands().await?;
-                    self.crew.announce(&commands).await?;
+            let commands = match &self.handle {
+                None => self.group.recv_commands().await?,
+                Some(handle) => {
+                    let commands = handle.next_commands().await?;
+                    self.group.broadcast(&commands).await?;
                     commands
                 }
             };
             for command in commands {
                 match command {
                     Command::Checkpoint { aside } => last_save = self.save(folder, aside).await?,
-                    Command::Stop => return self.crew.part().await.and(last_save),
+                    Command::Stop => return self.group.barrier().await.and(last_save),
                     _ => {}
                 }
                 self.shards.run(command).await?;
@@ -187,10 +188,10 @@ impl Service {
     /// The inner error is the file's, which training can go on after.
     async fn save(&self, folder: Option<&Folder>, aside: bool) -> Result<Result<()>> {
         let store = self.shards.store.read().await;
-        let (Some(desk), Some(folder)) = (&self.desk, folder) else {
-            return self.crew.send_shards(&store).await.map(Ok);
+        let (Some(handle), Some(folder)) = (&self.handle, folder) else {
+            return self.group.send_shards(&store).await.map(Ok);
         };
-        let outcome = self.crew.save(&store, folder, aside).await?;
+        let outcome = self.group.save(&store, folder, aside).await?;
         match &outcome {
             Ok(()) if aside => warn!(
                 "the job ended inside a step, so the last checkpoint stays, and the weights as they are now went to {}",
@@ -199,45 +200,45 @@ impl Service {
             Ok(()) => info!("wrote {}", folder.file(aside).display()),
             Err(error) => warn!("{error}"),
         }
-        desk.with(|ledger, now| ledger.saved(outcome.clone(), now));
+        handle.with(|ledger, now| ledger.saved(outcome.clone(), now));
         Ok(outcome)
     }
 
     fn fail(&self, error: &Error) {
         self.shards.fail(error.clone());
-        if let Some(desk) = &self.desk {
-            desk.fail(error.clone());
+        if let Some(handle) = &self.handle {
+            handle.fail(error.clone());
         }
-        self.crew.0.abort(error.message());
+        self.group.0.abort(error.message());
     }
 
     /// Never ends: the server does, at [`Command::Stop`].
-    async fn dismiss(&self, everybody: bool) -> Result<()> {
-        let _ = self.dismissed.set(()).await;
-        match &self.desk {
-            Some(desk) => desk.with(Ledger::stop),
-            // If the crew has failed, the stream of commands says so.
-            None if everybody => drop(self.crew.ask_to_stop().await),
+    async fn stop(&self, everybody: bool) -> Result<()> {
+        let _ = self.stopping.set(()).await;
+        match &self.handle {
+            Some(handle) => handle.with(Ledger::stop),
+            // If the group has failed, the stream of commands says so.
+            None if everybody => drop(self.group.ask_to_stop().await),
             None => {}
         }
         pending().await
     }
 
-    async fn keep_time(&self) -> Result<()> {
-        while let Some(desk) = &self.desk {
+    async fn run_timer(&self) -> Result<()> {
+        while let Some(handle) = &self.handle {
             Timer::after(TICK).await;
-            desk.with(Ledger::tick);
+            handle.with(Ledger::tick);
         }
         pending().await
     }
 
-    async fn watch_crew(&self) -> Result<()> {
-        while let Some(desk) = &self.desk {
-            if let Err(error) = self.crew.hear_stop().await {
-                desk.fail(error);
+    async fn watch_group(&self) -> Result<()> {
+        while let Some(handle) = &self.handle {
+            if let Err(error) = self.group.recv_stop().await {
+                handle.fail(error);
                 break;
             }
-            desk.with(Ledger::stop);
+            handle.with(Ledger::stop);
         }
         pending().await
     }

@@ -4,7 +4,7 @@ use super::lock;
 use super::staging::{Staging, broken, receive_ids};
 use super::store::Store;
 use crate::params::protocol::{Command, Read, Sequence, Stage, Version};
-use crate::roles::wire::Bulk;
+use crate::roles::wire::TensorStream;
 use crate::{Error, Result};
 use async_lock::RwLock;
 use event_listener::Event;
@@ -33,13 +33,16 @@ impl Shards {
     pub async fn run(&self, command: Command) -> Result<()> {
         let at = lock(&self.progress).clone()? + 1;
         match command {
-            Command::Reserve(ticket, action) => {
+            Command::Reserve(transaction, action) => {
                 let store = self.store.read().await;
-                lock(&self.staging).reserve(ticket, action, &store);
+                lock(&self.staging).reserve(transaction, action, &store);
             }
-            Command::Release(ticket) => lock(&self.staging).release(ticket),
-            Command::Apply { ticket, client } => {
-                let (action, pieces) = lock(&self.staging).take(ticket)?;
+            Command::Release(transaction) => lock(&self.staging).release(transaction),
+            Command::Apply {
+                transaction,
+                client,
+            } => {
+                let (action, pieces) = lock(&self.staging).take(transaction)?;
                 let spares = self.store.write().await.apply(action, pieces, client, at)?;
                 lock(&self.staging).keep(spares);
             }
@@ -73,9 +76,9 @@ impl Shards {
         }
     }
 
-    pub async fn stage(&self, bulk: Bulk<'_>, request: Stage) -> Result<()> {
+    pub async fn stage(&self, stream: TensorStream<'_>, request: Stage) -> Result<()> {
         self.reach(request.after).await?;
-        let expected = lock(&self.staging).begin(request.ticket)?;
+        let expected = lock(&self.staging).begin(request.transaction)?;
         if expected.len() != request.ids.len() {
             let (given, wanted) = (request.ids.len(), expected.len());
             return Err(broken(format!(
@@ -84,26 +87,26 @@ impl Shards {
         }
         let mut pieces = Vec::new();
         for (piece, ids) in expected.into_iter().zip(request.ids) {
-            pieces.push(piece.receive(bulk, ids).await?);
+            pieces.push(piece.receive(stream, ids).await?);
         }
-        lock(&self.staging).fill(request.ticket, pieces);
+        lock(&self.staging).fill(request.transaction, pieces);
         Ok(())
     }
 
-    pub async fn read(&self, bulk: Bulk<'_>, request: Read) -> Result<Vec<Version>> {
+    pub async fn read(&self, stream: TensorStream<'_>, request: Read) -> Result<Vec<Version>> {
         self.reach(request.after).await?;
         let store = self.store.read().await;
         let mut versions = Vec::new();
         for selection in request.selections {
-            let held = store.get(selection.weight)?;
+            let stored = store.get(selection.weight)?;
             if let Some(count) = selection.ids {
-                let rows = held.placement.rows(store.rank).len();
-                let ids = receive_ids(bulk, count, rows, held.saved.spec.row_bytes()).await?;
-                bulk.send(&held.rows(&ids)?).await?;
+                let rows = stored.placement.rows(store.rank).len();
+                let ids = receive_ids(stream, count, rows, stored.saved.spec.row_bytes()).await?;
+                stream.send(&stored.rows(&ids)?).await?;
             } else {
-                bulk.send(held.bytes(&selection.buffer)?).await?;
+                stream.send(stored.bytes(&selection.buffer)?).await?;
             }
-            versions.push(held.version());
+            versions.push(stored.version());
         }
         Ok(versions)
     }

@@ -4,10 +4,10 @@ use super::store::Store;
 use crate::params::Precision;
 use crate::params::aggregator::LEARNING_RATE;
 use crate::params::checks::{check_ids, check_rows_size};
-use crate::params::protocol::{Action, TicketId, WeightId};
+use crate::params::protocol::{Action, TransactionId, WeightId};
 use crate::params::scalar::{Values, zeroed};
 use crate::params::spec::{Origin, Spec};
-use crate::roles::wire::Bulk;
+use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result};
 use std::collections::HashMap;
 
@@ -39,13 +39,13 @@ struct Slot {
 
 #[derive(Default)]
 pub(super) struct Staging {
-    slots: HashMap<TicketId, Slot>,
+    slots: HashMap<TransactionId, Slot>,
     /// Buffers of earlier pushes. A new one would cost a page fault for every page.
     spares: HashMap<WeightId, Vec<Values>>,
 }
 
 impl Staging {
-    pub fn reserve(&mut self, ticket: TicketId, action: Action, store: &Store) {
+    pub fn reserve(&mut self, transaction: TransactionId, action: Action, store: &Store) {
         let expect = |spec: &Spec, size, spare| Expected {
             precision: spec.precision,
             size,
@@ -95,31 +95,32 @@ impl Staging {
             pieces: Vec::new(),
             is_whole,
         };
-        self.slots.insert(ticket, slot);
+        self.slots.insert(transaction, slot);
     }
 
-    pub fn begin(&mut self, ticket: TicketId) -> Result<Vec<Expected>> {
+    pub fn begin(&mut self, transaction: TransactionId) -> Result<Vec<Expected>> {
         let expected = self
             .slots
-            .get_mut(&ticket)
+            .get_mut(&transaction)
             .and_then(|slot| slot.expected.take());
-        expected.ok_or_else(|| broken(format!("ticket {ticket} has no slot")))
+        expected.ok_or_else(|| broken(format!("transaction {transaction} has no slot")))
     }
 
-    /// Does nothing if the ticket was released while its pieces came.
-    pub fn fill(&mut self, ticket: TicketId, pieces: Vec<Piece>) {
-        if let Some(slot) = self.slots.get_mut(&ticket) {
+    /// Does nothing if the transaction was released while its pieces came.
+    pub fn fill(&mut self, transaction: TransactionId, pieces: Vec<Piece>) {
+        if let Some(slot) = self.slots.get_mut(&transaction) {
             (slot.pieces, slot.is_whole) = (pieces, true);
         }
     }
 
-    pub fn release(&mut self, ticket: TicketId) {
-        self.slots.remove(&ticket);
+    pub fn release(&mut self, transaction: TransactionId) {
+        self.slots.remove(&transaction);
     }
 
-    pub fn take(&mut self, ticket: TicketId) -> Result<(Action, Vec<Piece>)> {
-        let slot = self.slots.remove(&ticket).filter(|slot| slot.is_whole);
-        let slot = slot.ok_or_else(|| broken(format!("ticket {ticket} was never staged")))?;
+    pub fn take(&mut self, transaction: TransactionId) -> Result<(Action, Vec<Piece>)> {
+        let slot = self.slots.remove(&transaction).filter(|slot| slot.is_whole);
+        let slot =
+            slot.ok_or_else(|| broken(format!("transaction {transaction} was never staged")))?;
         Ok((slot.action, slot.pieces))
     }
 
@@ -132,13 +133,13 @@ impl Staging {
 
 impl Expected {
     /// Clients check all this before they send, so an error here is a broken client.
-    pub async fn receive(self, bulk: Bulk<'_>, id_count: usize) -> Result<Piece> {
+    pub async fn receive(self, stream: TensorStream<'_>, id_count: usize) -> Result<Piece> {
         let (ids, len) = match self.size {
             Size::Elements(len) => (Vec::new(), len),
             Size::Rows { held, width } => {
                 let row_bytes = width * self.precision.bytes();
                 (
-                    receive_ids(bulk, id_count, held, row_bytes).await?,
+                    receive_ids(stream, id_count, held, row_bytes).await?,
                     id_count * width,
                 )
             }
@@ -146,7 +147,7 @@ impl Expected {
         let mut values = self
             .spare
             .map_or_else(|| Values::zeroed(self.precision, len), Ok)?;
-        bulk.recv(values.bytes_mut()).await?;
+        stream.recv(values.bytes_mut()).await?;
         self.precision
             .check_finite(values.bytes_mut())
             .map_err(broken)?;
@@ -156,14 +157,14 @@ impl Expected {
 
 /// Receives `count` numbers of rows, of which this server has `held`.
 pub(super) async fn receive_ids(
-    bulk: Bulk<'_>,
+    stream: TensorStream<'_>,
     count: usize,
     held: usize,
     row_bytes: usize,
 ) -> Result<Vec<u64>> {
     check_rows_size(count, row_bytes).map_err(broken)?;
     let mut ids = zeroed(count)?;
-    bulk.recv(bytemuck::cast_slice_mut(&mut ids)).await?;
+    stream.recv(bytemuck::cast_slice_mut(&mut ids)).await?;
     check_ids(&ids, held).map_err(broken)?;
     Ok(ids)
 }

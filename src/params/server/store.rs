@@ -50,7 +50,7 @@ impl<T: Scalar> Shard for Aggregator<T> {
     }
 }
 
-pub(super) struct Held {
+pub(super) struct StoredWeight {
     pub saved: Saved,
     pub placement: Placement,
     changed_at: Sequence,
@@ -58,7 +58,7 @@ pub(super) struct Held {
     shard: Box<dyn Shard>,
 }
 
-impl Held {
+impl StoredWeight {
     pub fn version(&self) -> Version {
         Version {
             changed_at: self.changed_at,
@@ -84,7 +84,7 @@ impl Held {
 }
 
 pub(super) struct Store {
-    pub weights: Vec<Held>,
+    pub weights: Vec<StoredWeight>,
     pub rank: usize,
     pub servers: usize,
     registry: Registry,
@@ -100,7 +100,7 @@ impl Store {
         }
     }
 
-    pub fn get(&self, id: WeightId) -> Result<&Held> {
+    pub fn get(&self, id: WeightId) -> Result<&StoredWeight> {
         let unknown = || refusal("pull", format!("there is no weight number {id}"));
         self.weights.get(id).ok_or_else(unknown)
     }
@@ -129,7 +129,7 @@ impl Store {
             Precision::F64 => self.shard::<f64>(&saved, origin, values)?,
         };
         let placement = spec.placement(self.servers);
-        self.weights.push(Held {
+        self.weights.push(StoredWeight {
             saved,
             placement,
             changed_at: 0,
@@ -178,16 +178,17 @@ impl Store {
             Action::Push(mut parts) => {
                 parts.retain(|part| self.holds(part.weight));
                 for (part, piece) in parts.iter().zip(pieces) {
-                    let held = &mut self.weights[part.weight];
-                    let spare = held.shard.add(client, piece, part);
-                    spares.extend((!held.saved.spec.is_table).then_some((part.weight, spare)));
+                    let stored = &mut self.weights[part.weight];
+                    let spare = stored.shard.add(client, piece, part);
+                    spares.extend((!stored.saved.spec.is_table).then_some((part.weight, spare)));
                 }
             }
             Action::Set { weight, buffer } => {
-                let held = &mut self.weights[weight];
-                held.changed_at = at;
+                let stored = &mut self.weights[weight];
+                stored.changed_at = at;
                 if let Some(mut piece) = pieces.pop() {
-                    held.bytes_mut(&buffer)?
+                    stored
+                        .bytes_mut(&buffer)?
                         .copy_from_slice(piece.values.bytes_mut());
                 }
             }
@@ -197,10 +198,10 @@ impl Store {
 
     pub fn end_round(&mut self, id: WeightId, step: bool, at: Sequence) -> Result<()> {
         let step_here = step && self.holds(id);
-        let held = &mut self.weights[id];
-        held.changed_at = at;
-        held.saved.round = held.saved.round.saturating_add(1);
-        held.saved.steps = held.saved.steps.saturating_add(step.into());
-        held.shard.end_round(step_here)
+        let stored = &mut self.weights[id];
+        stored.changed_at = at;
+        stored.saved.round = stored.saved.round.saturating_add(1);
+        stored.saved.steps = stored.saved.steps.saturating_add(step.into());
+        stored.shard.end_round(step_here)
     }
 }

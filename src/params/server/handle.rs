@@ -10,7 +10,7 @@ use std::mem;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-pub(super) struct Desk {
+pub(super) struct LedgerHandle {
     state: Mutex<State>,
     /// Bounded in effect: a client goes on only when the servers have run its last grant.
     outbox: Sender<Result<Vec<Command>>>,
@@ -40,7 +40,7 @@ impl Clock {
     }
 }
 
-impl Desk {
+impl LedgerHandle {
     pub fn new(ledger: Ledger) -> Self {
         let now = Instant::now();
         let (outbox, commands) = async_channel::unbounded();

@@ -3,7 +3,7 @@
 use super::store::Store;
 use crate::params::checkpoint::{Folder, Reader, tensors};
 use crate::params::protocol::{Command, LEDGER_SERVER, Saved};
-use crate::roles::wire::{Peer, decode, encode};
+use crate::roles::wire::{RolePeer, decode, encode};
 use crate::roles::{Role, lost};
 use crate::{Error, Gang, Result};
 use futures_util::future::join_all;
@@ -19,12 +19,12 @@ const STOP_TAG: u64 = 4;
 const CHUNK_BYTES: usize = 1 << 20;
 
 /// The gang of all servers.
-pub(super) struct Crew(pub Gang);
+pub(super) struct ServerGroup(pub Gang);
 
-impl Crew {
-    fn peer(&self, rank: usize) -> Peer<'_> {
+impl ServerGroup {
+    fn peer(&self, rank: usize) -> RolePeer<'_> {
         let servers = self.0.size();
-        Peer {
+        RolePeer {
             gang: &self.0,
             rank_in_gang: rank,
             role: Role::Server,
@@ -33,7 +33,7 @@ impl Crew {
         }
     }
 
-    fn retell(&self, error: Error) -> Error {
+    fn translate(&self, error: Error) -> Error {
         match error.culprit() {
             Some(rank) => lost(&error, Role::Server, rank, self.0.size()),
             None => error,
@@ -41,22 +41,22 @@ impl Crew {
     }
 
     /// On server 0, sends `value` to all the others.
-    pub async fn announce(&self, value: &impl Serialize) -> Result<()> {
+    pub async fn broadcast(&self, value: &impl Serialize) -> Result<()> {
         if self.0.size() == 1 {
             return Ok(());
         }
         let bytes = encode(value)?;
         let sends =
-            (1..self.0.size()).map(|rank| self.peer(rank).send_parcel(0, &bytes, COMMAND_TAG));
+            (1..self.0.size()).map(|rank| self.peer(rank).send_frame(0, &bytes, COMMAND_TAG));
         join_all(sends).await.into_iter().collect()
     }
 
-    async fn hear<T: DeserializeOwned>(&self) -> Result<T> {
-        decode(&self.peer(LEDGER_SERVER).recv_parcel(COMMAND_TAG).await?)
+    async fn recv<T: DeserializeOwned>(&self) -> Result<T> {
+        decode(&self.peer(LEDGER_SERVER).recv_frame(COMMAND_TAG).await?)
     }
 
-    pub async fn hear_commands(&self) -> Result<Vec<Command>> {
-        self.hear().await
+    pub async fn recv_commands(&self) -> Result<Vec<Command>> {
+        self.recv().await
     }
 
     pub async fn ask_to_stop(&self) -> Result<()> {
@@ -64,17 +64,20 @@ impl Crew {
     }
 
     /// On server 0, waits until another server asks to stop, or fails.
-    pub async fn hear_stop(&self) -> Result<()> {
+    pub async fn recv_stop(&self) -> Result<()> {
         if self.0.size() == 1 {
             return std::future::pending().await;
         }
-        let heard = self.0.recv_any(&mut [0u8], STOP_TAG).await;
-        heard.map(drop).map_err(|error| self.retell(error))
+        let received = self.0.recv_any(&mut [0u8], STOP_TAG).await;
+        received.map(drop).map_err(|error| self.translate(error))
     }
 
     /// No server goes before the last checkpoint is written.
-    pub async fn part(&self) -> Result<()> {
-        self.0.barrier().await.map_err(|error| self.retell(error))
+    pub async fn barrier(&self) -> Result<()> {
+        self.0
+            .barrier()
+            .await
+            .map_err(|error| self.translate(error))
     }
 
     /// On server 0, writes every server's shards. The inner error is the file's, and harms no server.
@@ -89,13 +92,16 @@ impl Crew {
         };
         let mut chunk = vec![0; CHUNK_BYTES];
         for (id, buffer) in tensors(&weights) {
-            let held = &store.weights[id];
-            for server in held.placement.sources(buffer) {
+            let stored = &store.weights[id];
+            for server in stored.placement.sources(buffer) {
                 if server == LEDGER_SERVER {
-                    held.bytes(buffer)?.chunks(CHUNK_BYTES).for_each(&mut write);
+                    stored
+                        .bytes(buffer)?
+                        .chunks(CHUNK_BYTES)
+                        .for_each(&mut write);
                     continue;
                 }
-                for len in chunk_lens(held.placement.bytes(buffer, server).len()) {
+                for len in chunk_lens(stored.placement.bytes(buffer, server).len()) {
                     self.peer(server)
                         .recv(&mut chunk[..len], TENSOR_TAG)
                         .await?;
@@ -109,9 +115,9 @@ impl Crew {
     /// The other servers' side of [`Self::save`].
     pub async fn send_shards(&self, store: &Store) -> Result<()> {
         for (id, buffer) in tensors(&describe(store)) {
-            let held = &store.weights[id];
-            if held.placement.sources(buffer).contains(&store.rank) {
-                for chunk in held.bytes(buffer)?.chunks(CHUNK_BYTES) {
+            let stored = &store.weights[id];
+            if stored.placement.sources(buffer).contains(&store.rank) {
+                for chunk in stored.bytes(buffer)?.chunks(CHUNK_BYTES) {
                     self.peer(LEDGER_SERVER).send(chunk, TENSOR_TAG).await?;
                 }
             }
@@ -125,27 +131,28 @@ impl Crew {
             .as_ref()
             .map(|file| file.weights.clone())
             .unwrap_or_default();
-        self.announce(&weights).await?;
+        self.broadcast(&weights).await?;
         let Some(mut file) = file else { return Ok(()) };
         make_room(store, &weights)?;
         let mut chunk = vec![0; CHUNK_BYTES];
         for (id, buffer) in tensors(&weights) {
-            let held = &mut store.weights[id];
-            let sources = held.placement.sources(buffer);
+            let stored = &mut store.weights[id];
+            let sources = stored.placement.sources(buffer);
             for source in sources.clone() {
                 // A buffer with one source goes to every holder.
                 let takers = if sources.len() == 1 {
-                    held.placement.holders.clone()
+                    stored.placement.holders.clone()
                 } else {
                     source..source + 1
                 };
-                for (nth, len) in chunk_lens(held.placement.bytes(buffer, source).len()).enumerate()
+                for (nth, len) in
+                    chunk_lens(stored.placement.bytes(buffer, source).len()).enumerate()
                 {
                     let chunk = &mut chunk[..len];
                     file.read(chunk)?;
                     for taker in takers.clone() {
                         match taker {
-                            LEDGER_SERVER => held.bytes_mut(buffer)?[nth * CHUNK_BYTES..][..len]
+                            LEDGER_SERVER => stored.bytes_mut(buffer)?[nth * CHUNK_BYTES..][..len]
                                 .copy_from_slice(chunk),
                             _ => self.peer(taker).send(chunk, TENSOR_TAG).await?,
                         }
@@ -158,7 +165,7 @@ impl Crew {
 
     /// The other servers' side of [`Self::load`].
     pub async fn receive_shards(&self, store: &mut Store) -> Result<()> {
-        let weights: Vec<Saved> = self.hear().await?;
+        let weights: Vec<Saved> = self.recv().await?;
         make_room(store, &weights)?;
         for (id, buffer) in tensors(&weights) {
             if store.holds(id) {
@@ -175,7 +182,7 @@ fn describe(store: &Store) -> Vec<Saved> {
     store
         .weights
         .iter()
-        .map(|held| held.saved.clone())
+        .map(|stored| stored.saved.clone())
         .collect()
 }
 

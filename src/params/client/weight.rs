@@ -10,7 +10,7 @@ use crate::params::spec::{Placement, Spec};
 use crate::params::{Mode, Precision};
 use crate::{Error, Result};
 
-pub(super) struct Known {
+pub(super) struct WeightInfo {
     pub id: WeightId,
     pub spec: Spec,
     pub placement: Placement,
@@ -20,7 +20,7 @@ pub(super) struct Known {
     in_doubt: Option<u32>,
 }
 
-impl Known {
+impl WeightInfo {
     pub fn new(description: Description, servers: usize) -> Self {
         Self {
             id: description.id,

@@ -4,21 +4,21 @@ use super::{CallId, Ledger, Presence, Wait};
 use crate::params::Mode;
 use crate::params::aggregator::no_buffer;
 use crate::params::checks::{check_rate, check_samples, refusal};
-use crate::params::protocol::{Action, Answer, Command, Part, TicketId, WeightId};
+use crate::params::protocol::{Action, Answer, Command, Part, TransactionId, WeightId};
 use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 #[derive(Default)]
-pub(super) struct Tickets {
-    all: BTreeMap<TicketId, Ticket>,
-    issued: TicketId,
+pub(super) struct Transactions {
+    all: BTreeMap<TransactionId, Transaction>,
+    issued: TransactionId,
     /// Those whose turn has come, and whose clients wait for a slot.
-    ready: VecDeque<TicketId>,
+    ready: VecDeque<TransactionId>,
     /// Those that hold a slot.
-    holding: BTreeSet<TicketId>,
+    holding: BTreeSet<TransactionId>,
 }
 
-struct Ticket {
+struct Transaction {
     client: usize,
     action: Action,
     /// On how many of its weights it is not yet its turn.
@@ -34,9 +34,9 @@ enum Phase {
     Staged,
 }
 
-impl Tickets {
-    /// A ticket's operation, and the weights on which it may be waiting.
-    pub fn subject(&self, id: TicketId) -> (&'static str, Vec<WeightId>) {
+impl Transactions {
+    /// A transaction's operation, and the weights on which it may be waiting.
+    pub fn subject(&self, id: TransactionId) -> (&'static str, Vec<WeightId>) {
         let action = &self.all[&id].action;
         (
             action.operation(),
@@ -44,14 +44,14 @@ impl Tickets {
         )
     }
 
-    fn held(&self) -> impl Iterator<Item = &Ticket> {
+    fn held(&self) -> impl Iterator<Item = &Transaction> {
         self.holding.iter().map(|id| &self.all[id])
     }
 }
 
 impl Ledger {
-    /// Issues a ticket, unless the action has been done already.
-    pub(super) fn offer(&mut self, client: usize, action: Action) -> Result<Option<TicketId>> {
+    /// Issues a transaction, unless the action has been done already.
+    pub(super) fn offer(&mut self, client: usize, action: Action) -> Result<Option<TransactionId>> {
         let done = match &action {
             Action::Init { spec, origin } => {
                 origin
@@ -71,16 +71,16 @@ impl Ledger {
         if done {
             return Ok(None);
         }
-        self.tickets.issued += 1;
-        let id = self.tickets.issued;
+        self.transactions.issued += 1;
+        let id = self.transactions.issued;
         for part in action.parts() {
             self.catalog.weights[part.weight].rounds.enqueue(client, id);
             self.touched.insert(part.weight);
         }
         let (blocked, phase) = (action.parts().len(), Phase::Deferred);
-        self.tickets.all.insert(
+        self.transactions.all.insert(
             id,
-            Ticket {
+            Transaction {
                 client,
                 action,
                 blocked,
@@ -93,7 +93,7 @@ impl Ledger {
 
     /// Returns whether the push has been counted already.
     fn check_push(&mut self, client: usize, parts: &[Part]) -> Result<bool> {
-        if !self.roster.is(client, Presence::Present) {
+        if !self.clients.is(client, Presence::Present) {
             return Err(refusal(
                 "push",
                 "this client has left the rounds: call join first",
@@ -137,14 +137,19 @@ impl Ledger {
         })
     }
 
-    pub(super) fn check_deferred(&self, client: usize, id: TicketId) -> Result<()> {
+    pub(super) fn check_deferred(&self, client: usize, id: TransactionId) -> Result<()> {
         self.check_phase(client, id, Phase::Deferred)
     }
 
-    fn check_phase(&self, client: usize, id: TicketId, phase: Phase) -> Result<()> {
-        match self.tickets.all.get(&id) {
-            Some(ticket) if (ticket.client, ticket.phase) == (client, phase) => Ok(()),
-            _ => Err(refusal("push", format!("ticket {id} is not at this step"))),
+    fn check_phase(&self, client: usize, id: TransactionId, phase: Phase) -> Result<()> {
+        match self.transactions.all.get(&id) {
+            Some(transaction) if (transaction.client, transaction.phase) == (client, phase) => {
+                Ok(())
+            }
+            _ => Err(refusal(
+                "push",
+                format!("transaction {id} is not at this step"),
+            )),
         }
     }
 
@@ -153,18 +158,18 @@ impl Ledger {
         &mut self,
         call: CallId,
         wait: Wait,
-        id: TicketId,
+        id: TransactionId,
         may_defer: bool,
     ) -> Option<Answer> {
         if let Some(failure) = self.failure.clone() {
             self.answers.push((call, Err(failure)));
             return None;
         }
-        let ticket = &self.tickets.all[&id];
+        let transaction = &self.transactions.all[&id];
         let mode = |part: &Part| self.catalog.weights[part.weight].rounds.mode;
         // Holding up a client is the very purpose of an asynchronous bound.
-        let waits_for_order = ticket.blocked > 0
-            && ticket
+        let waits_for_order = transaction.blocked > 0
+            && transaction
                 .action
                 .parts()
                 .iter()
@@ -173,53 +178,57 @@ impl Ledger {
             // Half the slots stay for pushes whose turn it is, or nothing could ever move.
             let slots = self.catalog.limits.slots;
             let early = self
-                .tickets
+                .transactions
                 .held()
                 .filter(|other| other.blocked > 0)
                 .count();
-            if early < slots / 2 && self.tickets.holding.len() < slots {
+            if early < slots / 2 && self.transactions.holding.len() < slots {
                 return Some(self.grant(id));
             } else if may_defer {
                 return Some(Answer::Later(id));
             }
         }
-        if ticket.blocked == 0 {
-            self.tickets.ready.push_back(id);
+        if transaction.blocked == 0 {
+            self.transactions.ready.push_back(id);
         }
         self.set_phase(id, Phase::Asking(call));
         self.waits.insert(call, wait);
         None
     }
 
-    fn set_phase(&mut self, id: TicketId, phase: Phase) {
-        self.tickets
+    fn set_phase(&mut self, id: TransactionId, phase: Phase) {
+        self.transactions
             .all
             .entry(id)
-            .and_modify(|ticket| ticket.phase = phase);
+            .and_modify(|transaction| transaction.phase = phase);
     }
 
-    fn grant(&mut self, id: TicketId) -> Answer {
+    fn grant(&mut self, id: TransactionId) -> Answer {
         self.set_phase(id, Phase::Granted);
-        self.tickets.holding.insert(id);
-        self.command(Command::Reserve(id, self.tickets.all[&id].action.clone()));
+        self.transactions.holding.insert(id);
+        self.command(Command::Reserve(
+            id,
+            self.transactions.all[&id].action.clone(),
+        ));
         Answer::Granted(id, self.sequence)
     }
 
     pub(super) fn grant_ready(&mut self) {
-        let is_init = |ticket: &Ticket| matches!(ticket.action, Action::Init { .. });
-        while self.tickets.holding.len() < self.catalog.limits.slots && self.failure.is_none() {
+        let is_init = |transaction: &Transaction| matches!(transaction.action, Action::Init { .. });
+        while self.transactions.holding.len() < self.catalog.limits.slots && self.failure.is_none()
+        {
             // Weights are made one at a time, so each is checked against all before it.
-            let making = self.tickets.held().any(is_init);
-            let may_go = |id: &TicketId| !(making && is_init(&self.tickets.all[id]));
-            let next = self.tickets.ready.iter().position(may_go);
-            let Some(id) = next.and_then(|at| self.tickets.ready.remove(at)) else {
+            let making = self.transactions.held().any(is_init);
+            let may_go = |id: &TransactionId| !(making && is_init(&self.transactions.all[id]));
+            let next = self.transactions.ready.iter().position(may_go);
+            let Some(id) = next.and_then(|at| self.transactions.ready.remove(at)) else {
                 return;
             };
-            let Ticket {
+            let Transaction {
                 action,
                 phase: Phase::Asking(call),
                 ..
-            } = &self.tickets.all[&id]
+            } = &self.transactions.all[&id]
             else {
                 continue;
             };
@@ -234,7 +243,7 @@ impl Ledger {
             let answer = match needed {
                 Ok(true) => Ok(self.grant(id)),
                 other => {
-                    self.tickets.all.remove(&id);
+                    self.transactions.all.remove(&id);
                     other.map(|_| Answer::Done)
                 }
             };
@@ -244,28 +253,28 @@ impl Ledger {
     }
 
     /// Notes that its turn has come on one more of its weights.
-    pub(super) fn unblock(&mut self, id: TicketId) {
-        let Some(ticket) = self.tickets.all.get_mut(&id) else {
+    pub(super) fn unblock(&mut self, id: TransactionId) {
+        let Some(transaction) = self.transactions.all.get_mut(&id) else {
             return;
         };
-        ticket.blocked -= 1;
-        match (ticket.blocked, ticket.phase) {
-            (0, Phase::Asking(_)) => self.tickets.ready.push_back(id),
+        transaction.blocked -= 1;
+        match (transaction.blocked, transaction.phase) {
+            (0, Phase::Asking(_)) => self.transactions.ready.push_back(id),
             (0, Phase::Staged) => self.apply(id),
             _ => {}
         }
     }
 
-    pub(super) fn commit(&mut self, client: usize, id: TicketId) -> Result<()> {
+    pub(super) fn commit(&mut self, client: usize, id: TransactionId) -> Result<()> {
         self.check_phase(client, id, Phase::Granted)?;
-        let ticket = &self.tickets.all[&id];
-        let (parts, blocked) = (ticket.action.parts().to_vec(), ticket.blocked);
+        let transaction = &self.transactions.all[&id];
+        let (parts, blocked) = (transaction.action.parts().to_vec(), transaction.blocked);
         let is_repeat = |p: &Part| {
             self.catalog.weights[p.weight]
                 .rounds
                 .is_repeat(client, p.round)
         };
-        let checked = match &ticket.action {
+        let checked = match &transaction.action {
             Action::Init { spec, origin } => {
                 let created = self.catalog.create(spec.clone(), *origin);
                 created.map(|()| self.note_new_weight())
@@ -286,40 +295,45 @@ impl Ledger {
         Ok(())
     }
 
-    fn apply(&mut self, id: TicketId) {
-        let Some(Ticket { client, action, .. }) = self.tickets.all.remove(&id) else {
+    fn apply(&mut self, id: TransactionId) {
+        let Some(Transaction { client, action, .. }) = self.transactions.all.remove(&id) else {
             return;
         };
-        self.tickets.holding.remove(&id);
-        self.command(Command::Apply { ticket: id, client });
+        self.transactions.holding.remove(&id);
+        self.command(Command::Apply {
+            transaction: id,
+            client,
+        });
         self.saving.unsaved_changes |= action.parts().is_empty();
         for part in action.parts() {
             self.catalog.weights[part.weight]
                 .rounds
-                .add(client, &self.roster, self.now);
+                .add(client, &self.clients, self.now);
             self.touched.insert(part.weight);
         }
     }
 
-    /// Cancels the tickets that `chosen` picks by id and client. A committed push still counts, and
-    /// a ticket that a call waits on ends with that call.
-    pub(super) fn cancel_where(&mut self, chosen: impl Fn(TicketId, usize) -> bool) {
-        let ids: Vec<_> = (self.tickets.all.iter())
-            .filter(|(_, ticket)| matches!(ticket.phase, Phase::Deferred | Phase::Granted))
-            .filter_map(|(&id, ticket)| chosen(id, ticket.client).then_some(id))
+    /// Cancels the transactions that `chosen` picks by id and client. A committed push still counts, and
+    /// a transaction that a call waits on ends with that call.
+    pub(super) fn cancel_where(&mut self, chosen: impl Fn(TransactionId, usize) -> bool) {
+        let ids: Vec<_> = (self.transactions.all.iter())
+            .filter(|(_, transaction)| {
+                matches!(transaction.phase, Phase::Deferred | Phase::Granted)
+            })
+            .filter_map(|(&id, transaction)| chosen(id, transaction.client).then_some(id))
             .collect();
         ids.into_iter().for_each(|id| self.cancel(id));
     }
 
-    pub(super) fn cancel(&mut self, id: TicketId) {
-        let Some(ticket) = self.tickets.all.remove(&id) else {
+    pub(super) fn cancel(&mut self, id: TransactionId) {
+        let Some(transaction) = self.transactions.all.remove(&id) else {
             return;
         };
-        self.tickets.ready.retain(|&other| other != id);
-        if self.tickets.holding.remove(&id) {
+        self.transactions.ready.retain(|&other| other != id);
+        if self.transactions.holding.remove(&id) {
             self.command(Command::Release(id));
         }
-        for part in ticket.action.parts() {
+        for part in transaction.action.parts() {
             self.catalog.weights[part.weight].rounds.withdraw(id);
             self.touched.insert(part.weight);
         }

@@ -12,27 +12,27 @@ pub(super) enum Presence {
     Dead,
 }
 
-pub(super) struct Roster {
+pub(super) struct Clients {
     servers: usize,
-    pub clients: Vec<Presence>,
+    pub presence: Vec<Presence>,
 }
 
-impl Roster {
+impl Clients {
     pub fn new(servers: usize, clients: usize) -> Self {
-        let clients = vec![Presence::Present; clients];
-        Self { servers, clients }
+        let presence = vec![Presence::Present; clients];
+        Self { servers, presence }
     }
 
     pub fn all(&self) -> std::ops::Range<usize> {
-        0..self.clients.len()
+        0..self.presence.len()
     }
 
     pub fn is(&self, client: usize, presence: Presence) -> bool {
-        self.clients[client] == presence
+        self.presence[client] == presence
     }
 
     pub fn is_gone(&self, client: usize) -> bool {
-        matches!(self.clients[client], Presence::Closed | Presence::Dead)
+        matches!(self.presence[client], Presence::Closed | Presence::Dead)
     }
 
     /// Those of `gone` that are the first cause: a client may have closed because another died.
@@ -45,7 +45,7 @@ impl Roster {
     }
 
     /// The answer to a client that is gone.
-    pub fn farewell(&self, client: usize) -> Error {
+    pub fn gone_error(&self, client: usize) -> Error {
         self.blame(&[client], "serve", "the call came from")
     }
 
@@ -53,12 +53,12 @@ impl Roster {
     pub fn blame(&self, clients: &[usize], operation: &'static str, wait: &str) -> Error {
         const MOST_NAMED: usize = 8;
         let name = |&client: &usize| {
-            let fate = match self.clients[client] {
+            let state = match self.presence[client] {
                 Presence::Closed => ", which has closed",
                 Presence::Dead => ", which has died",
                 Presence::Present | Presence::Away => "",
             };
-            describe(Role::Client, client, self.servers) + fate
+            describe(Role::Client, client, self.servers) + state
         };
         let mut names: Vec<_> = clients.iter().take(MOST_NAMED).map(name).collect();
         if clients.len() > MOST_NAMED {
