@@ -1,8 +1,8 @@
 //! `rallier split`.
 
-use rallier::Result;
 use rallier::pipeline::{Balance, SplitOptions, onnx::Model};
-use std::io::Write;
+use rallier::{Error, ErrorKind, Result};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -62,9 +62,14 @@ impl Split {
             model = model.dim(name, *length)?;
         }
         let plan = model.split_into(&self.out, &options)?;
-        // The files are the result, so a reader that has gone is no failure.
-        let _ = write!(std::io::stdout(), "{plan}");
-        Ok(0)
+        match write!(io::stdout(), "{plan}") {
+            // The files are the result, so a reader that has gone is no failure.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                let problem = format!("the stages are written, but not the table: {error}");
+                Err(Error::new(ErrorKind::Io, "split", problem))
+            }
+            _ => Ok(0),
+        }
     }
 }
 

@@ -94,19 +94,31 @@ pub struct SharedParameter {
     pub gradient: bool,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
+#[derive(Deserialize)]
+struct Versioned {
     version: u64,
-    #[serde(flatten)]
-    content: T,
 }
 
 impl Plan {
     /// The text of `plan.json`.
     pub fn to_json(&self) -> String {
-        let file = Versioned {
+        self.to_json_with(())
+    }
+
+    /// The same, with the fields of `more` at its end.
+    pub(super) fn to_json_with(&self, more: impl Serialize) -> String {
+        #[derive(Serialize)]
+        struct File<'a, T> {
+            version: u64,
+            #[serde(flatten)]
+            plan: &'a Plan,
+            #[serde(flatten)]
+            more: T,
+        }
+        let file = File {
             version: VERSION,
-            content: self,
+            plan: self,
+            more,
         };
         serde_json::to_string_pretty(&file).expect("a plan's maps have string keys") + "\n"
     }
@@ -115,10 +127,7 @@ impl Plan {
     pub fn from_json(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
         let malformed = |error| invalid("plan", format!("this is not a plan.json: {error}"));
-        let Versioned {
-            version,
-            content: (),
-        } = serde_json::from_str(text).map_err(malformed)?;
+        let Versioned { version } = serde_json::from_str(text).map_err(malformed)?;
         if version != VERSION {
             let problem = format!("the plan has version {version}; this library reads {VERSION}");
             return Err(invalid("plan", problem));

@@ -33,6 +33,11 @@ impl ElementType {
         matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
     }
 
+    /// Whether a gradient passes through such a value: also complex ones, and the narrow floats.
+    pub(super) fn is_differentiable(self) -> bool {
+        self.is_float() || matches!(self, Self::Onnx(14 | 15 | 17..=20 | 23 | 24 | 27 | 28))
+    }
+
     /// The size of `count` elements, which the narrowest types pack into bytes.
     pub(super) fn bytes(self, count: u64) -> u64 {
         let bits = match self {

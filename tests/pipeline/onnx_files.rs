@@ -4,7 +4,7 @@ use crate::refused;
 use rallier::pipeline::onnx::Model;
 use rallier::pipeline::{Plan, SplitOptions};
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 
 fn varint(mut value: usize) -> Vec<u8> {
@@ -81,6 +81,11 @@ fn listing(folder: &Path) -> String {
     Vec::from_iter(names.collect::<std::collections::BTreeSet<_>>()).join(" ")
 }
 
+fn contents(folder: &Path) -> Vec<Vec<u8>> {
+    let read = |name| fs::read(folder.join(name)).unwrap();
+    listing(folder).split(' ').map(read).collect()
+}
+
 fn split(model: &Model, folder: &Path, stages: usize) -> rallier::Result<Plan> {
     model.split_into(folder, &SplitOptions::stages(stages))
 }
@@ -137,7 +142,7 @@ fn nesting_has_a_limit() {
                 [field(2, "y"), field(4, "If"), field(5, field(6, graph))].concat(),
             )
         };
-        Model::from_bytes(model(&[(1..depth).fold(add("x", "x", "y"), wrap)]))
+        Model::from_bytes(model(&[(0..depth).fold(add("x", "x", "y"), wrap)]))
     };
     assert_eq!(nested(32).unwrap().graph().unwrap().nodes[0].inputs, ["x"]);
     refused(nested(33), &["nested more than 32"]);
@@ -262,7 +267,108 @@ fn only_an_earlier_split_is_replaced() {
         &["is part of the model"],
     );
     fs::write(out.join("plan.json"), "mine").unwrap();
-    refused(split(&model, out, 2), &["not from an earlier split"]);
+    refused(
+        split(&model, out, 2),
+        &["plan.json", "no split there has a record"],
+    );
+}
+
+#[test]
+fn a_file_that_the_user_made_or_changed_is_never_touched() {
+    let model = Model::from_bytes(chain()).unwrap();
+    let after = |edit: &dyn Fn(&Path)| {
+        let folder = tempfile::tempdir().unwrap();
+        split(&model, folder.path(), 3).unwrap();
+        edit(folder.path());
+        let before = contents(folder.path());
+        let result = split(&model, folder.path(), 2);
+        assert!(result.is_ok() || contents(folder.path()) == before);
+        result.map(|_| listing(folder.path()))
+    };
+    let mine = ["stage0.onnx.data", "stage2.onnx.data", "stage3.onnx"];
+    assert_eq!(
+        after(&|out| mine
+            .iter()
+            .for_each(|name| fs::write(out.join(name), "mine").unwrap()))
+        .unwrap(),
+        "plan.json plan.svg stage0.onnx stage0.onnx.data stage1.onnx stage2.onnx.data stage3.onnx"
+    );
+    for name in ["stage0.onnx", "stage2.onnx", "plan.svg", "plan.json"] {
+        let same_length = |out: &Path| {
+            let mut bytes = fs::read(out.join(name)).unwrap();
+            *bytes.iter_mut().find(|byte| **byte == b'a').unwrap() = b'z';
+            fs::write(out.join(name), bytes).unwrap();
+        };
+        refused(after(&same_length), &[name, "has changed"]);
+    }
+    let linked = |out: &Path| {
+        fs::rename(out.join("stage1.onnx"), out.join("moved")).unwrap();
+        symlink("moved", out.join("stage1.onnx")).unwrap();
+    };
+    refused(after(&linked), &["stage1.onnx", "has changed"]);
+}
+
+#[test]
+fn a_replaced_file_keeps_its_permissions() {
+    let folder = tempfile::tempdir().unwrap();
+    let (out, model) = (folder.path(), Model::from_bytes(chain()).unwrap());
+    let modes = [
+        ("plan.json", 0o640),
+        ("plan.svg", 0o666),
+        ("stage1.onnx", 0o400),
+    ];
+    split(&model, out, 3).unwrap();
+    for (name, mode) in modes {
+        fs::set_permissions(out.join(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    split(&model, out, 2).unwrap();
+    for (name, mode) in modes {
+        assert_eq!(
+            fs::metadata(out.join(name)).unwrap().permissions().mode() & 0o777,
+            mode
+        );
+    }
+}
+
+#[test]
+fn the_next_split_clears_one_that_was_interrupted_at_any_step() {
+    let model = Model::from_bytes(chain()).unwrap();
+    // The moves by which three stages, in the scratch folder `s`, replace two.
+    let moves = [
+        ("plan.json", "s/earlier.json"),
+        ("s/plan.svg", "plan.svg"),
+        ("s/stage0.onnx", "stage0.onnx"),
+        ("s/stage1.onnx", "stage1.onnx"),
+        ("s/stage2.onnx", "stage2.onnx"),
+        ("s/plan.json", "plan.json"),
+    ];
+    for done in 0..=moves.len() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |path: &str| folder.path().join(path);
+        split(&model, folder.path(), 2).unwrap();
+        split(&model, &at("s"), 3).unwrap();
+        for (from, to) in &moves[..done] {
+            fs::rename(at(from), at(to)).unwrap();
+        }
+        fs::rename(at("s"), at(".split-rallier-dead")).unwrap();
+        fs::create_dir(at(".splits")).unwrap();
+        split(&model, folder.path(), 1).unwrap();
+        assert_eq!(
+            listing(folder.path()),
+            ".splits plan.json plan.svg stage0.onnx"
+        );
+    }
+}
+
+#[test]
+fn splits_into_one_folder_take_turns() {
+    let folder = tempfile::tempdir().unwrap();
+    let again = || split(&Model::from_bytes(chain()).unwrap(), folder.path(), 2).unwrap();
+    std::thread::scope(|scope| (0..8).for_each(|_| drop(scope.spawn(again))));
+    assert_eq!(
+        listing(folder.path()),
+        "plan.json plan.svg stage0.onnx stage1.onnx"
+    );
 }
 
 #[test]

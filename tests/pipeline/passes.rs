@@ -2,7 +2,7 @@
 
 use crate::graphs::{graph, value};
 use crate::refused;
-use rallier::pipeline::{Graph, Node, Plan, Seed, SplitOptions, Value, split};
+use rallier::pipeline::{ElementType, Graph, Node, Plan, Seed, SplitOptions, Value, split};
 
 fn labelled(stages: usize, labels: &[(&str, usize)]) -> SplitOptions {
     labels
@@ -87,6 +87,16 @@ fn one_stage_is_the_graph_unchanged() {
         let result = split(&whole, &options).unwrap();
         assert_eq!(result.stages, std::slice::from_ref(&whole));
         assert!(result.plan.edges.is_empty());
+    }
+}
+
+#[test]
+fn gradients_pass_through_complex_numbers_and_narrow_floats() {
+    for (code, passes) in [(14, true), (17, true), (8, false), (22, false)] {
+        let mut whole = graph(&["a = x w", "b = a", "loss = b"]);
+        whole.nodes[0].outputs[0].element = Some(ElementType::Onnx(code));
+        let plan = split(&whole, &labelled(2, &[("loss", 1)])).unwrap().plan;
+        assert_eq!(plan.edges[0].gradient, passes, "{code}");
     }
 }
 

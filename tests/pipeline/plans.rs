@@ -19,6 +19,14 @@ fn version_1_is_read_and_written() {
 }
 
 #[test]
+fn the_plan_of_an_onnx_model_from_release_0_1_opens_whole() {
+    let text = include_str!("fixtures/plan-v1-onnx.json");
+    let plan = Plan::from_json(text).unwrap();
+    assert_eq!((plan.dims["batch"], plan.edges[0].bytes), (8, 96));
+    assert_eq!(plan.to_json(), text);
+}
+
+#[test]
 fn damaged_plans_are_refused() {
     let edited = |from, to| Plan::from_json(&VERSION_1.replacen(from, to, 1));
     refused(

@@ -132,7 +132,8 @@ impl Operation {
     pub fn is_random(&self) -> bool {
         let op = self.node.op();
         op.starts_with("Random")
-            || matches!(op, "" | "Bernoulli" | "Multinomial" | "Dropout")
+            || matches!(op, "" | "Bernoulli" | "Multinomial" | "Sampling")
+            || op.contains("Dropout")
             || self
                 .bodies
                 .iter()

@@ -12,6 +12,7 @@
 mod body;
 mod external;
 mod infer;
+mod manifest;
 mod output;
 mod proto;
 mod walk;
@@ -133,14 +134,15 @@ impl Model {
 
     /// Writes `stage0.onnx` and so on, `plan.json` and `plan.svg` into `folder`.
     ///
-    /// They replace an earlier split there. After an error, the folder is as it was.
+    /// They replace the files of an earlier split there, and keep their permissions. Any other
+    /// file in the way is an error, and so is one that has changed since it was written.
     pub fn split_into(&self, folder: impl AsRef<Path>, options: &SplitOptions) -> Result<Plan> {
         let (split, nodes) = split_tracing_nodes(&self.graph()?, options)?;
         let plan = Plan {
             dims: self.dims.clone(),
             ..split.plan
         };
-        output::publish(folder.as_ref(), &plan, &self.sources, |scratch| {
+        output::write_split(folder.as_ref(), &plan, &self.sources, |scratch| {
             for (number, (stage, nodes)) in split.stages.iter().zip(&nodes).enumerate() {
                 let graph = match split.stages.len() {
                     1 => self.body.bytes.clone(),

@@ -63,7 +63,6 @@ impl<F: FnMut(&Bytes) -> Result<Option<Rope>>> Walk<F> {
         if kind == Kind::Tensor {
             return (self.visit)(message);
         }
-        let nesting = nesting + usize::from(kind == Kind::Graph);
         if nesting > MAX_NESTING {
             return Err(refuse(format!(
                 "subgraphs are nested more than {MAX_NESTING} deep"
@@ -85,7 +84,8 @@ impl<F: FnMut(&Bytes) -> Result<Option<Rope>>> Walk<F> {
                 )));
             }
             if let Some(child) = kind.child(field.number)
-                && let Some(replacement) = self.changed(child, &content, nesting)?
+                && let deeper = usize::from((kind, child) == (Kind::Attribute, Kind::Graph))
+                && let Some(replacement) = self.changed(child, &content, nesting + deeper)?
             {
                 rope.push(message.slice(copied..start));
                 rope.push_field(field.number, replacement);

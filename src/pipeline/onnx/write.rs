@@ -26,11 +26,11 @@ const DIVIDED: [usize; 7] = [
     GRAPH_QUANTIZATION,
 ];
 
-pub(super) fn model_name(stage: usize) -> String {
+fn model_name(stage: usize) -> String {
     format!("stage{stage}.onnx")
 }
 
-pub(super) fn data_name(stage: usize) -> String {
+fn data_name(stage: usize) -> String {
     format!("stage{stage}.onnx.data")
 }
 

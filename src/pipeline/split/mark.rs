@@ -18,7 +18,7 @@ pub(super) fn mark(index: &Index) -> Vec<bool> {
                 marked[value] = index.values[value]
                     .0
                     .element
-                    .is_none_or(ElementType::is_float);
+                    .is_none_or(ElementType::is_differentiable);
             }
         }
     }
