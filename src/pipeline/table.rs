@@ -148,18 +148,16 @@ pub(super) fn printable(text: &str) -> String {
 }
 
 pub(super) fn bytes(count: u64) -> String {
-    scaled(count, 1024.0, [" B", " KiB", " MiB", " GiB", " TiB"])
+    bytesize::ByteSize(count).to_string()
 }
 
 pub(super) fn compute(cost: u64, total: f64) -> String {
     let share = 100.0 * cost as f64 / total.max(1.0);
-    format!(
-        "{} ({share:.1}%)",
-        scaled(cost, 1000.0, ["", " k", " M", " G", " T"])
-    )
+    format!("{} ({share:.1}%)", scaled(cost))
 }
 
-fn scaled(count: u64, step: f64, units: [&str; 5]) -> String {
+fn scaled(count: u64) -> String {
+    let (step, units) = (1000f64, ["", " k", " M", " G", " T"]);
     let power = (1..units.len()).rfind(|&power| count as f64 >= step.powi(power as i32));
     match power {
         Some(power) => format!(

@@ -25,11 +25,12 @@ async fn fail_rank_3(gang: &Gang, fault: fn() -> StageResult<()>, kind: ErrorKin
     }
     let schedule = Schedule::new(ScheduleKind::OneForwardOneBackward, 3, 3, 4).unwrap();
     // A later step says the same.
-    for _ in 0..2 {
+    for step in 0..2 {
         let Ok(result) = AssertUnwindSafe(pipeline.step(&schedule, &mut stage, 4))
             .catch_unwind()
             .await
         else {
+            assert_eq!((gang.rank(), words, step), (3, "panicked", 0));
             continue;
         };
         let error = result.unwrap_err();

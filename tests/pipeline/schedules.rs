@@ -93,7 +93,13 @@ fn a_faulty_schedule_is_caught_before_it_runs() {
         text.contains("deadlock: rank 0 waits at the backward of micro-batch 0 in stage 0")
             && text.contains("rank 1 waits at the forward of micro-batch 1 in stage 1")
     }));
-    refused(edited(|actions| actions[1].swap(0, 2)), &["deadlock"]);
+    refused(
+        edited(|actions| actions[1].swap(0, 2)),
+        &[
+            "deadlock",
+            "rank 1 waits at the backward of micro-batch 0 in stage 1",
+        ],
+    );
     refused(edited(|actions| actions.swap(0, 1)), &["belongs on rank 1"]);
     refused(
         edited(|actions| actions[1][3].micro_batch = 0),

@@ -1,6 +1,8 @@
 //! An ONNX graph, decoded with its subgraphs.
 
-use super::proto::{self, Kept, Named, Node, SparseTensor, Tensor, ValueInfo, field, keep};
+use super::proto::{
+    self, Decoded, Named, Node, SparseTensor, Tensor, ValueInfo, decode_all, field,
+};
 use crate::Result;
 use prost::bytes::Bytes;
 use std::collections::{BTreeSet, HashSet};
@@ -12,10 +14,10 @@ pub(super) struct Body {
     pub bytes: Bytes,
     pub operations: Vec<Operation>,
     pub stored: Vec<Stored>,
-    pub inputs: Vec<Kept<ValueInfo>>,
-    pub outputs: Vec<Kept<ValueInfo>>,
-    pub value_infos: Vec<Kept<ValueInfo>>,
-    pub annotations: Vec<Kept<Named>>,
+    pub inputs: Vec<Decoded<ValueInfo>>,
+    pub outputs: Vec<Decoded<ValueInfo>>,
+    pub value_infos: Vec<Decoded<ValueInfo>>,
+    pub annotations: Vec<Decoded<Named>>,
 }
 
 pub(super) struct Operation {
@@ -27,7 +29,7 @@ pub(super) struct Operation {
 
 /// An initializer, dense or sparse, or a large constant.
 pub(super) struct Stored {
-    pub tensor: Kept<Tensor>,
+    pub tensor: Decoded<Tensor>,
     /// The field of the graph that holds it, and that field's content.
     pub field: (usize, Bytes),
 }
@@ -36,14 +38,14 @@ impl Body {
     pub fn decode(bytes: &Bytes) -> Result<Self> {
         let graph: proto::Graph = proto::decode(bytes)?;
         let mut stored = Vec::new();
-        for tensor in keep::<Tensor>(&graph.initializer)? {
+        for tensor in decode_all::<Tensor>(&graph.initializer)? {
             stored.push(Stored {
                 field: (field::GRAPH_INITIALIZER, tensor.bytes.clone()),
                 tensor,
             });
         }
-        for Kept { view, bytes } in keep::<SparseTensor>(&graph.sparse_initializer)? {
-            let tensor = Kept {
+        for Decoded { view, bytes } in decode_all::<SparseTensor>(&graph.sparse_initializer)? {
+            let tensor = Decoded {
                 view: Tensor {
                     dims: view.dims,
                     ..view.values
@@ -56,7 +58,7 @@ impl Body {
             });
         }
         let mut operations = Vec::new();
-        for Kept { view: node, bytes } in keep::<Node>(&graph.node)? {
+        for Decoded { view: node, bytes } in decode_all::<Node>(&graph.node)? {
             if let ("Constant", [output]) = (node.op(), &node.output[..])
                 && let Some(mut tensor) = node.tensor("value")
                 && tensor.view.elements() > LARGEST_PLAIN_CONSTANT
@@ -84,10 +86,10 @@ impl Body {
             bytes: bytes.clone(),
             operations,
             stored,
-            inputs: keep(&graph.input)?,
-            outputs: keep(&graph.output)?,
-            value_infos: keep(&graph.value_info)?,
-            annotations: keep(&graph.quantization_annotation)?,
+            inputs: decode_all(&graph.input)?,
+            outputs: decode_all(&graph.output)?,
+            value_infos: decode_all(&graph.value_info)?,
+            annotations: decode_all(&graph.quantization_annotation)?,
         })
     }
 

@@ -1,7 +1,7 @@
 //! Tensors whose bytes lie in other files. They are streamed, never loaded.
 
 use super::proto::{self, Entry, Tensor, field};
-use super::wire::Rope;
+use super::wire::MessageBuilder;
 use super::{io_error, refuse};
 use crate::Result;
 use prost::bytes::Bytes;
@@ -130,7 +130,7 @@ impl<'a> DataFile<'a> {
     }
 
     /// If `tensor` is external, copies its bytes here and returns it with its new address.
-    pub fn adopt(&mut self, tensor: &Bytes) -> Result<Option<Rope>> {
+    pub fn copy_tensor(&mut self, tensor: &Bytes) -> Result<Option<MessageBuilder>> {
         let Some(region) = locate(tensor, self.source)? else {
             return Ok(None);
         };
@@ -140,7 +140,7 @@ impl<'a> DataFile<'a> {
                 .append(&region)
                 .map_err(|error| io_error("copy from", &region.file, error))?,
         };
-        let mut moved = Rope::without(tensor, &[field::TENSOR_EXTERNAL_DATA])?;
+        let mut moved = MessageBuilder::without(tensor, &[field::TENSOR_EXTERNAL_DATA])?;
         let address = [
             ("location", self.name.clone()),
             ("offset", offset.to_string()),

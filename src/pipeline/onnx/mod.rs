@@ -15,7 +15,7 @@ mod infer;
 mod manifest;
 mod output;
 mod proto;
-mod walk;
+mod visit;
 mod wire;
 mod write;
 
@@ -28,7 +28,7 @@ use prost::bytes::Bytes;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
-use walk::{Kind, Walk};
+use visit::{Kind, TensorVisitor};
 
 /// Protobuf's limit. Larger models keep their weights as external data.
 const MAX_FILE_BYTES: u64 = i32::MAX as u64;
@@ -81,7 +81,7 @@ impl Model {
             sources.extend(external::locate(tensor, folder.as_ref())?.map(|region| region.file));
             Ok(None)
         };
-        Walk::new(note_source).rewrite(Kind::Model, &bytes)?;
+        TensorVisitor::new(note_source).rewrite(Kind::Model, &bytes)?;
 
         let model: proto::Model = proto::decode(&bytes)?;
         let [graph] = &model.graph[..] else {

@@ -41,16 +41,16 @@ pub(super) fn encode(message: &impl Message) -> Bytes {
 }
 
 /// A message, and the bytes that it was decoded from.
-pub(super) struct Kept<T> {
+pub(super) struct Decoded<T> {
     pub view: T,
     pub bytes: Bytes,
 }
 
-pub(super) fn keep<T: Message + Default>(messages: &[Bytes]) -> Result<Vec<Kept<T>>> {
+pub(super) fn decode_all<T: Message + Default>(messages: &[Bytes]) -> Result<Vec<Decoded<T>>> {
     messages
         .iter()
         .map(|bytes| {
-            Ok(Kept {
+            Ok(Decoded {
                 view: decode(bytes)?,
                 bytes: bytes.clone(),
             })
@@ -135,9 +135,9 @@ impl Node {
         str::from_utf8(&self.attribute(name)?.s).ok()
     }
 
-    pub fn tensor(&self, name: &str) -> Option<Kept<Tensor>> {
+    pub fn tensor(&self, name: &str) -> Option<Decoded<Tensor>> {
         let bytes = self.attribute(name)?.t.clone()?;
-        Some(Kept {
+        Some(Decoded {
             view: decode(&bytes).ok()?,
             bytes,
         })

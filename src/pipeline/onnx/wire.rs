@@ -56,22 +56,22 @@ fn take_field(bytes: &mut Bytes) -> Result<Field> {
 
 /// A message under construction. It refers to its parts, so weights are not copied.
 #[derive(Default)]
-pub(super) struct Rope {
+pub(super) struct MessageBuilder {
     pub pieces: Vec<Bytes>,
     pub length: usize,
 }
 
-impl Rope {
+impl MessageBuilder {
     /// The fields of `message` whose numbers are not in `dropped`.
     pub fn without(message: &Bytes, dropped: &[usize]) -> Result<Self> {
-        let mut rope = Self::default();
+        let mut builder = Self::default();
         for field in fields(message) {
             let field = field?;
             if !dropped.contains(&field.number) {
-                rope.push(field.whole);
+                builder.push(field.whole);
             }
         }
-        Ok(rope)
+        Ok(builder)
     }
 
     pub fn push(&mut self, piece: Bytes) {
@@ -79,7 +79,7 @@ impl Rope {
         self.pieces.push(piece);
     }
 
-    pub fn push_field(&mut self, number: usize, content: impl Into<Rope>) {
+    pub fn push_field(&mut self, number: usize, content: impl Into<MessageBuilder>) {
         let content = content.into();
         let mut head = Vec::new();
         for varint in [number << 3 | DELIMITED, content.length] {
@@ -93,7 +93,7 @@ impl Rope {
     }
 }
 
-impl From<Bytes> for Rope {
+impl From<Bytes> for MessageBuilder {
     fn from(piece: Bytes) -> Self {
         Self {
             length: piece.len(),

@@ -3,9 +3,9 @@
 use super::body::Body;
 use super::external::DataFile;
 use super::proto::field::*;
-use super::proto::{self, Dimension, Kept, Shape, TensorType, Type, ValueInfo};
-use super::walk::{Kind, Walk};
-use super::wire::Rope;
+use super::proto::{self, Decoded, Dimension, Shape, TensorType, Type, ValueInfo};
+use super::visit::{Kind, TensorVisitor};
+use super::wire::MessageBuilder;
 use super::{Model, io_error};
 use crate::Result;
 use crate::pipeline::{Dim, Graph, Value};
@@ -37,15 +37,16 @@ fn data_name(stage: usize) -> String {
 /// Writes `model` into `folder`, with `graph` in place of its own, and the data that it needs.
 pub(super) fn write_stage(model: &Model, graph: &Bytes, stage: usize, folder: &Path) -> Result<()> {
     let mut data = DataFile::new(model.folder.as_ref(), folder, data_name(stage));
-    let mut walk = Walk::new(|tensor: &Bytes| data.adopt(tensor));
-    let rest = Rope::without(&model.bytes, &[MODEL_GRAPH, MODEL_TRAINING_INFO])?;
-    let mut rope = walk.rewrite(Kind::Model, &rest.pieces.concat().into())?;
-    rope.push_field(MODEL_GRAPH, walk.rewrite(Kind::Graph, graph)?);
+    let mut visitor = TensorVisitor::new(|tensor: &Bytes| data.copy_tensor(tensor));
+    let rest = MessageBuilder::without(&model.bytes, &[MODEL_GRAPH, MODEL_TRAINING_INFO])?;
+    let mut builder = visitor.rewrite(Kind::Model, &rest.pieces.concat().into())?;
+    builder.push_field(MODEL_GRAPH, visitor.rewrite(Kind::Graph, graph)?);
 
     let path = folder.join(model_name(stage));
     let written = File::create(&path).and_then(|file| {
         let mut file = BufWriter::new(file);
-        rope.pieces
+        builder
+            .pieces
             .iter()
             .try_for_each(|piece| file.write_all(piece))?;
         file.flush()
@@ -61,7 +62,7 @@ pub(super) fn stage_graph(body: &Body, stage: &Graph, nodes: &[usize]) -> Result
     let values: HashMap<_, _> = values.map(|value| (value.name.as_str(), value)).collect();
     let kept = |name: &String| values.contains_key(name.as_str());
 
-    let mut graph = Rope::without(&body.bytes, &DIVIDED)?;
+    let mut graph = MessageBuilder::without(&body.bytes, &DIVIDED)?;
     for stored in body
         .stored
         .iter()
@@ -99,7 +100,7 @@ pub(super) fn stage_graph(body: &Body, stage: &Graph, nodes: &[usize]) -> Result
             original.unwrap_or_else(|| declaration(values[name.as_str()])),
         );
     }
-    for Kept { view, bytes } in &body.value_infos {
+    for Decoded { view, bytes } in &body.value_infos {
         if kept(&view.name) && !declared.contains(&view.name) {
             graph.push_field(GRAPH_VALUE_INFO, bytes.clone());
         }

@@ -1,16 +1,16 @@
 //! Pass 6: makes one edge for each value and each other stage that reads it.
 
 use super::index::Index;
+use super::propagate::Layout;
 use super::refuse;
-use super::spread::Layout;
 use crate::Result;
 use crate::pipeline::Edge;
 
 /// The edges, sorted and tagged by nothing but stages and names, so that all ranks agree.
 pub(super) fn cut(index: &Index, layout: &Layout, gradients: &[bool]) -> Result<Vec<Edge>> {
     let mut crossings = Vec::new();
-    for (to, members) in layout.stages.iter().enumerate() {
-        for &number in &members.needs {
+    for (to, contents) in layout.stages.iter().enumerate() {
+        for &number in &contents.needs {
             if let Some(from) = layout.origin(index, number).filter(|&from| from != to) {
                 crossings.push((from, to, &index.values[number].0.name, number));
             }

@@ -1,17 +1,17 @@
 //! Cuts a graph into stages, one pass to a file. No pass recurses.
 
+mod assign;
 mod balance;
-mod colour;
 mod constants;
 mod cut;
 mod fewest_bytes;
+mod gradients;
 mod index;
-mod mark;
 mod parameters;
+mod propagate;
 mod prune;
 mod seed;
 mod share;
-mod spread;
 
 use super::{Graph, MAX_STAGES, Plan, StagePlan, invalid};
 use crate::{Error, Result};
@@ -95,10 +95,10 @@ pub(super) fn split_tracing_nodes(
         )));
     }
     let index = Index::new(graph)?;
-    let gradients = mark::mark(&index);
-    let colours = colour::colour(&index, &gradients, options)?;
-    let layout = spread::spread(&index, &colours, count)?;
-    let users = parameters::colour_parameters(&index, &layout);
+    let gradients = gradients::mark_gradients(&index);
+    let assignments = assign::assign(&index, &gradients, options)?;
+    let layout = propagate::propagate(&index, &assignments, count)?;
+    let users = parameters::parameter_users(&index, &layout);
     let shared = share::share(graph, &users);
     let edges = cut::cut(&index, &layout, &gradients)?;
     let seeds = seed::seed(&index, &layout, &gradients, &edges);

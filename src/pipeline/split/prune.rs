@@ -1,7 +1,7 @@
 //! Pass 8: leaves each stage only its own nodes, and the parameters that they use.
 
 use super::index::{Index, Source};
-use super::spread::Layout;
+use super::propagate::Layout;
 use crate::pipeline::{Edge, Graph, StagePlan};
 use std::collections::{BTreeSet, HashSet};
 
@@ -21,9 +21,9 @@ pub(super) fn prune(
 }
 
 fn keep(index: &Index, layout: &Layout, stage: usize, sent: BTreeSet<usize>) -> (Graph, StagePlan) {
-    let (whole, members) = (index.graph, &layout.stages[stage]);
+    let (whole, contents) = (index.graph, &layout.stages[stage]);
     let (mut graph, mut plan) = (Graph::default(), StagePlan::default());
-    for &number in &members.needs {
+    for &number in &contents.needs {
         match index.values[number] {
             (value, Source::Input) => {
                 plan.inputs.push(value.name.clone());
@@ -35,15 +35,15 @@ fn keep(index: &Index, layout: &Layout, stage: usize, sent: BTreeSet<usize>) -> 
                 graph.parameters.push(whole.parameters[parameter].clone());
             }
             (value, Source::Node(node)) => {
-                if layout.home[node].is_some_and(|home| home != stage) {
+                if layout.stage_of[node].is_some_and(|own| own != stage) {
                     graph.inputs.push(value.clone());
                 }
             }
         }
     }
-    for &number in &members.nodes {
+    for &number in &contents.nodes {
         let node = &whole.nodes[number];
-        if layout.home[number].is_some() {
+        if layout.stage_of[number].is_some() {
             plan.compute = plan.compute.saturating_add(node.compute);
         }
         plan.nodes.push(node.name.clone());
@@ -51,7 +51,7 @@ fn keep(index: &Index, layout: &Layout, stage: usize, sent: BTreeSet<usize>) -> 
     }
 
     let name = |&value: &usize| &index.values[value].0.name;
-    let mut results: HashSet<_> = members.results.iter().map(name).collect();
+    let mut results: HashSet<_> = contents.results.iter().map(name).collect();
     graph.loss = whole.loss.clone().filter(|loss| results.contains(loss));
     let passed_on: Vec<_> = sent
         .iter()

@@ -1,7 +1,7 @@
 //! Pass 7: says where each stage's backward pass starts.
 
 use super::index::Index;
-use super::spread::Layout;
+use super::propagate::Layout;
 use crate::pipeline::{Edge, Seed};
 use std::collections::BTreeSet;
 

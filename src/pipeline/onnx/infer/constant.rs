@@ -3,10 +3,10 @@
 use super::Fact;
 use super::symbols::{MAX_RANK, MAX_VALUES, narrow, unknown, vector};
 use crate::pipeline::ElementType;
-use crate::pipeline::onnx::proto::{self, Kept, Node, Tensor, TensorData};
+use crate::pipeline::onnx::proto::{self, Decoded, Node, Tensor, TensorData};
 use rten_shape_inference::{SymExpr, SymTensor};
 
-pub(super) fn stored(tensor: &Kept<Tensor>) -> Fact {
+pub(super) fn stored(tensor: &Decoded<Tensor>) -> Fact {
     let dims = &tensor.view.dims;
     let lengths = dims
         .iter()
@@ -63,7 +63,7 @@ pub(super) fn floats(values: &[f32]) -> SymTensor {
 }
 
 /// The elements of a small tensor, if they are all whole numbers.
-pub(super) fn integers(tensor: &Kept<Tensor>) -> Option<Vec<i64>> {
+pub(super) fn integers(tensor: &Decoded<Tensor>) -> Option<Vec<i64>> {
     let count = usize::try_from(tensor.view.elements())
         .ok()
         .filter(|&count| count <= MAX_VALUES)?;

@@ -84,7 +84,7 @@ pub(super) fn graph(body: &Body, dims: &BTreeMap<String, u64>) -> Result<Graph> 
     for value in graph.inputs.iter_mut().chain(parameters).chain(computed) {
         let fact = inference.fact(&value.name);
         value.element = fact.element;
-        value.shape = symbols::published_shape(&fact.tensor);
+        value.shape = symbols::declared_shape(&fact.tensor);
         value.bytes = fact
             .element
             .map_or(0, |element| element.bytes(fact.elements));
@@ -224,14 +224,14 @@ impl<'a> Inference<'a> {
             let tensor = if exact { tensor } else { shape_only(&tensor) };
             Fact {
                 element,
-                tensor: self.symbols.tame(&tensor, &like),
+                tensor: self.symbols.normalise(&tensor, &like),
                 elements,
             }
         });
         facts.collect()
     }
 
-    /// The outputs of a node with subgraphs, and the cost of its dearest one.
+    /// The outputs of a node with subgraphs, and the cost of its costliest one.
     fn control_flow(
         &mut self,
         operation: &'a Operation,

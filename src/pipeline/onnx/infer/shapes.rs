@@ -95,7 +95,7 @@ impl Call<'_> {
             "Range" if (0..3).all(|place| self.values(place).is_none_or(|v| v.len() == 1)) => {
                 self.apply(&ops::Range)
             }
-            "Squeeze" => self.lift("axes", 1).apply(&ops::Squeeze),
+            "Squeeze" => self.attribute_input("axes", 1).apply(&ops::Squeeze),
             "Unsqueeze" => self.unsqueeze(),
             "Transpose" => {
                 let perm = node
@@ -109,7 +109,7 @@ impl Call<'_> {
             "Split" => self.split(axis(0)),
             "Slice" => self.slice(),
             "Tile" => self.apply(&ops::Tile),
-            "Pad" => self.lift("pads", 1).apply(&ops::Pad),
+            "Pad" => self.attribute_input("pads", 1).apply(&ops::Pad),
             "Gather" => self.apply(&ops::Gather { axis: axis(0) }),
             "GatherElements" => self.apply(&ops::GatherElements),
             "GatherND" => self.apply(&ops::GatherND {
@@ -128,7 +128,7 @@ impl Call<'_> {
                 self.apply(&ops::TopK { axis: int("axis") })
             }
             "ArgMax" | "ArgMin" => self.set(1, Some(vector(&[axis(0).into()]))).reduce(),
-            op if op.starts_with("Reduce") => self.lift("axes", 1).reduce(),
+            op if op.starts_with("Reduce") => self.attribute_input("axes", 1).reduce(),
 
             "MatMul" | "MatMulInteger" => self.apply(&ops::MatMul),
             "QLinearMatMul" => self.set(1, self.input(3).cloned()).apply(&ops::MatMul),
@@ -204,7 +204,7 @@ impl Call<'_> {
     }
 
     /// Turns an old opset's attribute into the input that replaced it.
-    fn lift(&mut self, attribute: &str, place: usize) -> &mut Self {
+    fn attribute_input(&mut self, attribute: &str, place: usize) -> &mut Self {
         self.set(place, self.node.ints(attribute).map(vector))
     }
 
@@ -242,7 +242,7 @@ impl Call<'_> {
     }
 
     fn reshape(&mut self) -> Option<Vec<SymTensor>> {
-        self.lift("shape", 1).given_shape(1)?;
+        self.attribute_input("shape", 1).given_shape(1)?;
         if let (Some(values), Some([_])) = (self.values(0), self.values(1)) {
             return Some(vec![SymTensor::from_vec(values.to_vec())]);
         }
@@ -292,14 +292,18 @@ impl Call<'_> {
     }
 
     fn unsqueeze(&mut self) -> Option<Vec<SymTensor>> {
-        let axes = self.lift("axes", 1).input(1)?.to_constant()?.into_vec();
+        let axes = self
+            .attribute_input("axes", 1)
+            .input(1)?
+            .to_constant()?
+            .into_vec();
         let rank = (self.rank(0)? + axes.len()) as i32;
         let distinct: HashSet<_> = axes.iter().map(|axis| axis.rem_euclid(rank)).collect();
         (distinct.len() == axes.len()).then(|| self.apply(&ops::Unsqueeze))?
     }
 
     fn split(&mut self, axis: i32) -> Option<Vec<SymTensor>> {
-        if self.lift("split", 1).input(1).is_none() {
+        if self.attribute_input("split", 1).input(1).is_none() {
             let rank = self.rank(0).filter(|&rank| rank > 0)?;
             let length = self.input(0)?.size(axis.rem_euclid(rank as i32) as usize)?;
             let parts = i32::from(u16::try_from(self.node.output.len()).ok()?);
@@ -315,7 +319,9 @@ impl Call<'_> {
     }
 
     fn slice(&mut self) -> Option<Vec<SymTensor>> {
-        self.lift("starts", 1).lift("ends", 2).lift("axes", 3);
+        self.attribute_input("starts", 1)
+            .attribute_input("ends", 2)
+            .attribute_input("axes", 3);
         if self
             .values(4)
             .is_some_and(|steps| steps.contains(&SymExpr::Value(0)))

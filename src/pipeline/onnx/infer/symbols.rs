@@ -20,7 +20,7 @@ pub(super) struct Symbols {
     nominal: HashMap<String, i64>,
     inputs_are_fixed: bool,
     /// Equal expressions get the same symbol, so that they still cancel.
-    stand_ins: HashMap<SymExpr, SymExpr>,
+    placeholders: HashMap<SymExpr, SymExpr>,
 }
 
 impl Symbols {
@@ -33,7 +33,7 @@ impl Symbols {
                 .map(|(name, &length)| (name.clone(), length as i64))
                 .collect(),
             inputs_are_fixed: dims.is_empty(),
-            stand_ins: HashMap::new(),
+            placeholders: HashMap::new(),
         }
     }
 
@@ -83,15 +83,15 @@ impl Symbols {
         symbol
     }
 
-    fn stand_in(&mut self, expression: &SymExpr, is_length: bool) -> SymExpr {
-        if let Some(symbol) = self.stand_ins.get(expression) {
+    fn placeholder(&mut self, expression: &SymExpr, is_length: bool) -> SymExpr {
+        if let Some(symbol) = self.placeholders.get(expression) {
             return symbol.clone();
         }
         let symbol = self.symbol(
             self.value(expression),
             is_length || expression.is_positive(),
         );
-        self.stand_ins.insert(expression.clone(), symbol.clone());
+        self.placeholders.insert(expression.clone(), symbol.clone());
         symbol
     }
 
@@ -103,7 +103,7 @@ impl Symbols {
                 product = larger;
                 expression
             }
-            _ => self.stand_in(&expression, false),
+            _ => self.placeholder(&expression, false),
         };
         expressions.map(safe).collect()
     }
@@ -111,7 +111,7 @@ impl Symbols {
     /// A rule's result, simplified and within the limits.
     ///
     /// A length that the rule could not tell is nominally that of the same axis in `like`.
-    pub fn tame(&mut self, tensor: &SymTensor, like: &[u64]) -> SymTensor {
+    pub fn normalise(&mut self, tensor: &SymTensor, like: &[u64]) -> SymTensor {
         if let Some(value) = tensor.as_scalar() {
             return SymTensor::from_scalar(self.simplified(value, false));
         }
@@ -146,7 +146,7 @@ impl Symbols {
             return expression.clone();
         }
         if !fits(magnitude(expression)) {
-            return self.stand_in(expression, is_length);
+            return self.placeholder(expression, is_length);
         }
         let simple = without_clamped_broadcast(expression.simplify());
         let divides = simple
@@ -156,7 +156,7 @@ impl Symbols {
             || simple.exceeds_depth(MAX_DEPTH)
             || (is_length && !simple.is_positive() && !is_fixed(&simple))
         {
-            return self.stand_in(&simple, is_length);
+            return self.placeholder(&simple, is_length);
         }
         simple
     }
@@ -232,7 +232,7 @@ fn is_fresh(expression: &SymExpr) -> bool {
 
 /// The shape as a stage declares it. Runtimes check inputs against it, so it claims only
 /// numbers and the model's own symbols.
-pub(super) fn published_shape(tensor: &SymTensor) -> Option<Vec<Dim>> {
+pub(super) fn declared_shape(tensor: &SymTensor) -> Option<Vec<Dim>> {
     let dim = |dim| match dim {
         SymExpr::Value(length @ 0..) => Dim::Fixed(length as u64),
         SymExpr::Var(symbol) if !symbol.synthetic => Dim::Symbol(symbol.name.clone()),

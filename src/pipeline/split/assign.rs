@@ -1,4 +1,4 @@
-//! Pass 2: colours nodes from the user's labels, or else from automatic cuts.
+//! Pass 2: assigns nodes to stages from the user's labels, or else from automatic cuts.
 
 use super::constants::constant_only;
 use super::index::Index;
@@ -7,7 +7,7 @@ use crate::Result;
 use std::collections::{BTreeSet, HashMap};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Colour {
+pub(super) enum Assignment {
     Stage(usize),
     /// Follows its producers.
     Unlabelled,
@@ -15,11 +15,11 @@ pub(super) enum Colour {
     Constant,
 }
 
-pub(super) fn colour(
+pub(super) fn assign(
     index: &Index,
     gradients: &[bool],
     options: &SplitOptions,
-) -> Result<Vec<Colour>> {
+) -> Result<Vec<Assignment>> {
     let mut stages = vec![None; index.graph.nodes.len()];
     if options.stages > 1 && !options.labels.is_empty() {
         stages = match_labels(index, options)?;
@@ -32,12 +32,12 @@ pub(super) fn colour(
     if options.stages > 1 && options.labels.is_empty() {
         stages = balance::choose_cuts(index, &constant, options)?;
     }
-    let colours = stages.into_iter().zip(constant).map(|pair| match pair {
-        (_, true) => Colour::Constant,
-        (Some(stage), false) => Colour::Stage(stage),
-        (None, false) => Colour::Unlabelled,
+    let assignments = stages.into_iter().zip(constant).map(|pair| match pair {
+        (_, true) => Assignment::Constant,
+        (Some(stage), false) => Assignment::Stage(stage),
+        (None, false) => Assignment::Unlabelled,
     });
-    Ok(colours.collect())
+    Ok(assignments.collect())
 }
 
 fn match_labels(index: &Index, options: &SplitOptions) -> Result<Vec<Option<usize>>> {
@@ -61,13 +61,13 @@ fn match_labels(index: &Index, options: &SplitOptions) -> Result<Vec<Option<usiz
     let lengths: BTreeSet<_> = labels.keys().map(|prefix| prefix.len()).collect();
     let nodes = &index.graph.nodes;
     let mut stages = vec![None; nodes.len()];
-    for (node, colour) in nodes.iter().zip(&mut stages) {
+    for (node, label) in nodes.iter().zip(&mut stages) {
         for prefix in lengths
             .range(..=node.name.len())
             .filter_map(|&n| node.name.get(..n))
         {
             if let Some((stage, matched)) = labels.get_mut(prefix) {
-                (*colour, *matched) = (Some(*stage), true);
+                (*label, *matched) = (Some(*stage), true);
             }
         }
     }

@@ -4,7 +4,7 @@ use super::index::{Index, Source};
 use crate::pipeline::ElementType;
 
 /// For each value, whether it needs a gradient. Integers and booleans neither get nor pass one.
-pub(super) fn mark(index: &Index) -> Vec<bool> {
+pub(super) fn mark_gradients(index: &Index) -> Vec<bool> {
     let trainable =
         |source| matches!(source, Source::Parameter(p) if index.graph.parameters[p].trainable);
     let mut marked: Vec<_> = index

@@ -1,6 +1,6 @@
-//! Pass 3: spreads colours downstream, and copies constant-only nodes to their readers.
+//! Pass 3: propagates stages downstream, and copies constant-only nodes to their readers.
 
-use super::colour::Colour;
+use super::assign::Assignment;
 use super::index::Index;
 use super::refuse;
 use crate::Result;
@@ -8,12 +8,12 @@ use crate::Result;
 /// Where every node runs.
 pub(super) struct Layout {
     /// The one stage of each node that is not constant-only.
-    pub home: Vec<Option<usize>>,
-    pub stages: Vec<Members>,
+    pub stage_of: Vec<Option<usize>>,
+    pub stages: Vec<StageContents>,
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Members {
+pub(super) struct StageContents {
     /// In running order, with the copies.
     pub nodes: Vec<usize>,
     /// The graph's results that this stage gives.
@@ -25,33 +25,33 @@ pub(super) struct Members {
 impl Layout {
     /// The stage that computes `value`, unless each stage has it for itself.
     pub fn origin(&self, index: &Index, value: usize) -> Option<usize> {
-        self.home[index.producer(value)?]
+        self.stage_of[index.producer(value)?]
     }
 }
 
-pub(super) fn spread(index: &Index, colours: &[Colour], count: usize) -> Result<Layout> {
+pub(super) fn propagate(index: &Index, assignments: &[Assignment], count: usize) -> Result<Layout> {
     let mut layout = Layout {
-        home: vec![None; colours.len()],
-        stages: vec![Members::default(); count],
+        stage_of: vec![None; assignments.len()],
+        stages: vec![StageContents::default(); count],
     };
     for &node in &index.order {
         let latest = index
             .producers(node)
-            .filter_map(|p| Some((layout.home[p]?, p)))
+            .filter_map(|p| Some((layout.stage_of[p]?, p)))
             .max();
-        let stage = match (colours[node], latest) {
-            (Colour::Constant, _) => continue,
-            (Colour::Stage(stage), Some((later, producer))) if stage < later => {
+        let stage = match (assignments[node], latest) {
+            (Assignment::Constant, _) => continue,
+            (Assignment::Stage(stage), Some((later, producer))) if stage < later => {
                 return Err(refuse(format!(
                     "node {:?} is labelled stage {stage}, but reads from node {:?} in stage {later}",
                     index.name(node),
                     index.name(producer)
                 )));
             }
-            (Colour::Stage(stage), _) => stage,
-            (Colour::Unlabelled, latest) => latest.map_or(0, |(stage, _)| stage),
+            (Assignment::Stage(stage), _) => stage,
+            (Assignment::Unlabelled, latest) => latest.map_or(0, |(stage, _)| stage),
         };
-        layout.home[node] = Some(stage);
+        layout.stage_of[node] = Some(stage);
         layout.stages[stage].nodes.push(node);
     }
     if count > 1
@@ -73,36 +73,36 @@ pub(super) fn spread(index: &Index, colours: &[Colour], count: usize) -> Result<
             .results
             .push(value);
     }
-    copy_constants(index, colours, &mut layout.stages);
+    copy_constants(index, assignments, &mut layout.stages);
     Ok(layout)
 }
 
-fn copy_constants(index: &Index, colours: &[Colour], stages: &mut [Members]) {
-    let mut place = vec![0; colours.len()];
+fn copy_constants(index: &Index, assignments: &[Assignment], stages: &mut [StageContents]) {
+    let mut place = vec![0; assignments.len()];
     index
         .order
         .iter()
         .enumerate()
         .for_each(|(at, &node)| place[node] = at);
-    let mut node_copied_to = vec![None; colours.len()];
+    let mut node_copied_to = vec![None; assignments.len()];
     let mut value_needed_by = vec![None; index.values.len()];
-    for (stage, members) in stages.iter_mut().enumerate() {
-        let mut pending = members.results.clone();
-        pending.extend(members.nodes.iter().flat_map(|&node| &index.reads[node]));
+    for (stage, contents) in stages.iter_mut().enumerate() {
+        let mut pending = contents.results.clone();
+        pending.extend(contents.nodes.iter().flat_map(|&node| &index.reads[node]));
         while let Some(value) = pending.pop() {
             if value_needed_by[value].replace(stage) == Some(stage) {
                 continue;
             }
-            members.needs.push(value);
+            contents.needs.push(value);
             if let Some(node) = index.producer(value)
-                && colours[node] == Colour::Constant
+                && assignments[node] == Assignment::Constant
                 && node_copied_to[node].replace(stage) != Some(stage)
             {
-                members.nodes.push(node);
+                contents.nodes.push(node);
                 pending.extend(&index.reads[node]);
             }
         }
-        members.nodes.sort_unstable_by_key(|&node| place[node]);
-        members.needs.sort_unstable();
+        contents.nodes.sort_unstable_by_key(|&node| place[node]);
+        contents.needs.sort_unstable();
     }
 }

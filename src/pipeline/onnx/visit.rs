@@ -2,7 +2,7 @@
 
 use super::proto::field::*;
 use super::refuse;
-use super::wire::{Rope, fields};
+use super::wire::{MessageBuilder, fields};
 use crate::Result;
 use prost::bytes::Bytes;
 
@@ -42,24 +42,29 @@ impl Kind {
 }
 
 /// Calls `visit` on each tensor. It may return a replacement.
-pub(super) struct Walk<F> {
+pub(super) struct TensorVisitor<F> {
     visit: F,
     entries: usize,
 }
 
-impl<F: FnMut(&Bytes) -> Result<Option<Rope>>> Walk<F> {
+impl<F: FnMut(&Bytes) -> Result<Option<MessageBuilder>>> TensorVisitor<F> {
     pub fn new(visit: F) -> Self {
         Self { visit, entries: 0 }
     }
 
     /// `message`, with the replacements.
-    pub fn rewrite(&mut self, kind: Kind, message: &Bytes) -> Result<Rope> {
+    pub fn rewrite(&mut self, kind: Kind, message: &Bytes) -> Result<MessageBuilder> {
         Ok(self
             .changed(kind, message, 0)?
             .unwrap_or_else(|| message.clone().into()))
     }
 
-    fn changed(&mut self, kind: Kind, message: &Bytes, nesting: usize) -> Result<Option<Rope>> {
+    fn changed(
+        &mut self,
+        kind: Kind,
+        message: &Bytes,
+        nesting: usize,
+    ) -> Result<Option<MessageBuilder>> {
         if kind == Kind::Tensor {
             return (self.visit)(message);
         }
@@ -68,7 +73,7 @@ impl<F: FnMut(&Bytes) -> Result<Option<Rope>>> Walk<F> {
                 "subgraphs are nested more than {MAX_NESTING} deep"
             )));
         }
-        let mut rope = Rope::default();
+        let mut builder = MessageBuilder::default();
         let (mut copied, mut end) = (0, 0);
         for field in fields(message) {
             let field = field?;
@@ -87,15 +92,15 @@ impl<F: FnMut(&Bytes) -> Result<Option<Rope>>> Walk<F> {
                 && let deeper = usize::from((kind, child) == (Kind::Attribute, Kind::Graph))
                 && let Some(replacement) = self.changed(child, &content, nesting + deeper)?
             {
-                rope.push(message.slice(copied..start));
-                rope.push_field(field.number, replacement);
+                builder.push(message.slice(copied..start));
+                builder.push_field(field.number, replacement);
                 copied = end;
             }
         }
         if copied == 0 {
             return Ok(None);
         }
-        rope.push(message.slice(copied..));
-        Ok(Some(rope))
+        builder.push(message.slice(copied..));
+        Ok(Some(builder))
     }
 }
