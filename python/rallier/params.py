@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -11,6 +12,7 @@ import numpy
 
 from . import _native
 from ._arrays import memory, natural
+from ._errors import GangError
 from ._gang import Array, Gang
 
 __all__ = [
@@ -125,14 +127,16 @@ class Client:
         clients, self.servers = self._native.place()
         self.gang = Gang(clients)
         self._layouts: dict[str, tuple[list[int], str]] = {}
+        self._declares_steps = self._in_step = self._failed = False
         atexit.register(self._close_at_exit, os.getpid())
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if error is None:
-            self.close()
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self._failed = _is_failure(error)
+        if not self._failed:
+            self._native.close(True)
 
     def set_timeout(self, seconds: float) -> None:
         """Sets how long a call waits for other clients."""
@@ -157,6 +161,8 @@ class Client:
         """`init` for an embedding table, whose values start uniform within ±`bound`."""
         if numpy.dtype(dtype) not in (numpy.float32, numpy.float64):
             raise ValueError(f"weights are float32 or float64, not {numpy.dtype(dtype)}")
+        if seed and not bound:
+            raise ValueError("a seed needs a bound: without one, the table starts as zeros")
         sizes = [natural(size, "a dimension") for size in shape]
         uniform = (bound, natural(seed, "the seed")) if bound else None
         double = numpy.dtype(dtype) == numpy.float64
@@ -191,6 +197,8 @@ class Client:
 
         A mapping gives the array to fill for each name.
         """
+        if not gradients and (samples, lr, round) != (None, None, None):
+            raise ValueError("samples, lr and round belong to a push, and this call pushes nothing")
         if not isinstance(pulls, Mapping):
             pulls = dict.fromkeys(gradients if pulls is None else pulls)
         outs = {name: self._empty(name) if out is None else out for name, out in pulls.items()}
@@ -198,6 +206,7 @@ class Client:
             [(name, None, self._memory(name, array)) for name, array in each.items()]
             for each in (gradients, outs)
         )
+        self._in_step |= bool(pushed)
         self._native.push_pull(pushed, _extras(samples, lr, round), pulled)
         return outs
 
@@ -207,13 +216,15 @@ class Client:
         ids: Array,
         gradient: Array,
         *,
+        samples: int | None = None,
         lr: float | None = None,
         round: int | None = None,
     ) -> None:
         """Pushes one row of `gradient` for each of `ids`. Rows with the same id are summed."""
         ids = _ids(ids)
         rows = (name, memory(ids), self._memory(name, gradient, ids))
-        self._native.push_pull([rows], _extras(None, lr, round), [])
+        self._in_step = True
+        self._native.push_pull([rows], _extras(samples, lr, round), [])
 
     def pull_rows(self, name: str, ids: Array, out: Array = None) -> Array:
         """`pull`, for one row of a table for each of `ids`."""
@@ -243,6 +254,11 @@ class Client:
         """Where a weight's training stands."""
         return Status(*self._native.status(name))
 
+    def end_step(self) -> None:
+        """Says that this client's training step ends here. Checkpoints hold only whole steps."""
+        self._native.end_step()
+        self._declares_steps, self._in_step = True, False
+
     def checkpoint(self) -> None:
         """Waits until a checkpoint is on disk."""
         self._native.checkpoint()
@@ -256,13 +272,24 @@ class Client:
         self._native.join()
 
     def close(self) -> None:
-        """Hands over the last pushes, and tells the servers that this client is done."""
-        self._native.close()
+        """Hands over the last pushes, and tells the servers that this client is done.
+
+        It raises if one of those pushes can never make a step. While an exception is being handled,
+        as in a `finally` block, the client's last step counts as possibly partial.
+        """
+        self._native.close(not _is_failure(sys.exc_info()[1]))
 
     def _close_at_exit(self, owner: int) -> None:
         # Pushes may still wait for their turn. After an exception, the client counts as dead.
-        if os.getpid() == owner and not hasattr(sys, "last_value"):
-            self.close()
+        if os.getpid() != owner or hasattr(sys, "last_value"):
+            return
+        try:
+            self._native.close(not self._failed and not (self._declares_steps and self._in_step))
+        except GangError:
+            # Python would print the error and then exit with status 0.
+            traceback.print_exc()
+            sys.stdout.flush()
+            os._exit(1)
 
     def _layout(self, name: str) -> tuple[list[int], str]:
         if name not in self._layouts:
@@ -291,6 +318,10 @@ class Client:
 def connect() -> Client:
     """Joins the job that the environment describes."""
     return Client()
+
+
+def _is_failure(error: object) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
 def _rule(optimizer: Optimizer, mode: Mode) -> tuple[Optimizer, Mode]:

@@ -273,6 +273,10 @@ impl Client {
         self.with(|client| call(py, client.checkpoint()))
     }
 
+    fn end_step(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(|client| call(py, client.end_step()))
+    }
+
     fn leave(&self, py: Python<'_>) -> PyResult<()> {
         self.with(|client| call(py, client.leave()))
     }
@@ -281,10 +285,12 @@ impl Client {
         self.with(|client| call(py, client.join()))
     }
 
-    fn close(&self, py: Python<'_>) -> PyResult<()> {
-        self.slot(|slot| {
-            slot.take()
-                .map_or(Ok(()), |client| call(py, client.close()))
+    /// Unless `whole`, the client may be inside a step.
+    fn close(&self, py: Python<'_>, whole: bool) -> PyResult<()> {
+        self.slot(|slot| match slot.take() {
+            Some(client) if whole => call(py, client.close()),
+            Some(client) => call(py, client.abandon()),
+            None => Ok(()),
         })
     }
 }

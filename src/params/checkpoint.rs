@@ -8,15 +8,19 @@
 use super::Precision;
 use super::aggregator::LEARNING_RATE;
 use super::protocol::Saved;
+use super::spec::Spec;
 use crate::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 use std::fmt::Display;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
 
 const FILE_NAME: &str = "checkpoint.safetensors";
-const ASIDE_NAME: &str = "mid-step.safetensors";
+const PARTIAL_NAME: &str = "checkpoint.safetensors.partial";
+const MID_STEP_NAME: &str = "mid-step.safetensors";
 const VERSION_KEY: &str = "rallier.params.version";
 const WEIGHTS_KEY: &str = "rallier.params.weights";
 const VERSION: &str = "1";
@@ -83,15 +87,38 @@ impl Folder {
             let message = format!("{} is in use by another job", path.display());
             return Err(Error::new(ErrorKind::Config, "checkpoint", message));
         }
-        Ok(Self {
+        let folder = Self {
             path: path.into(),
             handle,
-        })
+        };
+        // A folder that cannot be written is refused now, and not after all the training.
+        folder.create_partial(&folder.file(false))?;
+        Ok(folder)
     }
 
-    /// A state from inside a step is put `aside`, where no job resumes from it.
-    pub fn file(&self, aside: bool) -> PathBuf {
-        self.path.join(if aside { ASIDE_NAME } else { FILE_NAME })
+    /// A file that is deleted unless it takes the place of `target`, whose permissions it has.
+    fn create_partial(&self, target: &Path) -> Result<NamedTempFile> {
+        // The name is fixed, so that what a killed server left behind does not pile up.
+        let _ = fs::remove_file(self.path.join(PARTIAL_NAME));
+        let kept = fs::metadata(target).or_else(|_| fs::metadata(self.file(false)));
+        let kept = kept.ok().map(|metadata| metadata.permissions());
+        let create = || {
+            let file = tempfile::Builder::new()
+                .prefix(PARTIAL_NAME)
+                .rand_bytes(0)
+                .permissions(kept.clone().unwrap_or(Permissions::from_mode(0o666)))
+                .tempfile_in(&self.path)?;
+            // The umask may have taken some away.
+            kept.map_or(Ok(()), |kept| file.as_file().set_permissions(kept))?;
+            io::Result::Ok(file)
+        };
+        create().map_err(|error| io_error("write", target, error))
+    }
+
+    /// A state from inside a step has a file of its own, which no job resumes from.
+    pub fn file(&self, mid_step: bool) -> PathBuf {
+        self.path
+            .join(if mid_step { MID_STEP_NAME } else { FILE_NAME })
     }
 
     /// The last checkpoint, if there is one.
@@ -105,8 +132,8 @@ impl Folder {
     }
 
     /// Starts a checkpoint. The last one stays as it is until [`Writer::finish`].
-    pub fn write(&self, weights: &[Saved]) -> Result<Writer<'_>> {
-        let partial = self.path.join(format!("{FILE_NAME}.partial"));
+    pub fn write(&self, weights: &[Saved], mid_step: bool) -> Result<Writer<'_>> {
+        let target = self.file(mid_step);
         let (mut entries, _) = layout(weights);
         let metadata = json!({VERSION_KEY: VERSION, WEIGHTS_KEY: json!(weights).to_string()});
         entries.insert("__metadata__".into(), metadata);
@@ -114,13 +141,12 @@ impl Folder {
         header.resize(header.len().next_multiple_of(8), b' ');
         if header.len() as u64 > MAX_HEADER_BYTES {
             let why = format!("the names and rules take over {MAX_HEADER_BYTES} bytes");
-            return Err(io_error("write", &partial, why));
+            return Err(io_error("write", &target, why));
         }
-        let file = File::create(&partial).map_err(|error| io_error("write", &partial, error))?;
         let mut writer = Writer {
             folder: self,
-            partial,
-            file: BufWriter::new(file),
+            file: BufWriter::new(self.create_partial(&target)?),
+            target,
             checksum: crc32fast::Hasher::new(),
         };
         writer.write(&(header.len() as u64).to_le_bytes())?;
@@ -131,33 +157,40 @@ impl Folder {
 
 pub(super) struct Writer<'a> {
     folder: &'a Folder,
-    partial: PathBuf,
-    file: BufWriter<File>,
+    target: PathBuf,
+    file: BufWriter<NamedTempFile>,
     checksum: crc32fast::Hasher,
 }
 
 impl Writer<'_> {
-    /// Takes the bytes of the [`tensors`], in order.
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Takes the bytes of the [`tensors`], in order. They are whole elements of `buffer`.
+    pub fn write_tensor(&mut self, weight: &Spec, buffer: &str, bytes: &[u8]) -> Result<()> {
+        if weight.precision.check_finite(bytes).is_err() {
+            let message = format!(
+                "training has diverged: the buffer {buffer:?} of {:?} is not finite, so {} is left as it was",
+                weight.name,
+                self.target.display()
+            );
+            return Err(Error::new(ErrorKind::Checkpoint, "checkpoint", message));
+        }
+        self.write(bytes)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.checksum.update(bytes);
         let written = self.file.write_all(bytes);
-        written.map_err(|error| io_error("write", &self.partial, error))
+        written.map_err(|error| io_error("write", &self.target, error))
     }
 
-    pub fn finish(mut self, aside: bool) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
         self.write(&self.checksum.clone().finalize().to_le_bytes())?;
-        (self.file.flush())
-            .and_then(|()| self.file.get_ref().sync_all())
-            .and_then(|()| fs::rename(&self.partial, self.folder.file(aside)))
-            .and_then(|()| self.folder.handle.sync_all())
-            .map_err(|error| io_error("write", &self.partial, error))
-    }
-}
-
-impl Drop for Writer<'_> {
-    fn drop(&mut self) {
-        // After a failure, this gives a full disk its space back.
-        let _ = fs::remove_file(&self.partial);
+        let replace = || {
+            let file = self.file.into_inner()?;
+            file.as_file().sync_all()?;
+            file.persist(&self.target)?;
+            self.folder.handle.sync_all()
+        };
+        replace().map_err(|error| io_error("write", &self.target, error))
     }
 }
 

@@ -40,7 +40,7 @@ pub(super) fn check_samples(samples: u64) -> Result<(), String> {
 
 /// For learning rates and the like.
 pub(super) fn check_rate(what: &str, rate: f64, precision: Precision) -> Result<(), String> {
-    if rate >= 0.0 && precision.holds(rate) {
+    if rate >= 0.0 && precision.round(rate).is_finite() {
         return Ok(());
     }
     Err(format!(

@@ -79,6 +79,7 @@ pub fn schedule(bytes: &[u8]) {
             (_, Some((transaction, false))) => Request::Turn(transaction),
             (4, Some((transaction, true))) => Request::Cancel(transaction),
             (_, Some((transaction, true))) => Request::Commit(transaction),
+            (16..20, None) => Request::EndStep,
             (4..8, None) => Request::TakePart(detail > 64),
             (8..16, None) => Request::Settle(vec![weight]),
             (_, None) => {

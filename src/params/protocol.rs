@@ -8,6 +8,7 @@
 //! commit it has changed nothing.
 
 use super::spec::{Origin, Spec};
+use crate::Error;
 use crate::roles::Method;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -82,6 +83,10 @@ pub(super) enum Request {
     Cancel(TransactionId),
     /// Waits until the caller's pushes to these weights have had their step.
     Settle(Vec<WeightId>),
+    /// Says that the caller's training step ends here.
+    EndStep,
+    /// Says that the caller's last step has ended, and that it is about to go.
+    Close,
     Checkpoint,
     TakePart(bool),
 }
@@ -94,6 +99,8 @@ pub(super) enum Answer {
     /// It is not the caller's turn, and there is no room to stage its push until then.
     Later(TransactionId),
     Settled(Sequence),
+    /// With an error if a push of the caller can never have its step.
+    Closed(Option<Error>),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -168,9 +175,9 @@ pub(super) enum Command {
     Step(WeightId),
     /// Ends a round with none.
     Skip(WeightId),
-    /// With `aside`, into a file that is not resumed from.
+    /// A state that may be `mid_step` goes to a file that is not resumed from.
     Checkpoint {
-        aside: bool,
+        mid_step: bool,
     },
     Stop,
 }

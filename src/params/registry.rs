@@ -4,7 +4,7 @@ use super::aggregator::GRADIENT;
 use super::checks::refusal;
 use super::rule::Optimizer;
 use super::spec::Spec;
-use super::{Aggregator, Kernels, Mean, Precision, Replace, Scalar, WeightedMean};
+use super::{Aggregator, Kernels, Precision, Replace, Scalar, WeightedMean};
 use crate::Result;
 use std::any::Any;
 use std::collections::HashMap;
@@ -22,9 +22,9 @@ impl Registry {
     /// The aggregator of `values`, which are a shard of `spec`.
     pub fn aggregator<T: Scalar>(&self, spec: &Spec, values: Vec<T>) -> Result<Aggregator<T>> {
         let kernels = match &spec.rule.optimizer {
-            Optimizer::Sgd(optimizer) => Kernels::new(Mean, *optimizer),
-            Optimizer::Adam(optimizer) => Kernels::new(Mean, *optimizer),
-            Optimizer::Adagrad(optimizer) => Kernels::new(Mean, *optimizer),
+            Optimizer::Sgd(optimizer) => Kernels::new(WeightedMean, *optimizer),
+            Optimizer::Adam(optimizer) => Kernels::new(WeightedMean, *optimizer),
+            Optimizer::Adagrad(optimizer) => Kernels::new(WeightedMean, *optimizer),
             Optimizer::FedAvg => Kernels::new(WeightedMean, Replace),
             Optimizer::Custom(name) => self.custom(name)?,
         };

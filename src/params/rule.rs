@@ -1,5 +1,6 @@
 //! How a weight is trained: its optimizer and its mode.
 
+use super::protocol::Part;
 use super::{Adagrad, Adam, Sgd};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
@@ -44,6 +45,25 @@ impl Rule {
         Self { optimizer, mode }
     }
 
+    /// Refuses arguments that would have no effect under this rule.
+    pub(super) fn check_push(&self, part: &Part) -> Result<(), String> {
+        let is_custom = matches!(self.optimizer, Optimizer::Custom(_));
+        if part.samples != 1 && matches!(self.mode, Mode::Asynchronous(_)) && !is_custom {
+            return Err(
+                "an asynchronous push is averaged with no other, and takes no sample count".into(),
+            );
+        }
+        part.learning_rate
+            .map_or(Ok(()), |_| self.check_has_learning_rate())
+    }
+
+    pub(super) fn check_has_learning_rate(&self) -> Result<(), String> {
+        match self.optimizer {
+            Optimizer::FedAvg => Err("a federated average has no learning rate".into()),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn check(&self, clients: usize) -> Result<(), String> {
         let within_clients = |what: &str, count: Option<usize>| match count {
             Some(n) if n == 0 || n > clients => Err(format!(
@@ -83,7 +103,8 @@ pub enum Mode {
     Federated(Federated),
 }
 
-/// The mean of a round's pushes, added in client order, makes one optimizer step.
+/// The mean of a round's pushes, weighted by sample count and added in client order, makes one
+/// optimizer step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Synchronous {
     pub(super) quota: Option<usize>,

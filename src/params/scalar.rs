@@ -33,14 +33,17 @@ pub trait Scalar:
 }
 
 pub trait Sealed: Sized {
+    const MAX: f64;
     fn finite(self) -> bool;
+    /// The largest magnitude, which is not finite if any value is not.
+    fn largest(values: &[Self]) -> f64;
     fn into_values(values: Vec<Self>) -> Values;
     /// Empty if `values` are of the other type.
     fn from_values(values: Values) -> Vec<Self>;
 }
 
 macro_rules! scalar {
-    ($type:ty, $variant:ident) => {
+    ($type:ty, $bits:ty, $variant:ident) => {
         impl Scalar for $type {
             const PRECISION: Precision = Precision::$variant;
 
@@ -61,6 +64,17 @@ macro_rules! scalar {
         }
 
         impl Sealed for $type {
+            const MAX: f64 = <$type>::MAX as f64;
+
+            fn largest(values: &[Self]) -> f64 {
+                // Magnitudes sort as their bits do, and a maximum of integers is vectorised.
+                let bits = vectorised(
+                    #[inline(always)]
+                    || (values.iter()).fold(0, |most, x| most.max(x.abs().to_bits() as $bits)),
+                );
+                Self::from_bits(bits as _).into()
+            }
+
             #[inline(always)]
             fn finite(self) -> bool {
                 self.is_finite()
@@ -80,8 +94,8 @@ macro_rules! scalar {
     };
 }
 
-scalar!(f32, F32);
-scalar!(f64, F64);
+scalar!(f32, i32, F32);
+scalar!(f64, i64, F64);
 
 /// The element type of a weight, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -103,17 +117,30 @@ impl Precision {
 
     /// [`check_finite`] on `bytes` that were cast from this type.
     pub(super) fn check_finite(self, bytes: &[u8]) -> Result<(), String> {
+        self.largest_finite(bytes).map(drop)
+    }
+
+    /// [`largest_finite`] on `bytes` that were cast from this type.
+    pub(super) fn largest_finite(self, bytes: &[u8]) -> Result<f64, String> {
         match self {
-            Self::F32 => check_finite::<f32>(bytemuck::cast_slice(bytes)),
-            Self::F64 => check_finite::<f64>(bytemuck::cast_slice(bytes)),
+            Self::F32 => largest_finite::<f32>(bytemuck::cast_slice(bytes)),
+            Self::F64 => largest_finite::<f64>(bytemuck::cast_slice(bytes)),
         }
     }
 
-    /// Whether `value` is still finite as this type.
-    pub(super) fn holds(self, value: f64) -> bool {
+    /// The nearest value of this type.
+    pub(super) fn round(self, value: f64) -> f64 {
         match self {
-            Self::F32 => (value as f32).is_finite(),
-            Self::F64 => value.is_finite(),
+            Self::F32 => (value as f32).into(),
+            Self::F64 => value,
+        }
+    }
+
+    /// `value` with no more digits than this type has.
+    pub(super) fn show(self, value: f64) -> String {
+        match self {
+            Self::F32 => (value as f32).to_string(),
+            Self::F64 => value.to_string(),
         }
     }
 }
@@ -159,13 +186,14 @@ pub(super) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
 
 /// Names the first element that is infinite or NaN.
 pub(super) fn check_finite<T: Scalar>(values: &[T]) -> Result<(), String> {
-    // An early exit would keep the loop from being vectorised.
-    let all_finite = vectorised(
-        #[inline(always)]
-        || values.iter().fold(0, |n, x| n | u32::from(!x.finite())) == 0,
-    );
-    if all_finite {
-        return Ok(());
+    largest_finite(values).map(drop)
+}
+
+/// [`check_finite`], which also gives the largest magnitude.
+pub(super) fn largest_finite<T: Scalar>(values: &[T]) -> Result<f64, String> {
+    let largest = T::largest(values);
+    if largest.is_finite() {
+        return Ok(largest);
     }
     let at = values.iter().take_while(|x| x.finite()).count();
     let value = values.get(at).map_or(f64::NAN, |x| x.to_f64());

@@ -104,6 +104,24 @@ fn federated_averaging_weighs_by_samples() {
     assert_eq!(w.get(), [4.0]);
 }
 
+#[test]
+fn a_finite_mean_never_overflows() {
+    let huge = 2f64.powi(1023);
+    let mut w = Aggregator::new(vec![0.0; 2], Kernels::new(Mean, Replace)).unwrap();
+    w.set_push_quota(4).unwrap();
+    for (client, value) in [0.0, huge, huge, huge].into_iter().enumerate() {
+        w.push(client, Update::dense(vec![value, 0.1])).unwrap();
+    }
+    w.optimize().unwrap();
+    assert_eq!(w.get(), [huge * 0.75, 0.1]);
+
+    let mut table = Aggregator::table(vec![0.0], 1, Kernels::new(Mean, Replace)).unwrap();
+    let rows = vec![huge, huge, huge, -huge, -huge];
+    table.push(0, Update::rows(vec![0; 5], rows)).unwrap();
+    table.optimize().unwrap();
+    assert_eq!(table.get(), [huge]);
+}
+
 /// Limits each element of each push.
 struct Clip(f32);
 

@@ -1,19 +1,16 @@
-use crate::job::{LARGE, assert_fails, connect, pattern, pull, run, serve, start_with};
+use crate::job::{
+    FILE, LARGE, Servers, assert_fails, connect, pattern, pull, run, saving_in, serve, start_with,
+};
 use rallier::ErrorKind;
 use rallier::params::{
     Adagrad, Adam, Asynchronous, Client, Federated, Fill, Push, Rule, Server, Sgd,
 };
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-const FILE: &str = "checkpoint.safetensors";
 const VERSION_1: &[u8] = include_bytes!("checkpoint-1.safetensors");
-
-fn saving_in(folder: &Path) -> impl Fn(Server) -> Server + Clone + use<> {
-    let folder = folder.to_owned();
-    move |server| server.checkpoint_dir(&folder)
-}
 
 /// Trains up to round `until`, from wherever the servers stand, and gives all the weights.
 async fn train(servers: usize, folder: &Path, until: u64) -> Vec<Vec<f32>> {
@@ -148,7 +145,7 @@ fn a_damaged_checkpoint_is_refused_by_name_and_left_alone() {
             words,
         );
         assert!(error.message().contains(path.to_str().unwrap()), "{error}");
-        assert!(servers.outcomes().iter().all(Result::is_err));
+        assert_eq!(servers.failure(), error.message());
         assert_eq!(fs::read(path).unwrap(), bytes);
     }
 }
@@ -171,7 +168,7 @@ fn a_failed_write_keeps_the_last_checkpoint_and_the_job() {
             ErrorKind::Config,
             "in use by another job",
         );
-        assert!(other_servers.outcomes()[0].is_err());
+        assert!(other_servers.failure().contains("in use by another job"));
 
         let obstacle = folder.path().join(format!("{FILE}.partial"));
         fs::create_dir(&obstacle).unwrap();
@@ -186,29 +183,90 @@ fn a_failed_write_keeps_the_last_checkpoint_and_the_job() {
 }
 
 #[test]
-fn a_job_that_ends_inside_a_step_keeps_the_last_checkpoint_and_loses_nothing() {
+fn options_that_cannot_be_honoured_are_refused_at_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().to_owned();
+    // Not even root can write here.
+    fs::create_dir(path.join(format!("{FILE}.partial"))).unwrap();
+    type Configure = fn(Server, &Path) -> Server;
+    let cases: [(usize, Configure, _, _); 4] = [
+        (
+            0,
+            |s, path| s.checkpoint_dir(path),
+            ErrorKind::Io,
+            "cannot write",
+        ),
+        (
+            1,
+            |s, path| s.checkpoint_dir(path),
+            ErrorKind::Config,
+            "server 1 was given a folder",
+        ),
+        (
+            1,
+            |s, _| s.checkpoint_every(Duration::MAX),
+            ErrorKind::Config,
+            "a period",
+        ),
+        (
+            1,
+            |s, _| s.staged_pushes(2),
+            ErrorKind::Config,
+            "staged pushes",
+        ),
+    ];
+    for (rank, configure, kind, words) in cases {
+        let path = path.clone();
+        let (servers, mut members) = Servers::start(2, 1, move |requests| {
+            let is_chosen = requests.member().context().rank() == rank;
+            let server = Server::new(requests);
+            let server = if is_chosen {
+                configure(server, &path)
+            } else {
+                server
+            };
+            server.serve_until(std::future::pending())
+        });
+        let error = assert_fails(run(connect(members.remove(0))), kind, words);
+        assert_eq!(servers.failure(), error.message());
+    }
+}
+
+#[test]
+fn weights_that_are_not_finite_keep_the_last_checkpoint_and_fail_the_job() {
     run(async {
         let folder = tempfile::tempdir().unwrap();
-        let session = async |pushes: &[&str]| {
-            let (servers, [mut client]) = start_with(2, saving_in(folder.path())).await;
-            let mut rounds = Vec::new();
-            for name in ["a", "b"] {
-                rounds.push(client.init(name, &[0f32], Sgd::new(1.0)).await.unwrap());
-            }
-            for name in pushes {
-                client.push(name, &[1f32]).await.unwrap();
-            }
-            servers.finish([client]).await;
-            rounds
-        };
-        session(&["a", "b"]).await;
-        assert_eq!(session(&["a", "b", "a"]).await, [1, 1]);
-        assert_eq!(session(&[]).await, [1, 1]);
-        fs::rename(
-            folder.path().join("mid-step.safetensors"),
-            folder.path().join(FILE),
-        )
-        .unwrap();
-        assert_eq!(session(&[]).await, [3, 2]);
+        let (servers, [mut client]) = start_with(2, saving_in(folder.path())).await;
+        let mut values = vec![0f32; LARGE];
+        client.init("w", &values, Sgd::new(10.0)).await.unwrap();
+        client.checkpoint().await.unwrap();
+        let last = fs::read(folder.path().join(FILE)).unwrap();
+        values[LARGE - 1] = f32::MAX;
+        client.push("w", &values).await.unwrap();
+        let words = "the buffer \"weight\" of \"w\" is not finite";
+        assert_fails(client.checkpoint().await, ErrorKind::Checkpoint, words);
+        client.close().await.unwrap();
+        assert_fails(servers.outcomes().remove(0), ErrorKind::Checkpoint, words);
+        assert!(fs::read(folder.path().join(FILE)).unwrap() == last);
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    });
+}
+
+#[test]
+fn a_new_checkpoint_has_the_permissions_of_the_last() {
+    run(async {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(FILE);
+        let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+        let (servers, [mut client]) = start_with(1, saving_in(folder.path())).await;
+        client.checkpoint().await.unwrap();
+        fs::write(folder.path().join("ordinary"), "").unwrap();
+        assert_eq!(mode(&path), mode(&folder.path().join("ordinary")));
+        for wanted in [0o600, 0o666] {
+            fs::set_permissions(&path, fs::Permissions::from_mode(wanted)).unwrap();
+            client.checkpoint().await.unwrap();
+            assert_eq!(mode(&path), wanted);
+        }
+        servers.finish([client]).await;
     });
 }

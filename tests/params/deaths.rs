@@ -63,7 +63,11 @@ fn a_killed_client_is_named_and_by_option_the_quota_shrinks() {
 fn a_frozen_client_counts_as_dead() {
     let job = job().backend("tcp").env("RALLIER_HEARTBEAT_TIMEOUT", 3);
     job.run_owned(async |gang| match after_one_round(gang).await {
-        Some((_client, 1)) => kill_process(getpid(), Signal::STOP).unwrap(),
+        Some((_client, 1)) => {
+            kill_process(getpid(), Signal::STOP).unwrap();
+            // Another thread takes the signal, so this one could still drop the client.
+            std::future::pending().await
+        }
         Some((client, rank)) => go_on_without_client_1(client, rank).await,
         None => {}
     });

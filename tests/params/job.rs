@@ -6,11 +6,15 @@ use rallier::params::{self, Client, Scalar};
 use rallier::roles::{self, Member};
 use rallier::{Error, ErrorKind, Gang, Result, block_on};
 
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 /// Enough `f32`s to be sharded, and a number that no count of servers here divides.
 pub const LARGE: usize = 70_001;
+
+pub const FILE: &str = "checkpoint.safetensors";
 
 /// Runs a test's body under a time limit.
 pub fn run<R>(body: impl Future<Output = R>) -> R {
@@ -63,6 +67,12 @@ impl Servers {
             .collect()
     }
 
+    /// Checks that every server fails, and gives the message of server 0.
+    pub fn failure(self) -> String {
+        let errors = Vec::from_iter(self.outcomes().into_iter().map(Result::unwrap_err));
+        errors[0].message().into()
+    }
+
     /// Closes `clients`, and checks that the servers then end well.
     pub async fn finish(self, clients: impl IntoIterator<Item = Client>) {
         for client in clients {
@@ -100,6 +110,25 @@ pub async fn start_with<const CLIENTS: usize>(
 
 pub async fn start<const CLIENTS: usize>(servers: usize) -> (Servers, [Client; CLIENTS]) {
     start_with(servers, |server| server).await
+}
+
+pub fn saving_in(folder: &Path) -> impl Fn(params::Server) -> params::Server + Clone + use<> {
+    let folder = folder.to_owned();
+    move |server| server.checkpoint_dir(&folder)
+}
+
+/// The `f32` weights in a checkpoint, as any reader of safetensors finds them.
+pub fn stored_weights(path: &Path) -> Option<BTreeMap<String, Vec<f32>>> {
+    let file = std::fs::read(path).ok()?;
+    let (len, rest) = file.split_first_chunk().unwrap();
+    let (header, data) = rest.split_at(u64::from_le_bytes(*len) as usize);
+    let header: BTreeMap<String, serde_json::Value> = serde_json::from_slice(header).unwrap();
+    let weights = header.iter().filter_map(|(name, entry)| {
+        let name = name.strip_prefix("weight/")?.to_owned();
+        let [from, to] = [0, 1].map(|end| entry["data_offsets"][end].as_u64().unwrap() as usize);
+        Some((name, bytemuck::pod_collect_to_vec(&data[from..to])))
+    });
+    Some(weights.collect())
 }
 
 pub async fn pull(client: &mut Client, name: &str) -> Vec<f32> {

@@ -9,6 +9,7 @@ mod modes;
 mod optimizers;
 mod refusals;
 mod requests;
+mod steps;
 #[path = "../support/mod.rs"]
 mod support;
 mod tables;

@@ -97,7 +97,7 @@ fn a_fused_call_moves_many_weights_of_both_types() {
             let (gradient, slope) = (pattern(1, LARGE), [rank as f64; 3]);
             let pushes = [
                 Push::dense("large", &gradient),
-                Push::dense("small", &slope).learning_rate(0.5 / (1 + rank) as f64),
+                Push::dense("small", &slope).learning_rate(0.25),
                 Push::dense::<f32>("none", &[]),
             ];
             let mut pulls = [
@@ -150,6 +150,61 @@ fn a_retry_counts_once() {
         assert_eq!((a.pull("w", &mut w).await.unwrap(), w), (2, [-10.0]));
         servers.finish([a, b]).await;
     });
+}
+
+#[test]
+fn a_synchronous_mean_is_weighted_by_sample_count() {
+    run(async {
+        let (servers, [mut a, mut b]) = start(2).await;
+        a.init("m", &vec![0f32; LARGE], Sgd::new(1.0))
+            .await
+            .unwrap();
+        update(&mut a, 1.0, 1).await.unwrap();
+        update(&mut b, 5.0, 3).await.unwrap();
+        assert!(pull(&mut a, "m").await == [-4.0; LARGE]);
+        servers.finish([a, b]).await;
+    });
+}
+
+#[test]
+fn the_mean_of_the_largest_values_is_finite() {
+    run(async {
+        let (servers, [mut a, mut b]) = start(2).await;
+        a.init("m", &vec![0f32; LARGE], Federated::new())
+            .await
+            .unwrap();
+        for client in [&mut a, &mut b] {
+            update(client, f32::MAX, 1 << 40).await.unwrap();
+        }
+        assert!(pull(&mut a, "m").await == [f32::MAX; LARGE]);
+        servers.finish([a, b]).await;
+    });
+}
+
+#[test]
+fn a_push_that_makes_no_step_fails_the_job_whoever_closes_first() {
+    for pusher_is_last in [false, true] {
+        run(async {
+            let (servers, [mut pusher, other]) = start(1).await;
+            pusher.init("w", &[0f32], Sgd::new(1.0)).await.unwrap();
+            pusher.push("w", &[1f32]).await.unwrap();
+            if pusher_is_last {
+                // Its round ends when the server has seen the other client go.
+                let shrinks = Rule::from(Sgd::new(1.0)).mode(Synchronous::new().shrink(true));
+                pusher.init("v", &[0f32], shrinks).await.unwrap();
+                pusher.push("v", &[1f32]).await.unwrap();
+                other.close().await.unwrap();
+                pull(&mut pusher, "v").await;
+                assert_fails(pusher.close().await, ErrorKind::Left, "a push made no step");
+            } else {
+                pusher.close().await.unwrap();
+                other.close().await.unwrap();
+            }
+            let words = "a push of client 0 (global rank 1) made no step";
+            let error = assert_fails(servers.outcomes().remove(0), ErrorKind::Left, words);
+            assert_eq!(error.culprits(), [2]);
+        });
+    }
 }
 
 #[test]

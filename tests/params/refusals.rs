@@ -203,3 +203,58 @@ fn small_weights_are_spread_over_the_servers() {
         servers.finish([client]).await;
     });
 }
+
+#[test]
+fn an_argument_that_would_have_no_effect_is_refused() {
+    run(async {
+        let (servers, [mut client]) = start(1).await;
+        let sgd = Rule::from(Sgd::new(1.0));
+        let eager = sgd.clone().mode(Asynchronous::new());
+        for (name, rule) in [("w", sgd), ("eager", eager), ("m", Federated::new().into())] {
+            client.init(name, &[0f32], rule).await.unwrap();
+        }
+        let one = |name| Push::dense(name, &[1f32]);
+        for push in [one("w").round(0), one("eager").round(5), one("w").round(0)] {
+            client.push_pull(&[push], &mut []).await.unwrap();
+        }
+        for (push, words) in [
+            (one("m").learning_rate(0.1), "has no learning rate"),
+            (one("eager").samples(2), "takes no sample count"),
+            (one("eager").round(4), "round 4 is over"),
+            (one("w").round(2), "would count in round 1"),
+            (
+                Push::dense("w", &[2f32]).round(0),
+                "other values for round 0",
+            ),
+        ] {
+            refused(client.push_pull(&[push], &mut []).await, words);
+        }
+        refused(
+            client.set("m", "learning_rate", &[1f32]).await,
+            "has no learning rate",
+        );
+        for (name, value) in [("w", -1.0), ("eager", -1.0), ("m", 0.0)] {
+            assert_eq!(pull(&mut client, name).await, [value]);
+        }
+        servers.finish([client]).await;
+    });
+}
+
+#[test]
+fn the_learning_rates_of_a_round_must_agree() {
+    run(async {
+        let (servers, [mut a, mut b]) = start(1).await;
+        a.init("w", &[0f32], Sgd::new(1.0)).await.unwrap();
+        let at = |rate| [Push::dense("w", &[1f32]).learning_rate(rate)];
+        // The second waits for the next round, and binds only that.
+        a.push_pull(&at(0.1), &mut []).await.unwrap();
+        a.push_pull(&at(0.5), &mut []).await.unwrap();
+        for (wrong, right) in [(0.5, 0.1f32), (0.1, 0.5)] {
+            let words = format!("client 0 (global rank 1) gave {right} for the same round");
+            refused(b.push_pull(&at(wrong), &mut []).await, &words);
+            b.push_pull(&at(right.into()), &mut []).await.unwrap();
+        }
+        assert_eq!(pull(&mut b, "w").await, [-0.6]);
+        servers.finish([a, b]).await;
+    });
+}

@@ -73,6 +73,8 @@ def refusals(client, rank):
         ("finite", lambda: client.push("w", np.array([1, np.nan]))),
         ("from 0", lambda: client.pull_rows("w", [-1])),
         ("optimizer", lambda: client.init("v", np.ones(2))),
+        ("pushes nothing", lambda: client.push_pull({}, ["w"], lr=0.1)),
+        ("needs a bound", lambda: client.init_table("t", (2, 2), params.Sgd(1.0), seed=1)),
     ]:
         with pytest.raises(ValueError, match=said):
             call()
@@ -88,6 +90,41 @@ def test_two_clients_of_two_servers(client):
 
     done = launch("--servers 2 -n 2", __file__, client.__name__)
     assert (done.returncode, done.stdout.count("finished")) == (0, 2), done.stderr
+
+
+def run_program(options, program):
+    from jobs import launch
+
+    start = """
+import numpy as np
+from rallier import params
+client, one = params.connect(), np.ones(1)
+for name in "ab":
+    client.init(name, one, params.Sgd(1.0))
+"""
+    return launch(f"--servers 1 {options}", "-c", start + program)
+
+
+@pytest.mark.parametrize(
+    ("program", "file"),
+    [
+        ("client.push('a', one)", "checkpoint"),
+        ("client.end_step(); client.push('a', one); client.end_step()", "checkpoint"),
+        ("client.end_step(); client.push('a', one); exit(1)", "mid-step"),
+        ("with client: client.push('a', one); exit(0)", "checkpoint"),
+        ("with client: client.push('a', one); exit(1)", "mid-step"),
+        ("try: client.push('a', one); 1 / 0\nfinally: client.close()", "mid-step"),
+    ],
+)
+def test_only_a_program_that_ends_well_ends_its_step(tmp_path, program, file):
+    done = run_program(f"-n 1 --checkpoint-dir {tmp_path}", program)
+    assert [path.stem for path in tmp_path.iterdir()] == [file], done.stderr
+
+
+def test_a_push_that_is_lost_at_exit_fails_the_job():
+    program = "if client.gang.rank: client.push('a', one)\nclient.gang.barrier()"
+    done = run_program("-n 2 --staged-pushes 1", program)
+    assert done.returncode == 1 and "cannot end without client 0" in done.stderr, done.stderr
 
 
 if __name__ == "__main__":

@@ -185,6 +185,30 @@ fn sigterm_to_any_server_saves_and_stops_them_all() {
 }
 
 #[test]
+fn an_overdue_checkpoint_is_reported_and_a_last_one_that_fails_fails_the_server() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = format!(
+        "--checkpoint-dir {} --checkpoint-every 0.1",
+        folder.path().display()
+    );
+    let (mut servers, mut clients) = job(1, 1, &options);
+    let mut client = clients.remove(0);
+    block_on(async {
+        client.init("w", &[0f32], Sgd::new(1.0)).await?;
+        client.end_step().await?;
+        client.push("w", &[1f32]).await
+    })
+    .unwrap();
+    thread::sleep(Duration::from_secs(3));
+    fs::create_dir(folder.path().join("checkpoint.safetensors.partial")).unwrap();
+    block_on(client.close()).unwrap();
+    let finished = servers.remove(0).finish();
+    finished
+        .expect(1, "a checkpoint is overdue")
+        .expect(1, "cannot write");
+}
+
+#[test]
 fn thirty_two_clients_cost_the_server_no_copy_each() {
     const LEN: usize = 1 << 18;
     let (servers, mut clients) = job(1, 32, "");

@@ -22,6 +22,14 @@ pub trait AggregationKernel<T: Scalar>: Send + Sync {
     fn finish(&self, accumulator: &mut [T], pushes: usize, samples: u64) {
         let _ = (accumulator, pushes, samples);
     }
+
+    /// Whether multiplying every push by a factor multiplies the gradient by that factor.
+    ///
+    /// If every kernel of a chain says so, pushes whose sum would overflow are scaled down first,
+    /// and the gradient is scaled back.
+    fn is_linear(&self) -> bool {
+        false
+    }
 }
 
 /// Changes a weight, given its gradient.
@@ -108,9 +116,13 @@ impl<T: Scalar> AggregationKernel<T> for Mean {
     fn finish(&self, accumulator: &mut [T], pushes: usize, _: u64) {
         scale(accumulator, pushes as u64, T::div);
     }
+
+    fn is_linear(&self) -> bool {
+        true
+    }
 }
 
-/// The mean of a round's pushes, each weighted by its sample count: FedAvg.
+/// The mean of a round's pushes, each weighted by its sample count.
 #[derive(Clone, Copy, Debug)]
 pub struct WeightedMean;
 
@@ -125,6 +137,10 @@ impl<T: Scalar> AggregationKernel<T> for WeightedMean {
 
     fn finish(&self, accumulator: &mut [T], _: usize, samples: u64) {
         scale(accumulator, samples, T::div);
+    }
+
+    fn is_linear(&self) -> bool {
+        true
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod kernels;
 mod rows;
+mod scaling;
 mod update;
 
 pub use kernels::{AggregationKernel, Kernels, Mean, OptimizerKernel, Step, WeightedMean};
@@ -12,6 +13,7 @@ use super::checks::{check_len, check_rate, refusal};
 use super::scalar::{Scalar, check_finite, zeroed};
 use crate::Result;
 use rows::Rows;
+use scaling::Scaling;
 use std::collections::BTreeSet;
 use std::{mem, slice};
 
@@ -78,6 +80,7 @@ struct Round<T> {
     /// StoredWeight back until the step, so that an abandoned round leaves no trace.
     learning_rate: Option<T>,
     optimizers_run: usize,
+    scaling: Scaling,
 }
 
 impl<T> Round<T> {
@@ -88,6 +91,7 @@ impl<T> Round<T> {
             samples: 0,
             learning_rate: None,
             optimizers_run: 0,
+            scaling: Scaling::new(),
         }
     }
 }
@@ -196,6 +200,7 @@ impl<T: Scalar> Aggregator<T> {
                 for kernel in &self.kernels.aggregations {
                     kernel.finish(&mut self.gradient, pushes, self.round.samples);
                 }
+                self.round.scaling.restore(&mut self.gradient);
                 self.state = State::Aggregated;
             }
             State::Optimized | State::Pulling if self.pulls() >= self.pull_quota => {
@@ -215,13 +220,14 @@ impl<T: Scalar> Aggregator<T> {
         }
         let width = self.rows.as_ref().map(|rows| rows.width);
         let checked = update.check(self.weight.len(), width);
-        checked.map_err(|message| refusal("push", message))?;
-        self.add(client, &mut update);
+        let largest = checked.map_err(|message| refusal("push", message))?;
+        self.add(client, &mut update, largest);
         Ok(true)
     }
 
-    /// Adds a checked update, and leaves in it a buffer of the same length to use again.
-    pub(super) fn add(&mut self, client: usize, update: &mut Update<T>) {
+    /// Adds a checked update whose `largest` magnitude is known, and leaves in it a buffer of the
+    /// same length to use again.
+    pub(super) fn add(&mut self, client: usize, update: &mut Update<T>, largest: f64) {
         if self.state == State::Pulled {
             self.reset();
         }
@@ -230,6 +236,12 @@ impl<T: Scalar> Aggregator<T> {
         let prepare = |push: &mut [T]| chain.iter().for_each(|k| k.prepare(push, samples));
         let combine = |sum: &mut [T], push: &[T]| chain.iter().for_each(|k| k.combine(sum, push));
         let ids = update.ids.as_deref().unwrap_or_default();
+        if chain.iter().all(|kernel| kernel.is_linear()) {
+            // At worst, all of a table's rows have the same id.
+            let terms = samples as f64 * ids.len().max(1) as f64;
+            let scaling = &mut self.round.scaling;
+            scaling.make_room(&mut self.gradient, &mut update.values, largest, terms);
+        }
         match (&mut self.rows, self.state) {
             (None, State::Initial) => {
                 prepare(&mut update.values);

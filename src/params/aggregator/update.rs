@@ -1,7 +1,7 @@
 //! What a client gives to an aggregator.
 
 use crate::params::checks::{check_ids, check_len, check_rate, check_samples};
-use crate::params::scalar::{Scalar, check_finite};
+use crate::params::scalar::{Scalar, largest_finite};
 
 /// One push to an [`Aggregator`](super::Aggregator): a gradient, or a model to be averaged.
 #[derive(Clone, Debug)]
@@ -44,7 +44,8 @@ impl<T: Scalar> Update<T> {
     }
 
     /// Checks it against a weight of `len` elements, which is a table if it has a `width`.
-    pub(super) fn check(&self, len: usize, width: Option<usize>) -> Result<(), String> {
+    /// Gives its largest magnitude.
+    pub(super) fn check(&self, len: usize, width: Option<usize>) -> Result<f64, String> {
         match (&self.ids, width) {
             (None, None) => check_len(self.values.len(), len)?,
             (Some(ids), Some(width)) => {
@@ -58,6 +59,6 @@ impl<T: Scalar> Update<T> {
         if let Some(rate) = self.learning_rate {
             check_rate("learning rate", rate, T::PRECISION)?;
         }
-        check_finite(&self.values)
+        largest_finite(&self.values)
     }
 }

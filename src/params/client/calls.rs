@@ -28,6 +28,8 @@ pub(super) struct Calls {
     pub session: Session,
     known: HashMap<String, WeightInfo>,
     deferred: Vec<Deferred>,
+    /// Whether the last push has been followed by neither a pull nor an error.
+    unconfirmed: bool,
 }
 
 impl Calls {
@@ -36,6 +38,7 @@ impl Calls {
             session,
             known: HashMap::new(),
             deferred: Vec::new(),
+            unconfirmed: false,
         }
     }
 
@@ -109,7 +112,10 @@ impl Calls {
         for pull in pulls.iter_mut() {
             self.learn(pull.name).await?.check_pull(pull)?;
         }
-        self.push(pushes, pulls).await?;
+        self.push(pushes, pulls)
+            .await
+            .inspect_err(|_| self.unconfirmed = false)?;
+        self.unconfirmed = pulls.is_empty() || (self.unconfirmed && !settle);
         let pulled = self.pull(pulls, settle).await;
         for push in pushes.iter().filter(|_| pulled.is_err()) {
             self.edit(push.name, |weight| weight.note_doubt(push));
@@ -198,6 +204,19 @@ impl Calls {
         // A deferred push that failed holds no round up, so its error is found only here.
         self.collect(|deferred| deferred.touches(&weights)).await?;
         Ok(after)
+    }
+
+    pub async fn close(&mut self) -> Result<()> {
+        self.flush().await?;
+        match self.session.ask(Request::Close).await {
+            Ok(Answer::Closed(Some(lost))) => {
+                let message = format!("a push made no step: {}", lost.message());
+                Err(Error::new(lost.kind(), "close", message).blaming(lost.culprits().to_vec()))
+            }
+            // Servers that are gone matter only to a push that may not have counted.
+            Err(error) if self.unconfirmed => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Waits until the servers have every deferred push.

@@ -218,6 +218,17 @@ impl Client {
             .await
     }
 
+    /// Says that this client's training step ends here.
+    ///
+    /// From the first call on, checkpoints hold each of this client's steps whole or not at all.
+    /// When one is due, the call waits briefly for the other clients to end their steps.
+    pub async fn end_step(&mut self) -> Result<()> {
+        let asked = self.run("end_step", async |calls| {
+            calls.session.ask(Request::EndStep).await
+        });
+        asked.await.map(drop)
+    }
+
     /// Stops taking part: no round and no bound waits for this client. It can still pull.
     pub async fn leave(&mut self) -> Result<()> {
         self.take_part("leave", false).await
@@ -228,8 +239,16 @@ impl Client {
         self.take_part("join", true).await
     }
 
-    /// Hands over the pushes that wait for their turn, and tells the servers that this client is done.
+    /// Hands over the pushes that wait for their turn, and tells the servers that this client's last
+    /// step is complete. It fails if one of its pushes can never make a step.
     pub async fn close(mut self) -> Result<()> {
+        let closed = self.run("close", async |calls| calls.close().await).await;
+        closed.and(self.requests().close().await)
+    }
+
+    /// [`Self::close`] for a client that may be inside a step, such as after an error. No job
+    /// resumes from a partial step of its.
+    pub async fn abandon(mut self) -> Result<()> {
         let flushed = self.run("close", async |calls| calls.flush().await).await;
         flushed.and(self.requests().close().await)
     }

@@ -37,13 +37,13 @@ impl<'a> Push<'a> {
         }
     }
 
-    /// How many samples it stands for, which weights a federated average; 1 by default.
+    /// How many samples it stands for, which is its weight in the round's mean; 1 by default.
     pub fn samples(mut self, samples: u64) -> Self {
         self.samples = Some(samples);
         self
     }
 
-    /// The learning rate from this round on. Of a round's rates, the last to be added holds.
+    /// The learning rate from this round on. The clients that give one for a round must agree.
     pub fn learning_rate(mut self, rate: f64) -> Self {
         self.learning_rate = Some(rate);
         self
@@ -51,7 +51,8 @@ impl<'a> Push<'a> {
 
     /// The round that it is for; by default, the one after this client's last push.
     ///
-    /// A push is skipped if one from this client has counted under this round or a later one.
+    /// A retry of one of this client's last 64 pushes counts once. Other values for a round that it
+    /// has pushed to are refused, and so is a round that has not come.
     pub fn round(mut self, round: u64) -> Self {
         self.round = Some(round);
         self

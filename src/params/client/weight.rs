@@ -8,7 +8,11 @@ use crate::params::checks::{
 use crate::params::protocol::{Description, Part, WeightId};
 use crate::params::spec::{Placement, Spec};
 use crate::params::{Mode, Precision};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
+use std::collections::VecDeque;
+
+/// How many of a weight's latest pushes can be retried.
+const REMEMBERED_PUSHES: usize = 64;
 
 pub(super) struct WeightInfo {
     pub id: WeightId,
@@ -18,6 +22,8 @@ pub(super) struct WeightInfo {
     next_round: u64,
     /// The checksum of the last push, if it counted but its call failed later and may be retried.
     in_doubt: Option<u32>,
+    /// The rounds of the latest pushes, with the checksums of those that named theirs.
+    recent: VecDeque<(u64, Option<u32>)>,
 }
 
 impl WeightInfo {
@@ -29,6 +35,7 @@ impl WeightInfo {
             buffers: description.buffers,
             next_round: description.next_round,
             in_doubt: None,
+            recent: VecDeque::new(),
         }
     }
 
@@ -91,6 +98,8 @@ impl WeightInfo {
             push.precision.check_finite(push.bytes)
         };
         check().map_err(|message| self.refuse("push", message))?;
+        push.round
+            .map_or(Ok(()), |round| self.check_named_round(push, round))?;
         let is_retry = self.in_doubt.is_some_and(|last| last == checksum(push));
         Ok(Part {
             weight: self.id,
@@ -100,7 +109,37 @@ impl WeightInfo {
         })
     }
 
+    /// The servers skip a push for a round that this client is past, so it must be a true retry.
+    fn check_named_round(&self, push: &Push, round: u64) -> Result<()> {
+        let next = self.next_round;
+        let message = match self.recent.iter().find(|(other, _)| *other == round) {
+            Some((_, Some(first))) if *first != checksum(push) => {
+                format!("this client has pushed other values for round {round}")
+            }
+            None if round < next => {
+                format!("round {round} is over: the next push is for round {next}")
+            }
+            _ => return Ok(()),
+        };
+        let kind = match self.spec.rule.mode {
+            Mode::Federated(_) => ErrorKind::Late,
+            _ => ErrorKind::InvalidArgument,
+        };
+        Err(Error::new(
+            kind,
+            "push",
+            format!("{:?}: {message}", self.spec.name),
+        ))
+    }
+
     pub fn note_pushed(&mut self, push: &Push, round: u64) {
+        if round >= self.next_round {
+            if self.recent.len() == REMEMBERED_PUSHES {
+                self.recent.pop_front();
+            }
+            self.recent
+                .push_back((round, push.round.map(|_| checksum(push))));
+        }
         self.next_round = self.next_round.max(round.saturating_add(1));
         // Equal gradients may follow each other, but the same model again is a retry.
         let is_model = matches!(self.spec.rule.mode, Mode::Federated(_));
@@ -124,5 +163,7 @@ fn checksum(push: &Push) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(bytemuck::cast_slice(push.ids.unwrap_or_default()));
     hasher.update(push.bytes);
+    hasher.update(&push.samples.unwrap_or(1).to_le_bytes());
+    hasher.update(&push.learning_rate.unwrap_or(-1.0).to_le_bytes());
     hasher.finalize()
 }

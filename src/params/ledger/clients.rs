@@ -13,7 +13,7 @@ pub(super) enum Presence {
 }
 
 pub(super) struct Clients {
-    servers: usize,
+    pub servers: usize,
     pub presence: Vec<Presence>,
 }
 

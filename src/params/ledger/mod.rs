@@ -4,8 +4,10 @@
 
 mod catalog;
 mod clients;
+mod guess;
 mod rounds;
 mod saving;
+mod steps;
 mod transactions;
 
 pub(super) use catalog::Limits;
@@ -16,13 +18,14 @@ use super::protocol::{
     Answer, Command, Description, Query, Request, Saved, Sequence, Status, TransactionId, WeightId,
 };
 use super::registry::Registry;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 use catalog::Catalog;
 use clients::{Clients, Presence};
 use saving::Saving;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 use std::time::{Duration, Instant};
+use steps::Steps;
 use transactions::Transactions;
 
 /// Names a request until it is answered.
@@ -32,6 +35,7 @@ pub(super) struct Ledger {
     catalog: Catalog,
     clients: Clients,
     transactions: Transactions,
+    steps: Steps,
     saving: Saving,
     waits: BTreeMap<CallId, Wait>,
     /// The weights whose rounds may be able to move.
@@ -41,6 +45,8 @@ pub(super) struct Ledger {
     sequence: Sequence,
     pub commands: Vec<Command>,
     pub answers: Vec<(CallId, Result<Answer>)>,
+    /// For the server's log.
+    pub warnings: Vec<String>,
 }
 
 /// A request that cannot be answered yet.
@@ -60,9 +66,11 @@ impl Ledger {
     pub fn new(limits: Limits, registry: Registry, saves: Option<Schedule>, now: Instant) -> Self {
         Self {
             clients: Clients::new(limits.memory.len(), limits.clients),
+            steps: Steps::new(limits.clients),
+            saving: Saving::new(saves, limits.clients, now),
             catalog: Catalog::new(limits, registry),
             transactions: Transactions::default(),
-            saving: Saving::new(saves, now),
+
             waits: BTreeMap::new(),
             touched: BTreeSet::new(),
             now,
@@ -70,12 +78,12 @@ impl Ledger {
             sequence: 0,
             commands: Vec::new(),
             answers: Vec::new(),
+            warnings: Vec::new(),
         }
     }
 
     /// Takes in the weights of a checkpoint, before the first request.
     pub fn restore(&mut self, weights: &[Saved]) -> Result<()> {
-        self.saving.any_saved = true;
         for saved in weights {
             self.catalog.restore(saved)?;
             self.note_new_weight();
@@ -86,7 +94,7 @@ impl Ledger {
     fn note_new_weight(&mut self) {
         let id = self.catalog.weights.len() - 1;
         if !matches!(self.catalog.weights[id].rounds.mode, Mode::Asynchronous(_)) {
-            self.saving.expect_in_step(id);
+            self.steps.guess.add_weight(id);
         }
     }
 
@@ -135,6 +143,18 @@ impl Ledger {
                     None
                 })
             }
+            (_, Request::EndStep) => {
+                self.end_step(call, client, query.timeout);
+                Ok(None)
+            }
+            (_, Request::Close) => {
+                self.steps.close(client);
+                let lost = self
+                    .steps
+                    .promised(client)
+                    .find_map(|id| self.stuck(id, "close"));
+                Ok(Some(Answer::Closed(lost)))
+            }
             (_, Request::Checkpoint) => self.save_for(call).map(|()| None),
             (_, Request::TakePart(part)) => {
                 self.set_presence(
@@ -165,6 +185,7 @@ impl Ledger {
                 Presence::Closed
             },
         );
+        self.steps.depart(client);
         // Its waiting calls end first, so that no slot that it gives up goes back to it.
         self.review_all();
         self.cancel_where(|_, owner| owner == client);
@@ -174,9 +195,7 @@ impl Ledger {
     /// Acts on deadlines, timeouts and the period of checkpoints.
     pub fn tick(&mut self, now: Instant) {
         self.now = now;
-        for id in 0..self.catalog.weights.len() {
-            self.end_if_overdue(id);
-        }
+        self.end_overdue_rounds(0..self.catalog.weights.len());
         self.advance();
         self.review_all();
     }
@@ -184,7 +203,8 @@ impl Ledger {
     /// Answers every request with `error`, from now on.
     pub fn fail(&mut self, error: Error) {
         let failure = self.failure.get_or_insert(error);
-        let calls = mem::take(&mut self.waits).into_keys();
+        let held = self.saving.held.drain(..).map(|held| held.call);
+        let calls = mem::take(&mut self.waits).into_keys().chain(held);
         self.answers
             .extend(calls.map(|call| (call, Err(failure.clone()))));
     }
@@ -228,13 +248,21 @@ impl Ledger {
     /// Does all that has become possible.
     fn advance(&mut self) {
         let mut rounds_ended = false;
-        while let Some(id) = self.touched.pop_first() {
-            if self.catalog.weights[id].rounds.is_complete(&self.clients) {
-                self.end_round(id, true);
-                rounds_ended = true;
-            }
-            for transaction in self.catalog.weights[id].rounds.take_ready(&self.clients) {
-                self.unblock(transaction);
+        while !self.touched.is_empty() {
+            let touched = mem::take(&mut self.touched);
+            let is_complete =
+                |&id: &WeightId| self.catalog.weights[id].rounds.is_complete(&self.clients);
+            let complete: Vec<_> = touched.iter().copied().filter(is_complete).collect();
+            rounds_ended |= !complete.is_empty();
+            self.end_rounds(&complete, true);
+            for id in touched {
+                // A push that was just added may have completed its round, which must end first.
+                if self.touched.contains(&id) {
+                    continue;
+                }
+                for transaction in self.catalog.weights[id].rounds.take_ready(&self.clients) {
+                    self.unblock(transaction);
+                }
             }
         }
         self.grant_ready();
@@ -242,25 +270,44 @@ impl Ledger {
             self.review_all();
         }
         self.save_if_due();
+        self.release_held_calls();
     }
 
-    fn end_if_overdue(&mut self, id: WeightId) {
-        if self.catalog.weights[id].rounds.is_overdue(self.now) {
-            self.end_round(id, false);
+    fn end_overdue_rounds(&mut self, weights: impl Iterator<Item = WeightId>) {
+        let is_overdue = |&id: &WeightId| self.catalog.weights[id].rounds.is_overdue(self.now);
+        let overdue: Vec<_> = weights.filter(is_overdue).collect();
+        if let Some(weight) = overdue.first().map(|&id| &self.catalog.weights[id]) {
+            self.warnings.push(format!(
+                "round {} of {:?} missed its deadline, so its updates are dropped",
+                weight.rounds.round, weight.spec.name
+            ));
         }
+        self.end_rounds(&overdue, false);
     }
 
-    fn end_round(&mut self, id: WeightId, step: bool) {
-        if !matches!(self.catalog.weights[id].rounds.mode, Mode::Asynchronous(_)) {
-            self.before_round_ends(id);
+    /// No checkpoint comes between rounds that end together.
+    fn end_rounds(&mut self, weights: &[WeightId], step: bool) {
+        if weights.is_empty() {
+            return;
         }
-        self.catalog.weights[id].rounds.end(step);
+        let pushes = weights
+            .iter()
+            .flat_map(|&id| self.catalog.weights[id].rounds.added());
+        self.steps.before_rounds_end(&pushes.collect());
+        self.save_if_due();
+        for &id in weights {
+            let pushes = self.catalog.weights[id].rounds.end(step);
+            self.steps.end_round(id, &pushes);
+            if self.steps.guess.has_rounds(id) {
+                self.saving.last_round = self.now;
+            }
+            self.command(if step {
+                Command::Step(id)
+            } else {
+                Command::Skip(id)
+            });
+        }
         self.saving.unsaved_changes = true;
-        self.command(if step {
-            Command::Step(id)
-        } else {
-            Command::Skip(id)
-        });
     }
 
     fn review_all(&mut self) {
@@ -288,6 +335,11 @@ impl Ledger {
                 None => return,
             },
         };
+        let client = self.waits[&call].client;
+        if let (Err(error), false) = (&answer, self.clients.is_gone(client)) {
+            let for_good = error.kind() != ErrorKind::Timeout;
+            self.steps.note_failure(client, for_good);
+        }
         self.answers.push((call, answer));
         if let Some(Wait {
             what: Awaited::Grant(transaction),

@@ -1,6 +1,7 @@
 //! The three modes: whose push counts in a weight's open round, and when that round ends.
 
 use super::clients::{Clients, Presence};
+use super::steps::PushId;
 use crate::ErrorKind;
 use crate::params::protocol::TransactionId;
 use crate::params::{Federated, Mode};
@@ -18,6 +19,8 @@ pub(super) struct Rounds {
     /// Offers that no round has taken yet, oldest first.
     queue: Vec<(usize, TransactionId)>,
     open: Open,
+    /// The learning rates of the pushes that have not had their step.
+    rates: BTreeMap<TransactionId, (usize, f64)>,
 }
 
 #[derive(Default)]
@@ -25,7 +28,7 @@ struct Open {
     /// The clients that were away when it opened. They are not expected, even if they join.
     absent: BTreeSet<usize>,
     first_added: Option<Instant>,
-    added: BTreeSet<usize>,
+    added: BTreeMap<usize, TransactionId>,
     /// In a synchronous round, the pushes that it has taken but not added.
     taken: BTreeMap<usize, TransactionId>,
     /// Which of those has been told that it is next.
@@ -38,7 +41,7 @@ impl Open {
     }
 
     fn has(&self, client: usize) -> bool {
-        self.added.contains(&client) || self.taken.contains_key(&client)
+        self.added.contains_key(&client) || self.taken.contains_key(&client)
     }
 }
 
@@ -58,6 +61,7 @@ impl Rounds {
             progress: vec![0; clients],
             queue: Vec::new(),
             open: Open::default(),
+            rates: BTreeMap::new(),
         }
     }
 
@@ -89,8 +93,65 @@ impl Rounds {
         Err((kind, message))
     }
 
-    pub fn enqueue(&mut self, client: usize, transaction: TransactionId) {
+    /// The round that the next push of `client` would count in, and the pushes ahead of it there.
+    fn destination(&self, client: usize) -> (u64, Vec<TransactionId>) {
+        let mut open = self.open.added.clone();
+        open.extend(&self.open.taken);
+        let mut rounds = vec![open];
+        let has_room = |round: &BTreeMap<_, _>, client| {
+            round.len() < self.quota() && !round.contains_key(&client)
+        };
+        for &(other, transaction) in &self.queue {
+            match rounds.iter_mut().find(|round| has_room(round, other)) {
+                Some(round) => drop(round.insert(other, transaction)),
+                None => rounds.push([(other, transaction)].into()),
+            }
+        }
+        let nth = rounds
+            .iter()
+            .take_while(|round| !has_room(round, client))
+            .count();
+        let ahead = rounds.get(nth).into_iter().flat_map(BTreeMap::values);
+        (
+            self.round.saturating_add(nth as u64),
+            ahead.copied().collect(),
+        )
+    }
+
+    /// Refuses a synchronous push that names a later round than the one that it would count in.
+    pub fn check_not_early(&self, client: usize, key: u64) -> Result<(), String> {
+        if !matches!(self.mode, Mode::Synchronous(_)) || key <= self.unused_key[client] {
+            return Ok(());
+        }
+        match self.destination(client).0 {
+            round if key > round => Err(format!(
+                "the push names round {key}, but would count in round {round}: rounds count from 0"
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// A client and its learning rate, if it gave another than `rate` for the same round.
+    pub fn conflicting_rate(&self, client: usize, rate: f64) -> Option<(usize, f64)> {
+        let differs = |&(other, theirs): &(usize, f64)| other != client && theirs != rate;
+        let any = self.rates.values().copied().find(differs)?;
+        match self.mode {
+            Mode::Synchronous(_) => {
+                let ahead = self.destination(client).1;
+                ahead
+                    .iter()
+                    .filter_map(|id| self.rates.get(id).copied())
+                    .find(differs)
+            }
+            Mode::Asynchronous(_) => None,
+            Mode::Federated(_) => Some(any),
+        }
+    }
+
+    pub fn enqueue(&mut self, (client, transaction): PushId, rate: Option<f64>) {
         self.queue.push((client, transaction));
+        self.rates
+            .extend(rate.map(|rate| (transaction, (client, rate))));
     }
 
     /// Notes that a push is certain to count.
@@ -99,6 +160,7 @@ impl Rounds {
     }
 
     pub fn withdraw(&mut self, transaction: TransactionId) {
+        self.rates.remove(&transaction);
         self.queue.retain(|&(_, other)| other != transaction);
         self.open.taken.retain(|_, other| *other != transaction);
         self.open.turn = self.open.turn.filter(|&other| other != transaction);
@@ -174,14 +236,14 @@ impl Rounds {
         self.progress[client] = self.progress[client].max(self.slowest(clients).unwrap_or(0));
     }
 
-    pub fn add(&mut self, client: usize, clients: &Clients, now: Instant) {
+    pub fn add(&mut self, (client, transaction): PushId, clients: &Clients, now: Instant) {
         if self.pushes() == 0 {
             self.note_absent(clients);
         }
         self.open.first_added.get_or_insert(now);
         self.open.taken.remove(&client);
         self.open.turn = None;
-        self.open.added.insert(client);
+        self.open.added.insert(client, transaction);
         self.progress[client] += 1;
     }
 
@@ -240,10 +302,25 @@ impl Rounds {
         (!gone.is_empty() && self.pushes() + living.len() < self.quota()).then_some(gone)
     }
 
-    pub fn end(&mut self, stepped: bool) {
+    pub fn added(&self) -> impl Iterator<Item = PushId> {
+        self.open.added.iter().map(|(&client, &id)| (client, id))
+    }
+
+    /// How many pushes of `client` were in rounds that have ended.
+    pub fn stepped_pushes(&self, client: usize) -> u64 {
+        self.progress[client] - u64::from(self.open.added.contains_key(&client))
+    }
+
+    /// Gives the round's pushes.
+    pub fn end(&mut self, stepped: bool) -> Vec<PushId> {
+        let pushes: Vec<_> = self.added().collect();
+        for (_, transaction) in &pushes {
+            self.rates.remove(transaction);
+        }
         self.round = self.round.saturating_add(1);
         self.steps = self.steps.saturating_add(stepped.into());
         self.open = Open::default();
+        pushes
     }
 
     /// Whether every push of `client` has had its step.

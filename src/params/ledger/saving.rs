@@ -1,20 +1,24 @@
-//! When a checkpoint is taken.
+//! When a checkpoint is taken, and how the service ends.
 //!
-//! Any point in the stream of commands is consistent across shards. But a model whose weights are
-//! pushed one by one can be resumed only from a point between two training steps, and nobody
-//! announces those. A step is over when every weight of the step before has ended a round, or else
-//! when some weight is about to end a second one.
+//! Any point in the stream of commands is consistent across shards, but a job can be resumed only
+//! from a point between two training steps.
 
-use super::{CallId, Ledger};
+use super::{CallId, Ledger, Presence};
+use crate::params::Mode;
 use crate::params::checks::refusal;
-use crate::params::protocol::{Answer, Command, WeightId};
-use crate::{Error, ErrorKind, Result};
+use crate::params::protocol::{Answer, Command};
+use crate::roles::{Role, describe};
+use crate::{Error, ErrorKind, Result, text};
 use std::collections::{BTreeSet, VecDeque};
 use std::mem;
 use std::time::{Duration, Instant};
 
-/// How long a server that is told to stop lets the present training step go on.
-const STOP_GRACE: Duration = Duration::from_secs(2);
+/// How long a checkpoint waits for the present step to end before the server acts: it stops
+/// regardless, or reports that the checkpoint is overdue.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Rounds have paused when none has ended for this long, or for the period if that is longer.
+const PAUSE: Duration = Duration::from_secs(1);
 
 /// Where checkpoints are wanted at all.
 pub(in crate::params) struct Schedule {
@@ -24,69 +28,140 @@ pub(in crate::params) struct Schedule {
 pub(super) struct Saving {
     schedule: Option<Schedule>,
     last: Instant,
-    pub any_saved: bool,
+    pub last_round: Instant,
     pub unsaved_changes: bool,
     /// For each checkpoint that is being written, who asked for it.
     writing: VecDeque<Option<CallId>>,
+    /// Since when a checkpoint is due, and after how long that is next reported.
+    due: Option<(Instant, Duration)>,
     stopping_since: Option<Instant>,
-    /// The weights that have ended a round in this training step, and those yet to.
-    ahead: BTreeSet<WeightId>,
-    behind: BTreeSet<WeightId>,
+    pub held: Vec<HeldCall>,
+    /// When each client last ended a step.
+    step_ends: Vec<Instant>,
+    /// After a client was held in vain, none is held before this.
+    hold_from: Instant,
+}
+
+/// A client that waits at the end of its step for the others to end theirs. Asynchronous clients
+/// might otherwise never all be between two steps at once.
+pub(super) struct HeldCall {
+    pub call: CallId,
+    client: usize,
+    since: Instant,
+    limit: Duration,
 }
 
 impl Saving {
-    pub fn new(schedule: Option<Schedule>, now: Instant) -> Self {
+    pub fn new(schedule: Option<Schedule>, clients: usize, now: Instant) -> Self {
         Self {
-            any_saved: false,
             schedule,
             last: now,
+            last_round: now,
             unsaved_changes: false,
             writing: VecDeque::new(),
+            due: None,
             stopping_since: None,
-            ahead: BTreeSet::new(),
-            behind: BTreeSet::new(),
+            held: Vec::new(),
+            step_ends: vec![now; clients],
+            hold_from: now,
         }
     }
 
-    pub fn expect_in_step(&mut self, weight: WeightId) {
-        self.behind.insert(weight);
-    }
-
-    fn is_between_steps(&self) -> bool {
-        self.ahead.is_empty() || self.behind.is_empty()
+    fn period(&self) -> Option<Duration> {
+        self.schedule.as_ref().and_then(|schedule| schedule.period)
     }
 
     fn is_due(&self, now: Instant) -> bool {
-        let period = self.schedule.as_ref().and_then(|schedule| schedule.period);
-        let elapsed = period.is_some_and(|period| now - self.last >= period);
+        let elapsed = self.period().is_some_and(|p| now - self.last >= p);
         elapsed && self.unsaved_changes && self.writing.is_empty()
     }
 }
 
 impl Ledger {
-    /// Call it just before `weight` ends a synchronous or federated round.
-    pub(super) fn before_round_ends(&mut self, weight: WeightId) {
-        if self.saving.ahead.contains(&weight) {
-            self.saving.behind = mem::take(&mut self.saving.ahead);
-            self.save_if_due();
+    pub(super) fn save_if_due(&mut self) {
+        let all_gone = || self.clients.all().all(|c| self.clients.is_gone(c));
+        if let Some(since) = self.saving.stopping_since {
+            let crashed = self.steps.fatal_crashes().next().is_some();
+            let is_whole = match (crashed, all_gone()) {
+                (true, _) => self.is_whole_after_crash(),
+                (false, true) => self.steps.nothing_is_split(),
+                (false, false) => self.is_between_steps(PAUSE),
+            };
+            if is_whole || all_gone() || self.now - since >= GRACE {
+                self.finish(is_whole);
+            }
+        } else if self.failure.is_none() && self.saving.is_due(self.now) && !all_gone() {
+            let period = self.saving.period().unwrap_or_default();
+            match self.is_between_steps(period.max(PAUSE)) {
+                true => self.save(None, false),
+                false => self.report_if_overdue(period.max(GRACE)),
+            }
         }
-        self.saving.behind.remove(&weight);
-        self.saving.ahead.insert(weight);
     }
 
-    pub(super) fn save_if_due(&mut self) {
-        let stopping = self.saving.stopping_since.map(|since| self.now - since);
-        let all_gone = || {
-            self.clients
-                .all()
-                .all(|client| self.clients.is_gone(client))
+    fn is_between_steps(&self, pause: Duration) -> bool {
+        let paused = self.now - self.saving.last_round >= pause;
+        self.steps.is_between_steps(paused)
+    }
+
+    /// Nothing that follows can confirm a guess now, so the step must have reached every weight.
+    fn is_whole_after_crash(&self) -> bool {
+        let rounds = || self.catalog.weights.iter().map(|weight| &weight.rounds);
+        let all_have_rounds = rounds().all(|r| !matches!(r.mode, Mode::Asynchronous(_)));
+        let is_even = |client: usize| {
+            let counts: BTreeSet<_> = rounds().map(|r| r.stepped_pushes(client)).collect();
+            all_have_rounds || self.steps.declares(client) || counts.len() == 1
         };
-        if stopping.is_some_and(|t| t >= STOP_GRACE || self.saving.is_between_steps() || all_gone())
-        {
-            self.finish();
-        } else if self.saving.is_between_steps() && self.saving.is_due(self.now) {
-            self.save(None, false);
+        self.steps.is_between_steps(false) && self.steps.fatal_crashes().all(is_even)
+    }
+
+    fn report_if_overdue(&mut self, first_after: Duration) {
+        let (since, report_after) = self.saving.due.get_or_insert((self.now, first_after));
+        let waited = self.now - *since;
+        if waited >= *report_after {
+            *report_after = report_after.saturating_mul(2);
+            self.warnings.push(format!(
+                "a checkpoint is overdue by {}: it waits for the present training step to end. \
+                 If steps differ in the weights that they push, call end_step after each",
+                text::seconds(waited)
+            ));
         }
+    }
+
+    /// The answer comes from [`Self::release_held_calls`].
+    pub(super) fn end_step(&mut self, call: CallId, client: usize, timeout: Duration) {
+        self.steps.end_step(client);
+        let step_time = self.now - mem::replace(&mut self.saving.step_ends[client], self.now);
+        self.saving.held.push(HeldCall {
+            call,
+            client,
+            since: self.now,
+            limit: (step_time + GRACE).min(timeout),
+        });
+    }
+
+    pub(super) fn release_held_calls(&mut self) {
+        if self.saving.held.is_empty() {
+            return;
+        }
+        let (saving, now) = (&mut self.saving, self.now);
+        for held in saving.held.iter().filter(|h| now - h.since >= h.limit) {
+            saving.hold_from = now + 4 * held.limit;
+        }
+        let is_wanted =
+            saving.stopping_since.is_some() || (saving.is_due(now) && now >= saving.hold_from);
+        // Another client may have begun its next step, and need this one to finish it.
+        let mut needed = BTreeSet::new();
+        if is_wanted {
+            for id in self.steps.pending_weights() {
+                needed.extend(self.catalog.weights[id].rounds.missing(&self.clients));
+            }
+        }
+        let released = saving.held.extract_if(.., |held| {
+            !is_wanted || needed.contains(&held.client) || self.clients.is_gone(held.client)
+        });
+        self.answers
+            .extend(released.map(|held| (held.call, Ok(Answer::Done))));
     }
 
     pub(super) fn save_for(&mut self, call: CallId) -> Result<()> {
@@ -99,11 +174,11 @@ impl Ledger {
         Ok(())
     }
 
-    fn save(&mut self, call: Option<CallId>, aside: bool) {
+    fn save(&mut self, call: Option<CallId>, mid_step: bool) {
         self.saving.unsaved_changes = false;
-        self.saving.any_saved = true;
+        self.saving.due = None;
         self.saving.writing.push_back(call);
-        self.command(Command::Checkpoint { aside });
+        self.command(Command::Checkpoint { mid_step });
     }
 
     /// Reports how the oldest [`Command::Checkpoint`] went.
@@ -123,17 +198,31 @@ impl Ledger {
         }
     }
 
-    fn finish(&mut self) {
+    fn finish(&mut self, is_whole: bool) {
         self.saving.stopping_since = None;
         if self.saving.schedule.is_some() && self.saving.unsaved_changes {
-            // It may be a torn step, or weights that are not all pushed in every step.
-            self.save(
-                None,
-                !self.saving.is_between_steps() && self.saving.any_saved,
-            );
+            self.save(None, !is_whole);
         }
         self.command(Command::Stop);
         let message = "the servers were told to stop";
         self.fail(Error::new(ErrorKind::Left, "serve", message));
+    }
+
+    /// Once the service has ended: fails if a client closed on a push that then made no step.
+    pub fn check_no_push_is_lost(&self) -> Result<()> {
+        let closed = |&client: &usize| self.clients.is(client, Presence::Closed);
+        let lost = |client| Some((client, self.steps.promised(client).next()?));
+        let Some((client, id)) = self.clients.all().filter(closed).find_map(lost) else {
+            return Ok(());
+        };
+        let weight = &self.catalog.weights[id];
+        let what = format!(
+            "a push of {} made no step: the job ended while round {} of {:?} waited for",
+            describe(Role::Client, client, self.clients.servers),
+            weight.rounds.round,
+            weight.spec.name
+        );
+        let missing: Vec<_> = weight.rounds.missing(&self.clients).collect();
+        Err(self.clients.blame(&missing, "serve", &what))
     }
 }

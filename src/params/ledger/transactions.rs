@@ -2,9 +2,10 @@
 
 use super::{CallId, Ledger, Presence, Wait};
 use crate::params::Mode;
-use crate::params::aggregator::no_buffer;
+use crate::params::aggregator::{LEARNING_RATE, no_buffer};
 use crate::params::checks::{check_rate, check_samples, refusal};
 use crate::params::protocol::{Action, Answer, Command, Part, TransactionId, WeightId};
+use crate::roles::{Role, describe};
 use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -64,6 +65,9 @@ impl Ledger {
                 let weight = self.catalog.get(*weight)?;
                 if !weight.buffers.contains(buffer) {
                     return Err(weight.refuse("set", no_buffer(buffer, &weight.buffers)));
+                } else if buffer == LEARNING_RATE {
+                    let checked = weight.spec.rule.check_has_learning_rate();
+                    checked.map_err(|message| weight.refuse("set", message))?;
                 }
                 false
             }
@@ -73,8 +77,13 @@ impl Ledger {
         }
         self.transactions.issued += 1;
         let id = self.transactions.issued;
+        self.steps.offer((client, id), action.parts());
         for part in action.parts() {
-            self.catalog.weights[part.weight].rounds.enqueue(client, id);
+            let weight = &mut self.catalog.weights[part.weight];
+            let rate = part
+                .learning_rate
+                .map(|rate| weight.spec.precision.round(rate));
+            weight.rounds.enqueue((client, id), rate);
             self.touched.insert(part.weight);
         }
         let (blocked, phase) = (action.parts().len(), Phase::Deferred);
@@ -105,7 +114,8 @@ impl Ledger {
             let weight = self.catalog.get(part.weight)?;
             let rate = part.learning_rate.unwrap_or(0.0);
             let checked = check_samples(part.samples)
-                .and_then(|()| check_rate("learning rate", rate, weight.spec.precision));
+                .and_then(|()| check_rate("learning rate", rate, weight.spec.precision))
+                .and_then(|()| weight.spec.rule.check_push(part));
             checked.map_err(|message| weight.refuse("push", message))?;
             if !seen.insert(part.weight) {
                 return Err(weight.refuse("push", "one call can push it only once".into()));
@@ -119,16 +129,43 @@ impl Ledger {
             return Err(refusal("push", message));
         }
         self.check_rounds(parts)?;
-        let stuck = parts
+        if let Some(stuck) = parts
             .iter()
-            .find_map(|part| self.stuck(part.weight, "push"));
-        stuck.map_or(Ok(false), Err)
+            .find_map(|part| self.stuck(part.weight, "push"))
+        {
+            self.steps.note_failure(client, true);
+            return Err(stuck);
+        }
+        parts
+            .iter()
+            .try_for_each(|part| self.check_agreement(client, part))?;
+        Ok(false)
+    }
+
+    /// Refuses a push whose arguments the round that it would count in cannot honour.
+    fn check_agreement(&self, client: usize, part: &Part) -> Result<()> {
+        let weight = &self.catalog.weights[part.weight];
+        let timely = weight.rounds.check_not_early(client, part.round);
+        timely.map_err(|message| weight.refuse("push", message))?;
+        let Some(rate) = part.learning_rate else {
+            return Ok(());
+        };
+        let conflict = weight
+            .rounds
+            .conflicting_rate(client, weight.spec.precision.round(rate));
+        let Some((other, theirs)) = conflict else {
+            return Ok(());
+        };
+        let other = describe(Role::Client, other, self.clients.servers);
+        let message = format!(
+            "the learning rate is {rate}, but {other} gave {} for the same round",
+            weight.spec.precision.show(theirs)
+        );
+        Err(weight.refuse("push", message))
     }
 
     fn check_rounds(&mut self, parts: &[Part]) -> Result<()> {
-        parts
-            .iter()
-            .for_each(|part| self.end_if_overdue(part.weight));
+        self.end_overdue_rounds(parts.iter().map(|part| part.weight));
         parts.iter().try_for_each(|part| {
             let weight = &self.catalog.weights[part.weight];
             let name = &weight.spec.name;
@@ -288,6 +325,7 @@ impl Ledger {
                 .rounds
                 .use_key(client, part.round);
         }
+        self.steps.commit((client, id));
         self.set_phase(id, Phase::Staged);
         if blocked == 0 {
             self.apply(id);
@@ -305,10 +343,13 @@ impl Ledger {
             client,
         });
         self.saving.unsaved_changes |= action.parts().is_empty();
+        if let Action::Set { .. } = action {
+            self.steps.note_set(client);
+        }
         for part in action.parts() {
             self.catalog.weights[part.weight]
                 .rounds
-                .add(client, &self.clients, self.now);
+                .add((client, id), &self.clients, self.now);
             self.touched.insert(part.weight);
         }
     }
@@ -329,6 +370,7 @@ impl Ledger {
         let Some(transaction) = self.transactions.all.remove(&id) else {
             return;
         };
+        self.steps.withdraw((transaction.client, id));
         self.transactions.ready.retain(|&other| other != id);
         if self.transactions.holding.remove(&id) {
             self.command(Command::Release(id));

@@ -81,18 +81,20 @@ impl ServerGroup {
     }
 
     /// On server 0, writes every server's shards. The inner error is the file's, and harms no server.
-    pub async fn save(&self, store: &Store, folder: &Folder, aside: bool) -> Result<Result<()>> {
+    pub async fn save(&self, store: &Store, folder: &Folder, mid_step: bool) -> Result<Result<()>> {
         let weights = describe(store);
-        let mut file = folder.write(&weights);
-        // The others send whatever happens to the file.
-        let mut write = |bytes: &[u8]| {
-            if let Ok(Err(error)) = file.as_mut().map(|file| file.write(bytes)) {
-                file = Err(error);
-            }
-        };
-        let mut chunk = vec![0; CHUNK_BYTES];
+        let mut file = folder.write(&weights, mid_step);
+        // Words, so that elements of either type are aligned.
+        let mut chunk = vec![0u64; CHUNK_BYTES / 8];
+        let chunk: &mut [u8] = bytemuck::cast_slice_mut(&mut chunk);
         for (id, buffer) in tensors(&weights) {
-            let stored = &store.weights[id];
+            let (stored, spec) = (&store.weights[id], &weights[id].spec);
+            // The others send whatever happens to the file.
+            let mut write = |bytes: &[u8]| {
+                if let Ok(Err(error)) = file.as_mut().map(|f| f.write_tensor(spec, buffer, bytes)) {
+                    file = Err(error);
+                }
+            };
             for server in stored.placement.sources(buffer) {
                 if server == LEDGER_SERVER {
                     stored
@@ -109,7 +111,7 @@ impl ServerGroup {
                 }
             }
         }
-        Ok(file.and_then(|file| file.finish(aside)))
+        Ok(file.and_then(|file| file.finish()))
     }
 
     /// The other servers' side of [`Self::save`].

@@ -1,6 +1,7 @@
 //! Connects the ledger, on server 0, to the requests that come in and the commands that go out.
 
 use super::lock;
+use crate::logging::warn;
 use crate::params::ledger::{CallId, Ledger};
 use crate::params::protocol::{Answer, Command, Query};
 use crate::{Error, ErrorKind, Result};
@@ -71,6 +72,9 @@ impl LedgerHandle {
         let result = act(ledger, clock.now());
         if !ledger.commands.is_empty() {
             let _ = self.outbox.try_send(Ok(mem::take(&mut ledger.commands)));
+        }
+        for warning in ledger.warnings.drain(..) {
+            warn!("{warning}");
         }
         for (call, answer) in ledger.answers.drain(..) {
             if let Some(caller) = callers.remove(&call) {

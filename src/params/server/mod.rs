@@ -12,6 +12,8 @@ use super::registry::Registry;
 use super::{Kernels, Scalar};
 use crate::launch::Signals;
 use crate::{Result, roles};
+use serde::{Deserialize, Serialize};
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -19,7 +21,8 @@ use std::time::Duration;
 /// A parameter server, for programs that bring their own kernels or handlers. `rallier serve` is
 /// this with neither.
 ///
-/// Server 0 writes the checkpoints and counts the staged pushes, so its options for those hold.
+/// Server 0 writes the checkpoints and counts the staged pushes. Another server may leave those
+/// options out or repeat them, and the job is refused if it gives others.
 pub struct Server {
     requests: roles::Server,
     options: Options,
@@ -28,8 +31,15 @@ pub struct Server {
 struct Options {
     registry: Registry,
     memory_limit: Option<u64>,
-    staged_pushes: usize,
-    checkpoint_dir: Option<PathBuf>,
+    ledger: LedgerOptions,
+}
+
+/// The options that only server 0 acts on.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct LedgerOptions {
+    staged_pushes: Option<usize>,
+    /// A `PathBuf` would be encoded only if it is UTF-8.
+    checkpoint_dir: Option<OsString>,
     checkpoint_period: Option<Duration>,
 }
 
@@ -39,9 +49,7 @@ impl Server {
         let options = Options {
             registry: Registry::default(),
             memory_limit: None,
-            staged_pushes: 4,
-            checkpoint_dir: None,
-            checkpoint_period: None,
+            ledger: LedgerOptions::default(),
         };
         Self { requests, options }
     }
@@ -61,26 +69,27 @@ impl Server {
 
     /// How many pushes may be staged at once: from 1 to 1,024, and 4 by default.
     pub fn staged_pushes(mut self, pushes: usize) -> Self {
-        self.options.staged_pushes = pushes;
+        self.options.ledger.staged_pushes = Some(pushes);
         self
     }
 
     /// Resumes from the checkpoint in `folder`, if there is one, and keeps the newest there.
     pub fn checkpoint_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.options.checkpoint_dir = Some(folder.into());
+        self.options.ledger.checkpoint_dir = Some(folder.into().into());
         self
     }
 
     /// Takes a checkpoint between two training steps, whenever the last is `period` old.
     pub fn checkpoint_every(mut self, period: Duration) -> Self {
-        self.options.checkpoint_period = Some(period);
+        self.options.ledger.checkpoint_period = Some(period);
         self
     }
 
     /// Serves until the last client has closed or died, or until SIGTERM or SIGINT comes, and then
     /// takes a last checkpoint. The process's signal handlers are replaced until this returns.
     ///
-    /// If the servers fail, they first give the reason to every client that asks.
+    /// Server 0 fails if that checkpoint cannot be written, or if a push that it accepted never made
+    /// a step. If the servers fail earlier, they first give the reason to every client that asks.
     pub async fn serve(self) -> Result<()> {
         self.serve_until(Signals::catch().termination()).await
     }
@@ -89,6 +98,52 @@ impl Server {
     pub async fn serve_until(self, stop: impl Future<Output = ()>) -> Result<()> {
         service::run(self.requests, self.options, stop).await
     }
+}
+
+impl LedgerOptions {
+    fn staged_pushes(&self) -> usize {
+        self.staged_pushes.unwrap_or(4)
+    }
+
+    /// Checks server 0's options, and that they honour those of `all` the servers.
+    fn check(&self, all: &[Self]) -> Result<(), String> {
+        const MAX_STAGED_PUSHES: usize = 1024;
+        let pushes = self.staged_pushes();
+        for (rank, other) in all.iter().enumerate() {
+            let ignored = [
+                (
+                    "folder for checkpoints",
+                    differs(&other.checkpoint_dir, &self.checkpoint_dir),
+                ),
+                (
+                    "period of checkpoints",
+                    differs(&other.checkpoint_period, &self.checkpoint_period),
+                ),
+                (
+                    "number of staged pushes",
+                    differs(&other.staged_pushes, &Some(pushes)),
+                ),
+            ];
+            if let Some((option, _)) = ignored.iter().find(|(_, differs)| *differs) {
+                return Err(format!(
+                    "server {rank} was given a {option} that server 0 was not: give it to server 0, \
+                     which acts on it for all"
+                ));
+            }
+        }
+        if !(1..=MAX_STAGED_PUSHES).contains(&pushes) {
+            return Err(format!(
+                "{pushes} staged pushes: give from 1 to {MAX_STAGED_PUSHES}"
+            ));
+        } else if self.checkpoint_period.is_some() && self.checkpoint_dir.is_none() {
+            return Err("a period for checkpoints needs a folder for them".into());
+        }
+        Ok(())
+    }
+}
+
+fn differs<T: PartialEq>(given: &Option<T>, used: &Option<T>) -> bool {
+    given.is_some() && given != used
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -4,7 +4,7 @@ use super::group::ServerGroup;
 use super::handle::LedgerHandle;
 use super::shards::Shards;
 use super::store::Store;
-use super::{Options, memory};
+use super::{LedgerOptions, Options, memory};
 use crate::logging::{info, warn};
 use crate::params::checkpoint::Folder;
 use crate::params::ledger::{Ledger, Limits, Schedule};
@@ -17,12 +17,12 @@ use futures_lite::StreamExt;
 use futures_util::future::{BoxFuture, FutureExt};
 use futures_util::stream::FuturesUnordered;
 use std::future::pending;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// How late a deadline or a timeout may be noticed.
 const TICK: Duration = Duration::from_millis(25);
-const MAX_STAGED_PUSHES: usize = 1024;
 
 struct Service {
     group: ServerGroup,
@@ -39,7 +39,7 @@ pub(super) async fn run(
     stop: impl Future<Output = ()>,
 ) -> Result<()> {
     let service = Arc::new(Service::new(requests.member(), &options).await?);
-    let folder = service.resume(&options).await;
+    let folder = service.resume(&options.ledger).await;
     if let Err(error) = &folder {
         service.fail(error);
     }
@@ -120,11 +120,11 @@ impl Service {
         let handle = (rank == LEDGER_SERVER).then(|| {
             let limits = Limits {
                 clients: member.context().clients(),
-                slots: options.staged_pushes,
+                slots: options.ledger.staged_pushes(),
                 memory: all.iter().map(|&(memory, _)| memory).collect(),
             };
-            let schedule = options.checkpoint_dir.as_ref().map(|_| Schedule {
-                period: options.checkpoint_period,
+            let schedule = options.ledger.checkpoint_dir.as_ref().map(|_| Schedule {
+                period: options.ledger.checkpoint_period,
             });
             LedgerHandle::new(Ledger::new(
                 limits,
@@ -142,16 +142,17 @@ impl Service {
     }
 
     /// Loads the last checkpoint. Gives the folder on server 0, if it has one.
-    async fn resume(&self, options: &Options) -> Result<Option<Folder>> {
+    async fn resume(&self, options: &LedgerOptions) -> Result<Option<Folder>> {
+        let all = self.group.0.all_gather_objects(options).await?;
         let store = &mut *self.shards.store.write().await;
         let Some(handle) = &self.handle else {
             return self.group.receive_shards(store).await.map(|()| None);
         };
-        check(options)?;
+        options.check(&all).map_err(config)?;
         let folder = options
             .checkpoint_dir
             .as_deref()
-            .map(Folder::open)
+            .map(|path| Folder::open(Path::new(path)))
             .transpose()?;
         let file = folder.as_ref().map(Folder::read).transpose()?.flatten();
         if let Some(file) = &file {
@@ -176,8 +177,16 @@ impl Service {
             };
             for command in commands {
                 match command {
-                    Command::Checkpoint { aside } => last_save = self.save(folder, aside).await?,
-                    Command::Stop => return self.group.barrier().await.and(last_save),
+                    Command::Checkpoint { mid_step } => {
+                        last_save = self.save(folder, mid_step).await?
+                    }
+                    Command::Stop => {
+                        self.group.barrier().await?;
+                        let ledger = self.handle.as_ref();
+                        let kept = ledger
+                            .map(|handle| handle.with(|ledger, _| ledger.check_no_push_is_lost()));
+                        return last_save.and(kept.unwrap_or(Ok(())));
+                    }
                     _ => {}
                 }
                 self.shards.run(command).await?;
@@ -186,19 +195,19 @@ impl Service {
     }
 
     /// The inner error is the file's, which training can go on after.
-    async fn save(&self, folder: Option<&Folder>, aside: bool) -> Result<Result<()>> {
+    async fn save(&self, folder: Option<&Folder>, mid_step: bool) -> Result<Result<()>> {
         let store = self.shards.store.read().await;
         let (Some(handle), Some(folder)) = (&self.handle, folder) else {
             return self.group.send_shards(&store).await.map(Ok);
         };
-        let outcome = self.group.save(&store, folder, aside).await?;
+        let outcome = self.group.save(&store, folder, mid_step).await?;
         match &outcome {
-            Ok(()) if aside => warn!(
-                "the job ended inside a step, so the last checkpoint stays, and the weights as they are now went to {}",
-                folder.file(aside).display()
+            Ok(()) if mid_step => warn!(
+                "the job may have ended inside a training step, so its last weights went to {}, which is not resumed from",
+                folder.file(mid_step).display()
             ),
-            Ok(()) => info!("wrote {}", folder.file(aside).display()),
-            Err(error) => warn!("{error}"),
+            Ok(()) => info!("wrote {}", folder.file(mid_step).display()),
+            Err(error) => warn!("a checkpoint failed: {}", error.message()),
         }
         handle.with(|ledger, now| ledger.saved(outcome.clone(), now));
         Ok(outcome)
@@ -242,20 +251,6 @@ impl Service {
         }
         pending().await
     }
-}
-
-fn check(options: &Options) -> Result<()> {
-    let pushes = options.staged_pushes;
-    if !(1..=MAX_STAGED_PUSHES).contains(&pushes) {
-        return Err(config(format!(
-            "{pushes} staged pushes: give from 1 to {MAX_STAGED_PUSHES}"
-        )));
-    } else if options.checkpoint_period.is_some() && options.checkpoint_dir.is_none() {
-        return Err(config(
-            "a period for checkpoints needs a folder for them".into(),
-        ));
-    }
-    Ok(())
 }
 
 fn config(message: String) -> Error {

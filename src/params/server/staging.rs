@@ -15,6 +15,8 @@ use std::collections::HashMap;
 pub(super) struct Piece {
     pub ids: Vec<u64>,
     pub values: Values,
+    /// The largest magnitude among them.
+    pub largest: f64,
 }
 
 /// What a piece must look like.
@@ -148,10 +150,15 @@ impl Expected {
             .spare
             .map_or_else(|| Values::zeroed(self.precision, len), Ok)?;
         stream.recv(values.bytes_mut()).await?;
-        self.precision
-            .check_finite(values.bytes_mut())
+        let largest = self
+            .precision
+            .largest_finite(values.bytes_mut())
             .map_err(broken)?;
-        Ok(Piece { ids, values })
+        Ok(Piece {
+            ids,
+            values,
+            largest,
+        })
     }
 }
 

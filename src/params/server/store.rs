@@ -27,7 +27,7 @@ impl<T: Scalar> Shard for Aggregator<T> {
             samples: part.samples,
             learning_rate: part.learning_rate,
         };
-        self.add(client, &mut update);
+        self.add(client, &mut update, piece.largest);
         T::into_values(update.values)
     }
 
