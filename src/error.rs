@@ -1,5 +1,6 @@
 //! The library's one error type.
 
+use crate::text::{printable, read_printable};
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::fmt;
@@ -16,8 +17,10 @@ pub struct Error(Box<Details>);
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
+    #[serde(deserialize_with = "read_printable")]
     operation: Cow<'static, str>,
     culprits: Vec<usize>,
+    #[serde(deserialize_with = "read_printable")]
     message: String,
 }
 
@@ -51,7 +54,8 @@ pub enum ErrorKind {
     Timeout,
     /// A member dropped an unfinished call, or aborted the gang.
     Cancelled,
-    /// A call was awaited behind an earlier one that nobody polls.
+    /// A call was awaited behind an earlier one that nobody polls, or two callers waited at once
+    /// in calls that could be taken for each other.
     OutOfOrder,
     /// The other members went on without this one.
     Removed,
@@ -82,7 +86,7 @@ impl Error {
             kind,
             operation: operation.into(),
             culprits: Vec::new(),
-            message: message.into(),
+            message: printable(message.into()),
         }))
     }
 
@@ -132,3 +136,21 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// An argument was refused.
+pub(crate) fn invalid(operation: &'static str, message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidArgument, operation, message)
+}
+
+pub(crate) fn check_rank(operation: &'static str, rank: usize, size: usize) -> Result<()> {
+    if rank < size {
+        return Ok(());
+    }
+    Err(invalid(
+        operation,
+        format!(
+            "rank {rank} is out of range: the ranks are 0 to {}",
+            size - 1
+        ),
+    ))
+}

@@ -16,48 +16,67 @@
 //! Start that with `rallier run -n 4 -- PROGRAM`, torchrun, mpirun or srun. Alone, it is a gang of
 //! one. [`Gang`] has the operations, [`Builder`] the options, and [`Error`] says who failed and
 //! why. The futures run under any executor.
+//!
+//! # The layers
+//!
+//! The algorithms, kernels and fingerprints are in `rallier-core`, and each backend is a crate.
+//! Here, each folder imports only those above it, and the lint tier checks that.
+//!
+//! | Folder | Its one job |
+//! |---|---|
+//! | `sys` | What Linux gives: forks, exits, signals, the host's identity, limits |
+//! | `env` | Variables and launchers |
+//! | `runtime` | The control thread, the progress thread, the clock, and how a call waits |
+//! | `net` | Authenticated connections, stores, the rendezvous and the roster |
+//! | `health` | Who is alive, what failed first, and who goes on |
+//! | `link` | Choosing backends, and opening, pricing and draining links |
+//! | `engine` | The order of collective calls, and running one |
+//! | `message` | Tagged messages |
+//! | `gang` | [`Gang`], the public face of all that |
+//! | `doctor`, `launch`, `roles`, `params`, `pipeline` | Users of [`Gang`] |
 
-mod backends;
-mod control;
-#[doc(hidden)]
 pub mod doctor;
+mod engine;
 mod env;
 mod error;
 mod gang;
-mod job;
+mod health;
 mod launch;
+mod link;
 mod logging;
+mod message;
 mod net;
 #[cfg(feature = "params")]
 pub mod params;
 #[cfg(feature = "pipeline")]
 pub mod pipeline;
-mod rendezvous;
 #[cfg(feature = "params")]
 pub mod roles;
-mod store;
+mod runtime;
+mod sys;
 mod text;
 
 pub use async_trait::async_trait;
-pub use backends::backends;
+pub use engine::{Pending, Sequence};
+pub use env::parse_duration;
 pub use error::{Error, ErrorKind, Result};
-pub use futures_lite::future::block_on;
-#[doc(hidden)]
-pub use gang::wait_without_spinning;
 pub use gang::{
-    Builder, Gang, GangOptions, HybridGangs, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, Mesh, OnStream,
-    Origin, Pending, Received, Receiving, Sending, fake_gangs, setup_parallel_gangs,
+    Background, Builder, Gang, GangOptions, HybridGangs, MAX_OBJECT_BYTES, Mesh, OnStream, Origin,
+    fake_gangs, setup_parallel_gangs,
 };
 pub use launch::{Launch, Outcome};
+pub use link::select::backends;
+pub use message::{MAX_EAGER_BYTES, Received, Receiving, Sending};
+pub use net::store::{FolderStore, Store};
 pub use rallier_core::{
     Algorithm, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, ReduceOp, Stream,
     bf16, f16,
 };
-pub use store::{FolderStore, Store};
+pub use smol::future::block_on;
 
 /// The ways in for `cargo fuzz`, to decoders that are private.
 #[cfg(fuzzing)]
 pub mod fuzzing {
-    pub use crate::gang::message_frames;
-    pub use crate::job::fuzzing::control_frames;
+    pub use crate::health::fuzzing::control_frames;
+    pub use crate::message::fuzzing::message_frames;
 }

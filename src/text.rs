@@ -1,5 +1,6 @@
 //! Pieces of messages.
 
+use serde::{Deserialize, Deserializer};
 use std::time::Duration;
 
 /// A list in a message shows this many items, and counts the rest.
@@ -27,4 +28,24 @@ pub(crate) fn ranks(ranks: &[usize]) -> String {
 
 pub(crate) fn seconds(time: Duration) -> String {
     format!("{} s", (time.as_secs_f64() * 10.0).round() / 10.0)
+}
+
+/// `text` with its control characters escaped, so that a peer's words can neither steer a terminal
+/// nor forge a line of a log.
+pub(crate) fn printable(text: String) -> String {
+    if !text.contains(char::is_control) {
+        return text;
+    }
+    let escape = |c: char| match c.is_control() {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(escape).collect()
+}
+
+/// Reads a peer's text as [`printable`].
+pub(crate) fn read_printable<'de, D: Deserializer<'de>, T: From<String>>(
+    from: D,
+) -> Result<T, D::Error> {
+    String::deserialize(from).map(|text| printable(text).into())
 }

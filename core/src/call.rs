@@ -1,7 +1,7 @@
 //! One collective call: its operation, arguments and buffers.
 
 use crate::error::Problem;
-use crate::fingerprint::{Purpose, Signature, mix};
+use crate::fingerprint::{Purpose, Signature, digest_name, mix};
 use crate::kernels::Kernel;
 use crate::{Algorithm, DataType, Element, Error, MAX_RANKS, Operation, ReduceOp};
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -21,6 +21,9 @@ pub struct Call<'a> {
     /// The sequence number under which a driver started it.
     pub(crate) started: Option<u32>,
     detail: u32,
+    /// Digests, which are zero if none was given.
+    label: u32,
+    element_type: u32,
     pub(crate) operation: Operation,
     pub(crate) data_type: DataType,
     op: ReduceOp,
@@ -42,6 +45,8 @@ impl<'a> Call<'a> {
             root: 0,
             started: None,
             detail: 0,
+            label: 0,
+            element_type: 0,
             operation,
             data_type: T::DATA_TYPE,
             op: ReduceOp::Sum,
@@ -206,6 +211,25 @@ impl<'a> Call<'a> {
     pub fn reproducible(self, reproducible: bool) -> Self {
         Self {
             reproducible,
+            ..self
+        }
+    }
+
+    /// Puts the program's own number for this call into its fingerprint, so that calls of one
+    /// shape cannot be taken for each other. Every rank must give the same.
+    #[inline]
+    pub fn label(self, label: u64) -> Self {
+        Self {
+            label: mix(1, label).max(1),
+            ..self
+        }
+    }
+
+    /// Says that the buffers' numbers stand for elements of another type, such as `"bool"` or
+    /// `"float8_e4m3fn"`. Every rank must name the same.
+    pub fn element_type(self, name: &str) -> Self {
+        Self {
+            element_type: digest_name(name),
             ..self
         }
     }
@@ -388,6 +412,7 @@ impl<'a> Call<'a> {
             root: self.root,
             input: self.input.len(),
             detail: self.detail,
+            names: u64::from(self.label) << 32 | u64::from(self.element_type),
         })
     }
 
@@ -412,12 +437,21 @@ impl<'a> Call<'a> {
         if self.is_uneven() {
             kind |= Signature::UNEVEN;
         }
+        let mut detail = self.detail;
+        for (digest, flag) in [
+            (self.label, Signature::LABELLED),
+            (self.element_type, Signature::TYPED),
+        ] {
+            if digest != 0 {
+                (kind, detail) = (kind | flag, mix(detail, digest.into()));
+            }
+        }
         // An all_to_all's counts differ from rank to rank; its messages' lengths are checked.
         let detail = match self.counts() {
             (Some(counts), None) | (None, Some(counts)) => counts
                 .iter()
-                .fold(self.detail, |digest, &count| mix(digest, count as u64)),
-            _ => self.detail,
+                .fold(detail, |digest, &count| mix(digest, count as u64)),
+            _ => detail,
         };
         Signature {
             kind,
@@ -436,6 +470,7 @@ pub(crate) struct Key {
     root: usize,
     input: usize,
     detail: u32,
+    names: u64,
 }
 
 /// A buffer's name and its number of elements.

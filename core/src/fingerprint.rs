@@ -62,6 +62,8 @@ impl Signature {
     pub(crate) const UNEVEN: u32 = 1 << 24;
     pub(crate) const IN_RANK_ORDER: u32 = 1 << 25;
     pub(crate) const ON_DEVICE: u32 = 1 << 26;
+    pub(crate) const LABELLED: u32 = 1 << 27;
+    pub(crate) const TYPED: u32 = 1 << 28;
 
     fn field<T: Copy>(self, index: u32, values: &[T]) -> Option<T> {
         values
@@ -81,7 +83,8 @@ impl Signature {
         self.purpose().or(operation).unwrap_or("an unknown call")
     }
 
-    pub(crate) fn digest(self) -> u32 {
+    /// All of it in one number.
+    pub fn digest(self) -> u32 {
         let small = u64::from(self.kind) << 32 | u64::from(self.root);
         mix(mix(self.detail, small), self.count)
     }
@@ -103,14 +106,29 @@ impl Signature {
             Some("whether their buffers lie on the device")
         } else if flags & Self::IN_RANK_ORDER != 0 {
             Some("the reproducible option")
+        } else if flags & Self::TYPED != 0 {
+            Some("their element types")
+        } else if flags & Self::LABELLED != 0 {
+            Some("whether they have a label")
         } else if self.purpose().is_some() {
-            Some("their arguments")
+            Some(match self.kind & Self::LABELLED {
+                0 => "their arguments",
+                _ => "their labels or arguments",
+            })
         } else if flags & Self::ALGORITHM != 0 {
             Some("the algorithm")
-        } else if self.kind & Self::UNEVEN != 0 {
-            Some("their counts")
         } else {
-            Some("their scratch sizes or topologies")
+            let has = |flag| self.kind & flag != 0;
+            Some(match [Self::LABELLED, Self::TYPED, Self::UNEVEN].map(has) {
+                [false, false, false] => "their scratch sizes or topologies",
+                [false, false, true] => "their counts",
+                [false, true, false] => "their element types",
+                [false, true, true] => "their element types or counts",
+                [true, false, false] => "their labels",
+                [true, false, true] => "their labels or counts",
+                [true, true, false] => "their labels or element types",
+                [true, true, true] => "their labels, element types or counts",
+            })
         }
     }
 }
@@ -212,4 +230,11 @@ pub fn mix(digest: u32, value: u64) -> u32 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let spread = (value ^ u64::from(digest).wrapping_add(1).wrapping_mul(ODD)).wrapping_mul(ODD);
     ((spread ^ spread >> 29).wrapping_mul(ODD) >> 32) as u32
+}
+
+/// The digest of a name. It is never zero.
+pub fn digest_name(name: &str) -> u32 {
+    name.bytes()
+        .fold(0, |digest, byte| mix(digest, byte.into()))
+        .max(1)
 }

@@ -30,6 +30,8 @@
 extern crate std;
 
 mod call;
+#[cfg(feature = "std")]
+mod call_parts;
 mod collective;
 #[cfg(feature = "std")]
 pub mod communicator;
@@ -48,8 +50,6 @@ pub mod log;
 #[cfg(feature = "memory")]
 pub mod memory;
 mod names;
-#[cfg(feature = "std")]
-mod relay;
 #[doc(hidden)]
 pub mod schedule;
 mod topology;

@@ -34,7 +34,6 @@ fn has_thread() -> PyResult<bool> {
     let owner = OWNER.get_or_init(|| {
         let thread = std::thread::Builder::new().name("rallier-progress".into());
         let started = thread.spawn(|| {
-            rallier::wait_without_spinning();
             future::block_on(async {
                 loop {
                     future::or(URGENT.tick(), BULK.tick()).await;

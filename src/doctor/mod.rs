@@ -1,4 +1,4 @@
-//! What `rallier doctor` prints. This serves the command alone, and may change in any release.
+//! What `rallier doctor` finds: the settings of this process, and which links of a job work.
 
 mod pairs;
 mod survey;

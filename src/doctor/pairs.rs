@@ -1,6 +1,7 @@
 //! Tests the link between every two ranks, and brings the outcomes to rank 0.
 
 use crate::env::Settings;
+use crate::link::probe_links;
 use crate::{Error, ErrorKind, Gang, Result, net};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -28,7 +29,7 @@ pub async fn test_pairs() -> Result<Option<Pairs>> {
     let gang = Gang::builder().timeout(timeout).build().await?;
     let (rank, mut pairs, mut reached) = (gang.rank(), Pairs::default(), Vec::new());
     // Half the timeout, so that a rank whose links all work outwaits one with a dead link.
-    for (peer, outcome) in gang.probe_links(STILLNESS.min(timeout / 2)).await {
+    for (peer, outcome) in probe_links(gang.links(), STILLNESS.min(timeout / 2)).await {
         match outcome {
             Ok(backend) => {
                 reached.push(peer);

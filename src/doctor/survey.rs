@@ -1,8 +1,8 @@
 //! What this process finds on its own host.
 
-use crate::env::{Meeting, Settings};
+use crate::env::{MeetingPlace, Settings};
 use crate::net::{Exposure, Secret};
-use crate::{Error, ErrorKind, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, MAX_RANKS, Result, backends};
+use crate::{Error, ErrorKind, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, MAX_RANKS, Result, link};
 use rallier_core::link::Backend;
 use rustix::process::{Resource, getrlimit};
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct Survey {
 /// Fails on what would make `Gang::from_env` fail before it meets another rank.
 pub fn survey() -> Result<Survey> {
     let settings = Settings::from_env()?;
-    let master = settings.meeting.as_ref().and_then(Meeting::host);
+    let master = settings.meeting.as_ref().and_then(MeetingPlace::host);
     let interfaces = settings.interfaces.as_deref();
     let exposure = Exposure::new(master, interfaces, settings.ports.clone())?;
     let secret = match Secret::load(settings.secret.as_deref()).map(|secret| secret.file) {
@@ -50,11 +50,11 @@ fn launcher(settings: &Settings) -> String {
     format!("{launcher}, rank {rank} of {size}{local}")
 }
 
-fn meeting(meeting: &Meeting) -> String {
+fn meeting(meeting: &MeetingPlace) -> String {
     match meeting {
-        Meeting::Address { host, port } => format!("{host}, port {port}"),
-        Meeting::Store { store, .. } if store.may_carry_secret() => "torchrun's store".into(),
-        Meeting::Store { .. } => "the folder in RALLIER_STORE".into(),
+        MeetingPlace::Address { host, port } => format!("{host}, port {port}"),
+        MeetingPlace::TorchStore { .. } => "torchrun's store".into(),
+        MeetingPlace::Folder { .. } => "the folder in RALLIER_STORE".into(),
     }
 }
 
@@ -73,9 +73,9 @@ fn addresses(exposure: &Exposure) -> String {
 
 fn backend_lines(settings: &Settings) -> impl Iterator<Item = String> {
     let chosen = settings.backend.as_deref();
-    let known = backends::KNOWN
+    let known = link::select::KNOWN
         .into_iter()
-        .chain([backends::collective::NCCL]);
+        .chain([link::collective::NCCL]);
     let known: Vec<_> = known.map(String::from).collect();
     let others = chosen.unwrap_or_default().iter();
     let others: Vec<_> = others.filter(|it| !known.contains(it)).cloned().collect();
@@ -93,9 +93,9 @@ fn backend_lines(settings: &Settings) -> impl Iterator<Item = String> {
 
 fn probe(name: &str) -> Result<(), String> {
     let text = |error: crate::Error| error.message().to_owned();
-    let probed = match backends::collective::find(name).map_err(text)? {
+    let probed = match link::collective::find(name).map_err(text)? {
         Some(backend) => backend.devices().map(drop),
-        None => backends::find_backend(name).map_err(text)?.probe(),
+        None => link::select::find_backend(name).map_err(text)?.probe(),
     };
     probed.map_err(|error| error.to_string())
 }
@@ -103,9 +103,9 @@ fn probe(name: &str) -> Result<(), String> {
 /// The transport that `entry` of `RALLIER_BACKEND` stands for, unless it brings whole collectives.
 pub fn transport(entry: &str) -> Result<Option<Arc<dyn Backend>>> {
     let refuse = |reason| Error::new(ErrorKind::Config, "doctor", format!("{entry}: {reason}"));
-    let is_transport = backends::collective::find(entry)?.is_none();
+    let is_transport = link::collective::find(entry)?.is_none();
     let transport = is_transport
-        .then(|| backends::find_backend(entry))
+        .then(|| link::select::find_backend(entry))
         .transpose()?;
     probe(entry).map(|()| transport).map_err(refuse)
 }

@@ -1,17 +1,15 @@
 //! Which launcher started this process, and where its ranks meet.
 
 use super::variables::{Variables, config_error};
-use super::{Meeting, Place, slurm, values};
-use crate::store::TorchStore;
-use crate::{FolderStore, Result};
+use super::{MeetingPlace, Place, slurm, values};
+use crate::Result;
 use sha2::{Digest, Sha256};
-use std::sync::Arc;
 
 /// PyTorch's default, which firewalls and job templates already know.
 const DEFAULT_PORT: u16 = 29_500;
 
 /// What one launcher's variables say.
-pub(super) struct Job {
+pub(super) struct Launched {
     pub launcher: &'static str,
     pub place: Place,
     pub local: Option<Place>,
@@ -23,7 +21,7 @@ pub(super) struct Job {
 
 /// Reads one family of variables whole. The innermost launcher comes first: `torchrun` may run
 /// under `mpirun`, `mpirun` under Slurm, and any of them in a pod.
-pub(super) fn detect(variables: Variables) -> Result<Option<Job>> {
+pub(super) fn detect(variables: Variables) -> Result<Option<Launched>> {
     for family in [standard, open_mpi, mpich, slurm::detect, kubernetes] {
         if let Some(job) = family(variables)? {
             return Ok(Some(job));
@@ -37,7 +35,7 @@ pub(super) fn detect(variables: Variables) -> Result<Option<Job>> {
     }
 }
 
-fn standard(variables: Variables) -> Result<Option<Job>> {
+fn standard(variables: Variables) -> Result<Option<Launched>> {
     let launcher = if variables.is_set("TORCHELASTIC_RUN_ID") {
         "torchrun"
     } else if variables.is_set("RALLIER_LAUNCHER") {
@@ -45,16 +43,16 @@ fn standard(variables: Variables) -> Result<Option<Job>> {
     } else {
         "environment"
     };
-    let Some(mut job) = Job::read(variables, launcher, "RANK", "WORLD_SIZE")? else {
+    let Some(mut job) = Launched::read(variables, launcher, "RANK", "WORLD_SIZE")? else {
         return Ok(None);
     };
     job.local = variables.place("LOCAL_RANK", "LOCAL_WORLD_SIZE")?;
     Ok(Some(job))
 }
 
-fn open_mpi(variables: Variables) -> Result<Option<Job>> {
+fn open_mpi(variables: Variables) -> Result<Option<Launched>> {
     let (rank, size) = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-    let Some(mut job) = Job::read(variables, "Open MPI", rank, size)? else {
+    let Some(mut job) = Launched::read(variables, "Open MPI", rank, size)? else {
         return Ok(None);
     };
     job.local = variables.place("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")?;
@@ -65,12 +63,12 @@ fn open_mpi(variables: Variables) -> Result<Option<Job>> {
     Ok(Some(job))
 }
 
-fn mpich(variables: Variables) -> Result<Option<Job>> {
+fn mpich(variables: Variables) -> Result<Option<Launched>> {
     // `srun --mpi=pmi2` sets PMI_RANK as well, but only Slurm's own variables say where to meet.
     if !variables.is_set("MPI_LOCALRANKID") && slurm::is_step(variables) {
         return Ok(None);
     }
-    let Some(mut job) = Job::read(variables, "MPICH", "PMI_RANK", "PMI_SIZE")? else {
+    let Some(mut job) = Launched::read(variables, "MPICH", "PMI_RANK", "PMI_SIZE")? else {
         return Ok(None);
     };
     job.local = variables.place("MPI_LOCALRANKID", "MPI_LOCALNRANKS")?;
@@ -80,12 +78,12 @@ fn mpich(variables: Variables) -> Result<Option<Job>> {
     Ok(Some(job))
 }
 
-fn kubernetes(variables: Variables) -> Result<Option<Job>> {
+fn kubernetes(variables: Variables) -> Result<Option<Launched>> {
     // An indexed job whose pods are independent gives no size.
     if !variables.is_set("WORLD_SIZE") && !variables.is_set("MASTER_ADDR") {
         return Ok(None);
     }
-    Job::read(
+    Launched::read(
         variables,
         "Kubernetes",
         "JOB_COMPLETION_INDEX",
@@ -112,7 +110,7 @@ pub(super) fn derived_port(job_number: u64) -> u16 {
     20_000 + (job_number % 8_999) as u16
 }
 
-impl Job {
+impl Launched {
     /// The job, if the variable `rank` is set. Then `size` must be set too.
     pub fn read(
         variables: Variables,
@@ -151,11 +149,11 @@ impl Job {
     }
 
     /// What the user set comes before what the launcher implies.
-    pub fn meeting(&self, variables: Variables) -> Result<Option<Meeting>> {
+    pub fn meeting(&self, variables: Variables) -> Result<Option<MeetingPlace>> {
         let (given_host, given_port) = master(variables)?;
-        if let Some(folder) = variables.path("RALLIER_STORE") {
-            return Ok(Some(Meeting::Store {
-                store: Arc::new(FolderStore::new(folder)),
+        if let Some(path) = variables.path("RALLIER_STORE") {
+            return Ok(Some(MeetingPlace::Folder {
+                path,
                 host: given_host,
             }));
         }
@@ -177,16 +175,13 @@ impl Job {
         let port = given_port.or(self.port).unwrap_or(DEFAULT_PORT);
         let agent_store = variables.parse("TORCHELASTIC_USE_AGENT_STORE", values::flag)?;
         if agent_store != Some(true) {
-            return Ok(Some(Meeting::Address { host, port }));
+            return Ok(Some(MeetingPlace::Address { host, port }));
         }
         // The restart count is left out of the keys: only the agent whose worker failed raises it,
         // so it differs between nodes. What an earlier attempt left in the store does no harm.
         let run = variables.text("TORCHELASTIC_RUN_ID")?.unwrap_or_default();
-        let store = TorchStore::new(host.clone(), port, format!("/rallier/{run}/"));
-        Ok(Some(Meeting::Store {
-            store: Arc::new(store),
-            host: Some(host),
-        }))
+        let prefix = format!("/rallier/{run}/");
+        Ok(Some(MeetingPlace::TorchStore { host, port, prefix }))
     }
 
     fn how_to_give_the_host(&self) -> &'static str {

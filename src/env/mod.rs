@@ -9,13 +9,13 @@ mod tests;
 mod values;
 mod variables;
 
-use crate::{Result, Store};
+use crate::Result;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 pub(crate) use values::parse_address;
+pub use values::parse_duration;
 use variables::Variables;
 
 /// Everything read from the environment. Not `Debug`, because it holds the secret.
@@ -28,7 +28,7 @@ pub(crate) struct Settings {
     /// The place among this host's ranks. A hint only: never decide who shares a host by it.
     pub local: Option<Place>,
     /// Present when `place` has more than one rank, unless the caller knows where to meet.
-    pub meeting: Option<Meeting>,
+    pub meeting: Option<MeetingPlace>,
     pub backend: Option<Vec<String>>,
     pub secret: Option<String>,
     pub timeout: Option<Duration>,
@@ -47,22 +47,25 @@ pub(crate) struct Place {
 
 /// Where the ranks find each other.
 #[derive(Clone)]
-pub(crate) enum Meeting {
+pub(crate) enum MeetingPlace {
     /// Rank 0 listens here. An IPv6 `host` has no brackets.
     Address { host: String, port: u16 },
-    /// Rank 0 publishes its address in `store`. `host` is `MASTER_ADDR`, if that is set.
-    Store {
-        store: Arc<dyn Store>,
-        host: Option<String>,
+    /// Rank 0 publishes its address in this folder. `host` is `MASTER_ADDR`, if that is set.
+    Folder { path: PathBuf, host: Option<String> },
+    /// Rank 0 publishes its address in torchrun's store, under keys that start with `prefix`.
+    TorchStore {
+        host: String,
+        port: u16,
+        prefix: String,
     },
 }
 
-impl Meeting {
+impl MeetingPlace {
     /// Rank 0's host, as far as it is known.
     pub fn host(&self) -> Option<&str> {
         match self {
-            Self::Address { host, .. } => Some(host),
-            Self::Store { host, .. } => host.as_deref(),
+            Self::Address { host, .. } | Self::TorchStore { host, .. } => Some(host),
+            Self::Folder { host, .. } => host.as_deref(),
         }
     }
 }
@@ -106,7 +109,8 @@ impl Settings {
         if place.is_some() && knows_where {
             return Ok(settings);
         }
-        if let Some(job) = launchers::detect(variables)?.or(place.map(launchers::Job::by_hand)) {
+        if let Some(job) = launchers::detect(variables)?.or(place.map(launchers::Launched::by_hand))
+        {
             if !knows_where {
                 settings.meeting = job.meeting(variables)?;
             }

@@ -1,7 +1,7 @@
 //! The variables of a Slurm job step.
 
 use super::Place;
-use super::launchers::{Job, derived_port};
+use super::launchers::{Launched, derived_port};
 use super::values::Expected;
 use super::variables::Variables;
 use crate::Result;
@@ -11,11 +11,11 @@ pub(super) fn is_step(variables: Variables) -> bool {
     variables.is_set("SLURM_STEP_NUM_TASKS")
 }
 
-pub(super) fn detect(variables: Variables) -> Result<Option<Job>> {
+pub(super) fn detect(variables: Variables) -> Result<Option<Launched>> {
     if !is_step(variables) {
         return Ok(None);
     }
-    let Some(mut job) = Job::read(variables, "Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?
+    let Some(mut job) = Launched::read(variables, "Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?
     else {
         return Ok(None);
     };

@@ -40,8 +40,8 @@ fn job(variables: &str) -> String {
         |place: Option<Place>| place.map_or("-".into(), |p| format!("{}/{}", p.rank, p.size));
     let meeting = match settings.meeting {
         None => "-".into(),
-        Some(Meeting::Address { host, port }) => format!("{host} {port}"),
-        Some(Meeting::Store { host, .. }) => format!("store {host:?}"),
+        Some(MeetingPlace::Address { host, port }) => format!("{host} {port}"),
+        Some(store) => format!("store {:?}", store.host()),
     };
     let (place, local) = (show(settings.place), show(settings.local));
     format!("{} {place} {local} {meeting}", settings.launcher)

@@ -129,3 +129,9 @@ pub(crate) fn parse_address(text: &str) -> crate::Result<(String, u16)> {
         ))),
     }
 }
+
+/// Reads a time as `RALLIER_TIMEOUT` takes it: a number of seconds, or one with a unit, such as
+/// `1.5s`, `500ms`, `15m`, `2h` or `1d`. It must be above zero and at most 365 days.
+pub fn parse_duration(text: &str) -> crate::Result<Duration> {
+    duration(text.trim()).map_err(|expected| config_error(format!("{text:?} must be {expected}")))
+}

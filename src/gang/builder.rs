@@ -1,13 +1,14 @@
 //! Joins a job.
 
-use super::options::Resolved;
-use super::trace::Trace;
 use super::{Gang, GangOptions, check_place, invalid};
-use crate::env::{Meeting, Place, Settings, parse_address};
-use crate::job::{Job, Membership};
+use crate::engine::Options;
+use crate::engine::Trace;
+use crate::env::{Place, Settings, parse_address};
+use crate::health::{GangHealth, Members};
+use crate::link::{Connector, collective, select};
+use crate::net::rendezvous::{Meeting, Rendezvous};
 use crate::net::{Exposure, PROTOCOL, Secret};
-use crate::rendezvous::Rendezvous;
-use crate::{Device, Error, ErrorKind, Result, Store, backends, logging};
+use crate::{Device, Error, ErrorKind, Result, Store, logging};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -145,15 +146,17 @@ impl Builder {
         let names = self.backend.as_deref().map(list);
         let interfaces = self.interfaces.as_deref().map(list);
         let names = names.or_else(|| settings.backend.clone());
-        let (delegate, names) = backends::collective::select(names, self.device)?;
-        let backends = backends::select(names.as_deref())?;
+        let (delegate, names) = collective::select(names, self.device)?;
+        let backends = select::select(names.as_deref())?;
         let finish = async |gang: Gang| {
             if let Some(backend) = delegate {
-                gang.delegate_to("rendezvous", backend, self.device).await?;
+                gang.engine()
+                    .delegate_to("rendezvous", backend, self.device)
+                    .await?;
             }
             Ok(gang)
         };
-        let mut base = Resolved::default();
+        let mut base = Options::default();
         base.timeout = self.timeout.or(settings.timeout).unwrap_or(base.timeout);
         let options = self.options.over(base);
         let heartbeat_timeout = self.heartbeat_timeout.or(settings.heartbeat_timeout);
@@ -169,17 +172,10 @@ impl Builder {
             .trace
             .as_deref()
             .map(|folder| Trace::create(folder, place.rank));
-        let (
-            trace,
-            Resolved {
-                timeout,
-                high_priority,
-                ..
-            },
-        ) = (trace.transpose()?, options);
+        let (trace, timeout) = (trace.transpose()?, options.timeout);
         if place.size == 1 {
-            let alone = Membership::new(None, 0, 0, vec![0], timeout, high_priority);
-            return finish(Gang::assemble(alone, options, false, trace)).await;
+            let alone = GangHealth::alone(Members::new(0, 0, vec![0], None), timeout);
+            return finish(Gang::assemble(alone, None, options, false, trace)).await;
         }
         let meeting = meeting.ok_or_else(|| {
             config("the ranks have no place to meet: give an address, or set MASTER_ADDR and MASTER_PORT")
@@ -200,12 +196,22 @@ impl Builder {
             version: PROTOCOL,
             place,
             meeting,
-            backends,
+            backends: select::names_of(&backends),
             timeout,
             heartbeat_timeout,
         };
-        let membership = Job::found(rendezvous.meet().await?, timeout, high_priority);
-        finish(Gang::assemble(membership, options, false, trace)).await
+        let joined = rendezvous.meet().await?;
+        let connector = Connector::new(joined.roster.clone(), backends)?;
+        let (health, requests) = GangHealth::of_job(joined, timeout);
+        connector.clone().serve(requests);
+        finish(Gang::assemble(
+            health,
+            Some(connector),
+            options,
+            false,
+            trace,
+        ))
+        .await
     }
 
     fn place(&self, settings: &Settings) -> Result<Place> {
@@ -240,7 +246,7 @@ impl Builder {
                     host: host.filter(|host| !host.is_empty()),
                 })
             }
-            (None, None) => settings.meeting.clone(),
+            (None, None) => settings.meeting.clone().map(Meeting::from),
         })
     }
 }

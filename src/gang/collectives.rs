@@ -1,10 +1,10 @@
 //! The collective operations of a gang.
 
-use super::order::Turn;
-use super::{Gang, Pending, invalid};
-use crate::{Element, ReduceOp, Result};
+use super::{Gang, invalid};
+use crate::engine::Turn;
+use crate::{Element, Pending, ReduceOp, Result, Sequence};
 use rallier_core::Call;
-use rallier_core::fingerprint::Purpose;
+use rallier_core::fingerprint::{Purpose, mix};
 use std::time::Duration;
 
 /// Up to this many bytes, gathering to a list goes through one buffer, in one call.
@@ -14,7 +14,7 @@ const LIST_BUFFER_BYTES: usize = 1 << 20;
 impl Gang {
     #[inline]
     fn call<'a>(&'a self, call: Call<'a>) -> Pending<'a> {
-        Pending::new(&self.0, call)
+        Pending::new(self.engine(), call)
     }
 
     /// Waits until every member has called this.
@@ -106,12 +106,19 @@ impl Gang {
         &'a self,
         outputs: &'a mut [B],
         input: &'a [T],
-    ) -> impl Future<Output = Result<()>> + Send + 'a {
-        let mut turn = Turn::take(&self.0, "all_gather_to_list");
-        async move {
-            let outcome = self.gather_to_list(&mut turn, outputs, input).await;
-            turn.finish(outcome)
-        }
+    ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + 'a> {
+        let lengths = outputs
+            .iter_mut()
+            .map(|output| output.as_mut().len() as u64);
+        let (shape, total) = lengths.fold((T::DATA_TYPE as u32, 0), |(shape, total), length| {
+            (mix(shape, length), total + length)
+        });
+        let shape = (total > 0).then_some(shape);
+        self.engine()
+            .sequence("all_gather_to_list", shape, move |mut turn| async move {
+                let outcome = self.gather_to_list(&mut turn, outputs, input).await;
+                turn.finish(outcome)
+            })
     }
 
     async fn gather_to_list<T: Element>(
@@ -134,7 +141,7 @@ impl Gang {
             return Err(invalid(turn.operation, message));
         }
         let total: usize = counts.iter().sum();
-        if total * size_of::<T>() > LIST_BUFFER_BYTES && !self.0.is_fake {
+        if total * size_of::<T>() > LIST_BUFFER_BYTES && !self.engine().is_fake {
             outputs[rank].as_mut().copy_from_slice(input);
             for (root, output) in outputs.iter_mut().enumerate() {
                 turn.run(Call::broadcast(output.as_mut(), root)).await?;
@@ -213,16 +220,20 @@ impl Gang {
     }
 
     /// The sum of every member's `value`.
-    pub fn all_sum<T: Element>(&self, value: T) -> impl Future<Output = Result<T>> + Send + '_ {
-        let mut turn = Turn::take(&self.0, "all_sum");
-        async move {
-            let mut sum = [value];
-            let call = Call::all_reduce(&mut sum, ReduceOp::Sum);
-            let outcome = turn
-                .run(call.reproducible(self.0.options.reproducible))
-                .await;
-            turn.finish(outcome.map(|()| sum[0]))
-        }
+    pub fn all_sum<T: Element>(
+        &self,
+        value: T,
+    ) -> Sequence<'_, impl Future<Output = Result<T>> + Send + '_> {
+        let shape = Some(T::DATA_TYPE as u32);
+        self.engine()
+            .sequence("all_sum", shape, move |mut turn| async move {
+                let mut sum = [value];
+                let call = Call::all_reduce(&mut sum, ReduceOp::Sum);
+                let outcome = turn
+                    .run(call.reproducible(self.engine().options.reproducible))
+                    .await;
+                turn.finish(outcome.map(|()| sum[0]))
+            })
     }
 
     /// The root's `flag`.
@@ -230,12 +241,13 @@ impl Gang {
         &self,
         flag: bool,
         root: usize,
-    ) -> impl Future<Output = Result<bool>> + Send + '_ {
-        let mut turn = Turn::take(&self.0, "broadcast_flag");
-        async move {
-            let mut byte = [u8::from(flag)];
-            let outcome = turn.run(Call::broadcast(&mut byte, root)).await;
-            turn.finish(outcome.map(|()| byte != [0]))
-        }
+    ) -> Sequence<'_, impl Future<Output = Result<bool>> + Send + '_> {
+        let shape = Some(root as u32);
+        self.engine()
+            .sequence("broadcast_flag", shape, move |mut turn| async move {
+                let mut byte = [u8::from(flag)];
+                let outcome = turn.run(Call::broadcast(&mut byte, root)).await;
+                turn.finish(outcome.map(|()| byte != [0]))
+            })
     }
 }

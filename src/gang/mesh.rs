@@ -1,8 +1,8 @@
 //! Gangs for data, tensor and pipeline parallelism.
 
-use super::order::Turn;
 use super::{Gang, GangOptions, invalid};
 use crate::Result;
+use crate::engine::Turn;
 use rallier_core::fingerprint::mix;
 
 /// This rank's gangs in a grid of pipeline stages × data replicas × tensor shards.
@@ -40,7 +40,7 @@ pub fn setup_parallel_gangs(
     tp: usize,
     pp: usize,
 ) -> impl Future<Output = Result<Mesh>> + Send + '_ {
-    let mut turn = Turn::take(&root.0, "setup_parallel_gangs");
+    let mut turn = Turn::take(root.engine(), "setup_parallel_gangs");
     async move {
         let outcome = async {
             let what = format!("tp × pp = {tp} × {pp} = {}", tp.saturating_mul(pp));
@@ -76,7 +76,7 @@ impl Mesh {
         &self,
         shard_size: usize,
     ) -> impl Future<Output = Result<HybridGangs>> + Send + '_ {
-        let (dp, mut turn) = (&self.dp, Turn::take(&self.dp.0, "hybrid"));
+        let (dp, mut turn) = (&self.dp, Turn::take(self.dp.engine(), "hybrid"));
         async move {
             let outcome = async {
                 let what = format!("the shard size {shard_size}");
@@ -108,6 +108,8 @@ async fn axis(turn: &mut Turn<'_>, gang: &Gang, stride: usize, length: usize) ->
     let first = gang.rank() - gang.rank() / stride % length * stride;
     let ranks: Vec<_> = (0..length).map(|index| first + index * stride).collect();
     let agreed = mix(mix(0, stride as u64), length as u64);
-    let own = gang.beget(turn, &ranks, GangOptions::new(), agreed).await?;
+    let own = gang
+        .make_child(turn, &ranks, GangOptions::new(), agreed)
+        .await?;
     own.ok_or_else(|| invalid(turn.operation, "this rank lies on no axis"))
 }

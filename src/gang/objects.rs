@@ -1,8 +1,9 @@
 //! Collectives on any serde type, through postcard.
 
-use super::order::Turn;
+use super::object_shape::shape_of;
 use super::{Gang, check_rank, invalid};
-use crate::{Error, ErrorKind, Result};
+use crate::engine::Turn;
+use crate::{ErrorKind, Result, Sequence};
 use rallier_core::Call;
 use rallier_core::fingerprint::{Purpose, mix};
 use serde::{Serialize, de::DeserializeOwned};
@@ -12,26 +13,27 @@ pub const MAX_OBJECT_BYTES: u64 = 4 << 30;
 /// Stands for the length of an object that could not be encoded, so that the peers fail too.
 const UNENCODABLE: u64 = u64::MAX;
 
-/// The ranks must name types alike, module paths aside, because postcard would read one type's
-/// bytes as another's without complaint.
+/// Postcard would read one type's bytes as another's without complaint. So the ranks must name
+/// the type alike, module paths aside, and an object must arrive with the fields that it left with.
 impl Gang {
     /// Replaces `object` with the root's. It may take up to [`MAX_OBJECT_BYTES`].
     pub fn broadcast_objects<'a, T: Serialize + DeserializeOwned + Send>(
         &'a self,
         object: &'a mut T,
         root: usize,
-    ) -> impl Future<Output = Result<()>> + Send + 'a {
-        let mut turn = Turn::take(&self.0, "broadcast_objects");
-        let encoded = (root == self.rank()).then(|| postcard::to_stdvec(object));
-        async move {
-            let digest = type_digest::<T>();
-            let outcome = self.broadcast_bytes(&mut turn, encoded, root, digest).await;
-            let decoded = outcome.and_then(|bytes| match root == self.rank() {
-                true => Ok(()),
-                false => decode(turn.operation, root, &bytes).map(|value| *object = value),
-            });
-            turn.finish(decoded)
-        }
+    ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + 'a> {
+        let encoded = (root == self.rank()).then(|| encode(object));
+        let digest = type_digest::<T>();
+        let shape = Some(mix(digest, root as u64));
+        self.engine()
+            .sequence("broadcast_objects", shape, move |mut turn| async move {
+                let outcome = self.broadcast_bytes(&mut turn, encoded, root, digest).await;
+                let decoded = outcome.and_then(|bytes| match root == self.rank() {
+                    true => Ok(()),
+                    false => decode(&turn, root, &bytes).map(|value| *object = value),
+                });
+                turn.finish(decoded)
+            })
     }
 
     async fn broadcast_bytes(
@@ -59,24 +61,25 @@ impl Gang {
     pub fn all_gather_objects<'a, T: Serialize + DeserializeOwned>(
         &'a self,
         object: &T,
-    ) -> impl Future<Output = Result<Vec<T>>> + Send + use<'a, T> {
-        let mut turn = Turn::take(&self.0, "all_gather_objects");
-        let encoded = postcard::to_stdvec(object);
-        async move {
-            let outcome = self
-                .gather_bytes(&mut turn, encoded, type_digest::<T>())
-                .await;
-            let decoded = outcome.and_then(|(bytes, counts)| {
-                let mut rest = &bytes[..];
-                let decode_next = |(rank, &count): (usize, &usize)| {
-                    let own;
-                    (own, rest) = rest.split_at(count);
-                    decode(turn.operation, rank, own)
-                };
-                counts.iter().enumerate().map(decode_next).collect()
-            });
-            turn.finish(decoded)
-        }
+    ) -> Sequence<'a, impl Future<Output = Result<Vec<T>>> + Send + use<'a, T>> {
+        let encoded = encode(object);
+        let shape = Some(type_digest::<T>());
+        self.engine()
+            .sequence("all_gather_objects", shape, move |mut turn| async move {
+                let outcome = self
+                    .gather_bytes(&mut turn, encoded, type_digest::<T>())
+                    .await;
+                let decoded = outcome.and_then(|(bytes, counts)| {
+                    let mut rest = &bytes[..];
+                    let decode_next = |(rank, &count): (usize, &usize)| {
+                        let own;
+                        (own, rest) = rest.split_at(count);
+                        decode(&turn, rank, own)
+                    };
+                    counts.iter().enumerate().map(decode_next).collect()
+                });
+                turn.finish(decoded)
+            })
     }
 
     async fn gather_bytes(
@@ -135,17 +138,37 @@ fn check_lengths(
     })
 }
 
-fn decode<T: DeserializeOwned>(operation: &'static str, rank: usize, bytes: &[u8]) -> Result<T> {
-    let problem = match postcard::take_from_bytes(bytes) {
-        Ok((object, [])) => return Ok(object),
-        Ok((_, rest)) => format!("{} bytes are left over", rest.len()),
+/// The digest of the object's fields, and then the object.
+fn encode<T: Serialize>(object: &T) -> postcard::Result<Vec<u8>> {
+    postcard::to_stdvec(&(shape_of(object)?, object))
+}
+
+/// An object that is not this rank's `T` fails the gang, since its sender cannot know.
+fn decode<T: Serialize + DeserializeOwned>(
+    turn: &Turn<'_>,
+    rank: usize,
+    bytes: &[u8],
+) -> Result<T> {
+    let name = std::any::type_name::<T>();
+    let problem = match postcard::take_from_bytes::<(u64, T)>(bytes) {
+        Ok(((shape, object), [])) if shape_of(&object) == Ok(shape) => return Ok(object),
+        Ok(_) => "its fields have other names or types, or another order".into(),
+        // Every rank refuses such a type alike, so the gang goes on.
+        Err(error @ postcard::Error::WontImplement) => {
+            let message = format!("the object of rank {rank} cannot be read as a {name}: {error}");
+            return Err(invalid(turn.operation, message).blaming([rank]));
+        }
         Err(error) => error.to_string(),
     };
-    let message = format!(
-        "the object of rank {rank} is not a {}: {problem}",
-        std::any::type_name::<T>()
+    let (health, own) = (&turn.gang.health, turn.gang.rank());
+    let what = format!("sent an object that is not the {name} of rank {own}: {problem}");
+    health.fail(
+        health
+            .members
+            .blame(ErrorKind::Mismatch, rank, &what)
+            .blaming([rank, own]),
     );
-    Err(Error::new(ErrorKind::InvalidArgument, operation, message).blaming([rank]))
+    Err(health.error(turn.operation))
 }
 
 /// A digest of the type's name without its paths, which differ from program to program.

@@ -1,5 +1,6 @@
 //! The options of one gang.
 
+use crate::engine::Options;
 use std::time::Duration;
 
 /// Options for a gang. One that is not set is the parent gang's, or else the default.
@@ -55,32 +56,12 @@ impl GangOptions {
     }
 
     /// These options, with `base` for those that are not set.
-    pub(super) fn over(self, base: Resolved) -> Resolved {
-        Resolved {
+    pub(super) fn over(self, base: Options) -> Options {
+        Options {
             timeout: self.timeout.unwrap_or(base.timeout),
             high_priority: self.high_priority.unwrap_or(base.high_priority),
             reproducible: self.reproducible.unwrap_or(base.reproducible),
             monitored: self.monitored.unwrap_or(base.monitored),
-        }
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Resolved {
-    pub timeout: Duration,
-    pub high_priority: bool,
-    pub reproducible: bool,
-    pub monitored: bool,
-}
-
-impl Default for Resolved {
-    fn default() -> Self {
-        let timeout = Duration::from_secs(15 * 60);
-        Self {
-            timeout,
-            high_priority: false,
-            reproducible: false,
-            monitored: false,
         }
     }
 }

@@ -1,16 +1,15 @@
 //! A working gang from the survivors of a failed one.
 
 use super::Gang;
-use super::order::Turn;
-use crate::control::{Registration, process};
-use crate::job::Decision;
+use crate::engine::Turn;
+use crate::health::Decision;
+use crate::sys::process;
 use crate::{Error, ErrorKind, Result, text};
-use futures_lite::future;
 use rallier_core::Call;
 use rallier_core::fingerprint::Purpose;
+use smol::future;
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
 
 /// No collective call has this number, so a shrunk gang's id is no sub-gang's.
 const OCCASION: u64 = u64::MAX;
@@ -49,7 +48,7 @@ impl Gang {
     /// partition at most one side goes on. The error is [`ErrorKind::NoQuorum`] if they are not,
     /// and [`ErrorKind::Removed`] if the others have gone on without this rank.
     pub async fn shrink(&self) -> Result<Self> {
-        if self.0.membership.job.is_some() {
+        if self.health().has_peers() {
             process::refuse_if_forked("shrink")?;
         }
         if self.0.shrunk.swap(true, Relaxed) {
@@ -68,15 +67,12 @@ impl Gang {
 
     /// Ends when the others go on without this rank, which can be after they have counted it.
     async fn removal(&self) -> Result<Self> {
-        let (gang, mut registration) = (&self.0.membership, Registration::default());
-        future::poll_fn(|cx| {
-            if gang.job.is_some() {
-                gang.wakers.register(cx.waker(), &mut registration);
-            }
-            gang.removal()
-                .map_or(Poll::Pending, |error| Poll::Ready(Err(error)))
-        })
-        .await
+        let failure = &self.health().failure;
+        loop {
+            let news = failure.news.listen();
+            failure.removal().map_or(Ok(()), Err)?;
+            news.await;
+        }
     }
 
     async fn regroup(&self) -> Result<Self> {
@@ -85,12 +81,12 @@ impl Gang {
         let (mut ended, mut completed, mut outsiders) = (BTreeSet::new(), None, 0);
         loop {
             let failed = &attempts[attempts.len() - 1];
-            let here = |rank: usize| self.0.membership.rank_of(failed.job_ranks()[rank]);
+            let here = |rank: usize| self.health().members.rank_of(failed.job_ranks()[rank]);
             let recount = |error: Error| {
                 let culprits = error.culprits().iter().filter_map(|&rank| here(rank));
                 error.clone().blaming(culprits)
             };
-            let decision = failed.0.membership.vote(outsiders).await.map_err(recount)?;
+            let decision = failed.health().vote(outsiders).await.map_err(recount)?;
             let completed_calls = *completed.get_or_insert(self.0.uncounted(decision.completed));
             ended.extend(decision.ended.iter().filter_map(|&rank| here(rank)));
             let survivors = decision.survivors.iter();
@@ -99,20 +95,20 @@ impl Gang {
                 return Err(self.no_quorum(&decision, &old_ranks, &ended));
             }
             outsiders = decision.outsiders;
-            let next = failed.child(&decision.survivors, OCCASION, self.0.options);
-            let next = next.ok_or_else(|| failed.0.membership.error("shrink"))?;
+            let next = failed.child(&decision.survivors, OCCASION, self.engine().options);
+            let next = next.ok_or_else(|| failed.health().error("shrink"))?;
             // Passing this shows that all the survivors hold the same decision.
-            let mut turn = Turn::take(&next.0, "shrink");
+            let mut turn = Turn::take(next.engine(), "shrink");
             let confirmed = turn.run(Call::barrier().serving(Purpose::Shrink, 0)).await;
             let confirmed = turn.finish(confirmed);
             drop(turn);
             let confirmed = match confirmed {
-                Ok(()) => next.inherit_delegate(self).await,
+                Ok(()) => next.engine().inherit_delegate(self.engine()).await,
                 failure => failure,
             };
             match confirmed {
                 Ok(()) => {
-                    self.0.membership.forget_errors();
+                    self.health().forget_errors();
                     next.0.origin.get_or_init(|| Origin {
                         old_ranks,
                         completed_calls,
@@ -154,8 +150,8 @@ impl Gang {
         if decision.overslept {
             let what = format!("was removed: while it stood still, {names} may have gone on");
             return self
-                .0
-                .membership
+                .health()
+                .members
                 .blame(ErrorKind::Removed, self.rank(), &what);
         }
         let message = format!(

@@ -1,11 +1,10 @@
 //! Gangs made from some members of another.
 
-use super::options::Resolved;
-use super::order::Turn;
 use super::{Gang, GangOptions, check_rank, invalid};
-use crate::Result;
-use crate::job::Membership;
-use crate::net::digest;
+use crate::engine::Options;
+use crate::engine::Turn;
+use crate::sys::random::digest;
+use crate::{Result, Sequence};
 use rallier_core::Call;
 use rallier_core::fingerprint::{Purpose, mix};
 use std::collections::HashSet;
@@ -18,7 +17,7 @@ impl Gang {
     pub fn create_gang<'a>(
         &'a self,
         ranks: &[usize],
-    ) -> impl Future<Output = Result<Option<Self>>> + Send + use<'a> {
+    ) -> Sequence<'a, impl Future<Output = Result<Option<Self>>> + Send + use<'a>> {
         self.create_gang_with(ranks, GangOptions::new())
     }
 
@@ -27,20 +26,21 @@ impl Gang {
         &'a self,
         ranks: &[usize],
         options: GangOptions,
-    ) -> impl Future<Output = Result<Option<Self>>> + Send + use<'a> {
-        let (mut turn, ranks) = (Turn::take(&self.0, "create_gang"), ranks.to_vec());
-        async move {
-            let outcome = async {
-                turn.first().await?;
-                self.check_list(&ranks)?;
-                let agreed = ranks
-                    .iter()
-                    .fold(0, |digest, &rank| mix(digest, rank as u64));
-                self.beget(&mut turn, &ranks, options, agreed).await
-            };
-            let outcome = outcome.await;
-            turn.finish(outcome)
-        }
+    ) -> Sequence<'a, impl Future<Output = Result<Option<Self>>> + Send + use<'a>> {
+        let ranks = ranks.to_vec();
+        let agreed = ranks
+            .iter()
+            .fold(0, |digest, &rank| mix(digest, rank as u64));
+        self.engine()
+            .sequence("create_gang", Some(agreed), move |mut turn| async move {
+                let outcome = async {
+                    turn.first().await?;
+                    self.check_list(&ranks)?;
+                    self.make_child(&mut turn, &ranks, options, agreed).await
+                };
+                let outcome = outcome.await;
+                turn.finish(outcome)
+            })
     }
 
     /// Makes one gang for each colour, of the members that pass it. They are ranked by `key`, and
@@ -49,22 +49,24 @@ impl Gang {
         &self,
         colour: Option<u64>,
         key: i64,
-    ) -> impl Future<Output = Result<Option<Self>>> + Send + '_ {
-        let mut turn = Turn::take(&self.0, "split");
-        async move {
-            let outcome = async {
-                let own = [u64::from(colour.is_some()), colour.unwrap_or(0), key as u64];
-                let mut all = vec![0; 3 * self.size()];
-                turn.run(Call::all_gather(&mut all, &own).serving(Purpose::Split, 0))
-                    .await?;
-                let alike = |&rank: &usize| colour.is_some() && all[3 * rank..][..2] == own[..2];
-                let mut ranks: Vec<_> = (0..self.size()).filter(alike).collect();
-                ranks.sort_by_key(|&rank| all[3 * rank + 2] as i64);
-                self.beget(&mut turn, &ranks, GangOptions::new(), 0).await
-            };
-            let outcome = outcome.await;
-            turn.finish(outcome)
-        }
+    ) -> Sequence<'_, impl Future<Output = Result<Option<Self>>> + Send + '_> {
+        self.engine()
+            .sequence("split", Some(0), move |mut turn| async move {
+                let outcome = async {
+                    let own = [u64::from(colour.is_some()), colour.unwrap_or(0), key as u64];
+                    let mut all = vec![0; 3 * self.size()];
+                    turn.run(Call::all_gather(&mut all, &own).serving(Purpose::Split, 0))
+                        .await?;
+                    let alike =
+                        |&rank: &usize| colour.is_some() && all[3 * rank..][..2] == own[..2];
+                    let mut ranks: Vec<_> = (0..self.size()).filter(alike).collect();
+                    ranks.sort_by_key(|&rank| all[3 * rank + 2] as i64);
+                    self.make_child(&mut turn, &ranks, GangOptions::new(), 0)
+                        .await
+                };
+                let outcome = outcome.await;
+                turn.finish(outcome)
+            })
     }
 
     fn check_list(&self, ranks: &[usize]) -> Result<()> {
@@ -81,7 +83,7 @@ impl Gang {
 
     /// Makes the gang of `ranks` if this rank is among them, while the other members make theirs.
     /// All must pass the same `agreed`.
-    pub(super) async fn beget(
+    pub(super) async fn make_child(
         &self,
         turn: &mut Turn<'_>,
         ranks: &[usize],
@@ -90,40 +92,39 @@ impl Gang {
     ) -> Result<Option<Self>> {
         turn.first().await?;
         // Made before the barrier, so that after it every member's control thread knows the gang.
-        let calls = self.0.membership.recorder.completed();
-        let child = self.child(ranks, calls, options.over(self.0.options));
+        let calls = self.health().recorder.completed();
+        let child = self.child(ranks, calls, options.over(self.engine().options));
         turn.drain().await?;
         turn.run(Call::barrier().serving(Purpose::CreateGang, agreed))
             .await?;
-        self.split_delegate(turn, child.as_ref().zip(ranks.first().copied()))
+        self.engine()
+            .split_delegate(
+                turn,
+                child.as_ref().map(Self::engine).zip(ranks.first().copied()),
+            )
             .await?;
         Ok(child)
     }
 
     /// This rank's part of the gang of `ranks`. `occasion` tells it from others of the same ranks.
-    pub(super) fn child(&self, ranks: &[usize], occasion: u64, options: Resolved) -> Option<Self> {
-        let (
-            parent,
-            Resolved {
-                timeout,
-                high_priority,
-                ..
-            },
-        ) = (&self.0.membership, options);
+    pub(super) fn child(&self, ranks: &[usize], occasion: u64, options: Options) -> Option<Self> {
+        let parent = &self.health().members;
         let rank = ranks.iter().position(|&rank| rank == parent.rank)?;
-        let members: Vec<_> = ranks.iter().map(|&rank| parent.members[rank]).collect();
+        let job_ranks: Vec<_> = ranks.iter().map(|&rank| parent.job_ranks[rank]).collect();
         let list: Vec<_> = ranks
             .iter()
             .flat_map(|&rank| (rank as u32).to_le_bytes())
             .collect();
         let id = digest(&[&parent.id.to_le_bytes(), &occasion.to_le_bytes(), &list]);
-        let job = parent.job.clone().filter(|_| ranks.len() > 1);
-        let membership = Membership::new(job, id, rank, members, timeout, high_priority);
-        let trace = self
-            .0
-            .trace
-            .as_ref()
-            .map(|trace| trace.for_gang(&membership.members));
-        Some(Self::assemble(membership, options, self.0.is_fake, trace))
+        let trace = (self.engine().trace.as_ref()).map(|trace| trace.for_gang(&job_ranks));
+        let health = self.health().child(id, rank, job_ranks, options.timeout);
+        let connector = self.0.links.connector.clone();
+        Some(Self::assemble(
+            health,
+            connector,
+            options,
+            self.engine().is_fake,
+            trace,
+        ))
     }
 }

@@ -1,22 +1,17 @@
 //! Starting a job's ranks on this host. `rallier run` is this module with a command line.
 
-mod blame;
 mod cores;
 mod outcome;
 mod output;
 mod process;
 mod servers;
-mod signals;
 mod supervisor;
 
 use crate::env::Settings;
+use crate::sys::{blame, random::random_text};
 use crate::{Error, ErrorKind, Result};
-pub(crate) use blame::report_blame;
 pub use outcome::Outcome;
 use rallier_core::MAX_RANKS;
-use rustix::rand::{GetRandomFlags, getrandom};
-#[cfg(feature = "params")]
-pub(crate) use signals::Signals;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use std::os::unix::process::CommandExt;
@@ -210,19 +205,4 @@ fn loopback_address() -> io::Result<IpAddr> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
         .or_else(|_| TcpListener::bind((Ipv6Addr::LOCALHOST, 0)))?;
     Ok(listener.local_addr()?.ip())
-}
-
-fn random_number() -> io::Result<u128> {
-    let mut bytes = [0; 16];
-    // The kernel always fills a request this small.
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(u128::from_ne_bytes(bytes))
-}
-
-fn random_text() -> io::Result<String> {
-    Ok(format!(
-        "{:032x}{:032x}",
-        random_number()?,
-        random_number()?
-    ))
 }

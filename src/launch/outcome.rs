@@ -1,7 +1,7 @@
 //! How a job ended, and which rank was the first cause.
 
-use super::blame::Blame;
-use super::signals;
+use crate::sys::blame::Blame;
+use crate::sys::signals;
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;

@@ -1,8 +1,8 @@
 //! The variables of a job that has servers.
 
 use super::Launch;
-use super::blame::Inbox;
 use crate::env::roles::{ADDRESS, CLIENTS, ROLE, SERVERS};
+use crate::sys::blame::Inbox;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;

@@ -1,11 +1,11 @@
 //! Watching a job from its start to its end.
 
-use super::blame::{Blame, Inbox};
 use super::outcome::{Exit, Outcome};
 use super::output::{Output, Sink, Stream};
 use super::process::{self, Processes};
-use super::signals::{self, Signals};
 use super::{Launch, refused};
+use crate::sys::blame::{Blame, Inbox};
+use crate::sys::signals::{self, Signals};
 use crate::{Error, ErrorKind, Result};
 use rustix::process::{Pid, Signal};
 use std::io;

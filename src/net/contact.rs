@@ -1,42 +1,22 @@
 //! Where a listener can be reached, and reaching it.
 
 use super::exposure::{MAX_ADDRESSES, interfaces};
-use super::{Credentials, Stream, Token, digest, handshake};
-use crate::control::clock;
+use super::{Connection, Credentials, handshake};
+use crate::runtime::clock;
+use crate::sys::random::Token;
 use crate::text;
-use futures_lite::future;
+use futures::stream::{FuturesUnordered, StreamExt};
 use serde::{Deserialize, Serialize};
+use smol::{Timer, future};
 use socket2::SockAddr;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::LazyLock;
-use std::task::Poll;
 use std::time::Duration;
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
 /// How long an address has to answer before the next one is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// How long all of a rank's addresses have to answer.
 const DIAL_LIMIT: Duration = Duration::from_secs(10);
-
-/// Names the running kernel: processes that agree on it share cores.
-pub(crate) fn machine_key() -> u64 {
-    static KEY: LazyLock<u64> = LazyLock::new(|| {
-        let boot =
-            fs::read("/proc/sys/kernel/random/boot_id").or_else(|_| fs::read("/etc/hostname"));
-        digest(&[&boot.unwrap_or_default()])
-    });
-    *KEY
-}
-
-/// Names the machine and its network namespace: processes that agree on it share loopback and
-/// abstract Unix sockets.
-pub(crate) fn host_key() -> u64 {
-    let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
-    digest(&[
-        &machine_key().to_le_bytes(),
-        namespace.as_os_str().as_encoded_bytes(),
-    ])
-}
 
 /// Where one listener is.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -143,57 +123,48 @@ pub(crate) async fn dial(
     candidates: &[SockAddr],
     credentials: Credentials,
     expected: Option<Token>,
-) -> Result<Stream, DialError> {
-    let attempt = |index: usize| {
-        Box::pin(async move {
-            let stream = Stream::connect(&candidates[index]).await?;
-            handshake::introduce(&stream, credentials, expected).await?;
-            Ok(stream)
-        })
+) -> Result<Connection, DialError> {
+    let attempt = async |index: usize| {
+        let connection = async {
+            let connection = Connection::connect(&candidates[index]).await?;
+            handshake::introduce(&connection, credentials, expected).await?;
+            Ok(connection)
+        };
+        (index, connection.await)
     };
-    let (mut running, mut started, mut first_error) = (Vec::new(), 0, None);
-    let mut head_start = async_io::Timer::never();
-    let race = future::poll_fn(|cx| {
+    let mut first_error = None;
+    let race = async {
+        let (mut running, mut untried) = (FuturesUnordered::new(), 0..candidates.len());
+        let mut head_start = Timer::never();
         loop {
-            let due = running.is_empty() || std::pin::Pin::new(&mut head_start).poll(cx).is_ready();
-            if due && started < candidates.len() {
-                running.push((started, attempt(started)));
-                started += 1;
-                // Where a local socket is slow, the listener is, and other ways would be too.
-                let remote = candidates[started - 1]
-                    .as_socket()
-                    .is_some_and(|at| !at.ip().is_loopback());
-                head_start.set_after(if remote { HEAD_START } else { DIAL_LIMIT * 2 });
-                continue;
-            }
-            let ended = running
-                .iter_mut()
-                .enumerate()
-                .find_map(|(place, (index, attempt))| {
-                    let Poll::Ready(outcome) = attempt.as_mut().poll(cx) else {
-                        return None;
-                    };
-                    Some((place, *index, outcome))
-                });
-            match ended {
-                None if running.is_empty() => return Poll::Ready(None),
-                None => return Poll::Pending,
-                Some((.., outcome @ (Ok(_) | Err(DialError::Secret | DialError::Version(_))))) => {
-                    return Poll::Ready(Some(outcome));
+            let due = async {
+                (&mut head_start).await;
+                None
+            };
+            match future::or(running.next(), due).await {
+                Some((_, outcome @ (Ok(_) | Err(DialError::Secret | DialError::Version(_))))) => {
+                    return Some(outcome);
                 }
-                Some((place, index, Err(error))) => {
-                    drop(running.remove(place));
-                    if index == 0 {
-                        first_error = Some(error);
+                Some((0, Err(error))) => first_error = Some(error),
+                Some(_) => {}
+                None => match untried.next() {
+                    Some(index) => {
+                        running.push(attempt(index));
+                        // Where a local socket is slow, the listener is, and other ways would be too.
+                        let at = candidates[index].as_socket();
+                        let remote = at.is_some_and(|at| !at.ip().is_loopback());
+                        head_start.set_after(if remote { HEAD_START } else { DIAL_LIMIT * 2 });
                     }
-                }
+                    None if running.is_empty() => return None,
+                    None => {}
+                },
             }
         }
-    });
+    };
     let outcome = clock::within(DIAL_LIMIT, race).await.flatten();
     outcome.unwrap_or_else(|| {
         let none = || io::Error::other("it offers no address that this host can use");
-        let unreached = if started == 0 {
+        let unreached = if candidates.is_empty() {
             none()
         } else {
             io::ErrorKind::TimedOut.into()

@@ -1,12 +1,13 @@
 //! Accepts connections, and passes on those that prove the key.
 
-use super::{Contact, Exposure, Guest, Key, Stream, Token};
-use super::{descriptors, handshake, host_key, random};
-use crate::control::{self, clock, process::Private};
+use super::{Connection, Contact, Exposure, Inbound, Key, handshake};
 use crate::logging::warn;
-use async_executor::Task;
-use async_io::{Async, Timer};
-use futures_lite::future;
+use crate::runtime::{clock, control};
+use crate::sys::random::{Token, random};
+use crate::sys::{descriptors, host::host_key, process::Private};
+use smol::Task;
+use smol::future;
+use smol::{Async, Timer};
 use socket2::{SockAddr, Socket, Type};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -30,7 +31,7 @@ const FREE_PORT_TRIES: usize = 16;
 pub(crate) struct Listener {
     pub contact: Contact,
     /// Those who proved the key.
-    pub guests: async_channel::Receiver<Guest>,
+    pub inbound: smol::channel::Receiver<Inbound>,
     wrong_secrets: Arc<AtomicUsize>,
     accepting: Task<()>,
 }
@@ -56,9 +57,9 @@ impl Listener {
         let (mut sockets, port) = bound.unwrap_or(Err(io::ErrorKind::AddrInUse.into()))?;
         sockets.push(bind(&Contact::unix_address(&identity)?)?);
 
-        let (sender, guests) = async_channel::unbounded();
+        let (sender, inbound) = smol::channel::unbounded();
         let wrong_secrets = Arc::new(AtomicUsize::new(0));
-        let gate = Gate {
+        let acceptor = Acceptor {
             key: key(&identity),
             identity,
             sender,
@@ -66,7 +67,7 @@ impl Listener {
         };
         let guard = |socket: Socket| Ok((Private::new(socket.as_fd()), Async::new(socket)?));
         let sockets = sockets.into_iter().map(guard).collect::<io::Result<_>>()?;
-        let accepting = control::spawn(gate.accept(sockets));
+        let accepting = control::spawn(acceptor.accept(sockets));
         let Exposure {
             addresses, pinned, ..
         } = exposure.clone();
@@ -79,7 +80,7 @@ impl Listener {
         };
         Ok(Self {
             contact,
-            guests,
+            inbound,
             wrong_secrets,
             accepting,
         })
@@ -133,10 +134,10 @@ fn bind(address: &SockAddr) -> io::Result<Socket> {
 }
 
 #[derive(Clone)]
-struct Gate {
+struct Acceptor {
     key: Key,
     identity: Token,
-    sender: async_channel::Sender<Guest>,
+    sender: smol::channel::Sender<Inbound>,
     wrong_secrets: Arc<AtomicUsize>,
 }
 
@@ -159,7 +160,7 @@ impl Unproved {
 }
 
 /// The next connection to any of `sockets`, which take turns.
-async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Stream> {
+async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Connection> {
     sockets.rotate_left(1);
     let accepted = future::poll_fn(|cx| {
         for (_, socket) in &*sockets {
@@ -175,16 +176,16 @@ async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Stream> {
         }
         Poll::Pending
     });
-    Stream::new(accepted.await?.0)
+    Connection::new(accepted.await?.0)
 }
 
-impl Gate {
+impl Acceptor {
     async fn accept(self, mut sockets: Vec<(Private, Async<Socket>)>) {
         let room = (descriptors::limit() / 16).clamp(2, MAX_UNPROVED) as usize;
         let (mut unproved, mut warned) = (Vec::<Unproved>::new(), false);
         loop {
-            let stream = match next(&mut sockets).await {
-                Ok(stream) => stream,
+            let connection = match next(&mut sockets).await {
+                Ok(connection) => connection,
                 Err(error) => {
                     let is_full = error.raw_os_error() == Some(libc::EMFILE);
                     if is_full && !std::mem::replace(&mut warned, true) {
@@ -206,7 +207,7 @@ impl Gate {
                 }
             }
             let is_dialler = Arc::new(AtomicBool::new(false));
-            let admission = self.clone().admit(stream, is_dialler.clone());
+            let admission = self.clone().admit(connection, is_dialler.clone());
             unproved.push(Unproved {
                 since: Instant::now(),
                 is_dialler,
@@ -218,16 +219,16 @@ impl Gate {
         }
     }
 
-    async fn admit(self, stream: Stream, is_dialler: Arc<AtomicBool>) {
-        if !handshake::is_dialler(&stream).await {
+    async fn admit(self, connection: Connection, is_dialler: Arc<AtomicBool>) {
+        if !handshake::is_dialler(&connection).await {
             return;
         }
         is_dialler.store(true, Relaxed);
-        let from = stream
+        let from = connection
             .addresses()
             .map_or("this host".into(), |(_, peer)| peer.to_string());
-        match handshake::challenge(stream, self.key, self.identity).await {
-            Ok(guest) => drop(self.sender.try_send(guest)),
+        match handshake::challenge(connection, self.key, self.identity).await {
+            Ok(dialler) => drop(self.sender.try_send(dialler)),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 let is_first = self.wrong_secrets.fetch_add(1, Relaxed) == 0;
                 if is_first {

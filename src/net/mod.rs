@@ -1,16 +1,19 @@
-//! Authenticated connections between ranks.
+//! Authenticated connections between ranks, and the rendezvous at which they learn of each other.
 
+mod connection;
 mod contact;
-pub(crate) mod descriptors;
 mod exposure;
 mod handshake;
 mod listener;
+pub(crate) mod rendezvous;
+mod roster;
 mod secret;
-mod stream;
+pub(crate) mod store;
 
-pub(crate) use contact::{Contact, DialError, Route, dial, host_key, machine_key};
+pub(crate) use connection::{Connection, decode, frame};
+pub(crate) use contact::{Contact, DialError, Route, dial};
 pub(crate) use exposure::Exposure;
-pub(crate) use handshake::{Credentials, Guest, PROTOCOL};
+pub(crate) use handshake::{Credentials, Inbound, PROTOCOL};
 pub(crate) use listener::Listener;
-pub(crate) use secret::{Key, Secret, Token, digest, random};
-pub(crate) use stream::{Stream, decode, frame};
+pub(crate) use roster::{Hello, Member, Roster};
+pub(crate) use secret::{Key, Secret};

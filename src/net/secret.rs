@@ -1,5 +1,6 @@
 //! The secret that a job's ranks share, and keys made from it.
 
+use crate::sys::random::{Token, random};
 use crate::{Error, ErrorKind, Result};
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
@@ -9,29 +10,6 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
-
-/// Random bytes that name or challenge something. They are not secret.
-pub(crate) type Token = [u8; 16];
-
-pub(crate) fn random() -> io::Result<Token> {
-    let mut token = [0; 16];
-    // The kernel fills a request this small whole.
-    let flags = rustix::rand::GetRandomFlags::empty();
-    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut token, flags))?;
-    Ok(token)
-}
-
-/// A number that names `parts`.
-pub(crate) fn digest(parts: &[&[u8]]) -> u64 {
-    let hash = parts.iter().fold(Sha256::new(), |hash, part| {
-        hash.chain_update((part.len() as u64).to_le_bytes())
-            .chain_update(part)
-    });
-    hash.finalize()
-        .iter()
-        .take(8)
-        .fold(0, |number, &byte| number << 8 | u64::from(byte))
-}
 
 /// What connections prove. Not `Debug`, so that it cannot reach a log.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -1,6 +1,6 @@
 //! The calling end of requests.
 
-use super::background::Background;
+use super::background::to_the_end;
 use super::context::check_rank;
 use super::member::SERVER_END;
 use super::wire::{
@@ -29,7 +29,6 @@ pub struct Client {
 struct Shared {
     last_id: AtomicU64,
     in_flight: Vec<Arc<Semaphore>>,
-    background: Background,
 }
 
 impl Client {
@@ -40,7 +39,6 @@ impl Client {
         let shared = Arc::new(Shared {
             last_id: AtomicU64::new(CLOSE_ID),
             in_flight: member.pairs().iter().map(room).collect(),
-            background: Background::default(),
         });
         Ok(Self { member, shared })
     }
@@ -76,7 +74,7 @@ impl Client {
                 peer.send_frame(id, &bytes, REQUEST_TAG).await?;
                 peer.recv_frame(reply_tag(id)).await
             };
-            self.shared.background.to_the_end(exchange).await
+            to_the_end(exchange).await
         };
         let expiry = async {
             Timer::after(deadline).await;
@@ -119,7 +117,7 @@ impl Client {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<Task<T>> {
-        self.shared.background.spawn(work)
+        crate::runtime::progress::spawn("call", false, work)
     }
 
     /// Breaks every link, so that the servers count this client as dead.

@@ -66,7 +66,7 @@ fn a_forked_child_is_refused_and_its_exit_breaks_nothing() {
     Job::new(2).run(async |gang| {
         checked_sum(gang, 1).await.unwrap();
         let child = fork(|| {
-            let refusal = futures_lite::future::poll_once(gang.barrier());
+            let refusal = smol::future::poll_once(gang.barrier());
             let refusal = std::thread::scope(|scope| scope.spawn(|| block_on(refusal)).join());
             matches!(refusal, Ok(Some(Err(error))) if error.message().contains("forked"))
         });

@@ -1,7 +1,10 @@
 //! What collectives take from the allocator, and buffers whose bytes no 32-bit number can count.
 
 use crate::support::{Job, ranks};
-use rallier::{Gang, ReduceOp};
+use rallier::{Algorithm, Gang, ReduceOp};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 async fn every_operation(gang: &Gang, block: &mut [f32], all: &mut [f32], other: &mut [f32]) {
@@ -19,15 +22,46 @@ async fn every_operation(gang: &Gang, block: &mut [f32], all: &mut [f32], other:
     gang.all_sum(1u64).await.unwrap();
 }
 
+struct Woken(AtomicBool);
+
+impl Wake for Woken {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+/// A link allocates when it is first slept on. Each root waits until the others are asleep on it.
+async fn sleep_on_every_link(gang: &Gang) {
+    let others = || (0..gang.size()).filter(|&rank| rank != gang.rank());
+    for root in 0..gang.size() {
+        let mut byte = [0u8];
+        let mut call = gang.broadcast(&mut byte, root).algorithm(Algorithm::Naive);
+        if root == gang.rank() {
+            for rank in others() {
+                gang.recv::<u8>(&mut [], rank, 0).await.unwrap();
+            }
+        } else {
+            let woken = Arc::new(Woken(AtomicBool::new(true)));
+            let waker = Waker::from(woken.clone());
+            while woken.0.swap(false, SeqCst) {
+                let polled = std::pin::Pin::new(&mut call).poll(&mut Context::from_waker(&waker));
+                assert!(polled.is_pending());
+            }
+            gang.send::<u8>(&[], root, 0).await.unwrap();
+        }
+        call.await.unwrap();
+    }
+}
+
 #[test]
-fn collectives_allocate_nothing_in_steady_state() {
+fn collectives_allocate_nothing_once_their_links_are_in_use() {
     Job::new(3).run_main(|| {
         let gang = rallier::block_on(Gang::from_env()).unwrap();
         let mut buffers = [1, 3, 3].map(|blocks| vec![0f32; blocks * 100_000]);
         let mut round = |late: usize| {
-            // So that the others sleep, on each of their links.
+            // So that the others sleep, and once for long enough to ask the hub why.
             if gang.rank() == late % 3 {
-                std::thread::sleep(Duration::from_millis(30));
+                std::thread::sleep(Duration::from_millis(if late == 5 { 400 } else { 30 }));
             }
             for count in [0, 2, 100_000] {
                 let [block, all, other] = &mut buffers;
@@ -35,13 +69,11 @@ fn collectives_allocate_nothing_in_steady_state() {
                 rallier::block_on(every_operation(&gang, &mut block[..count], all, other));
             }
         };
-        // The first sleep on each link allocates, and so does asking why a call has stalled. When
-        // those happen is up to the scheduler.
-        let is_steady = |_| {
-            let taken = allocation_counter::measure(|| (0..6).for_each(&mut round));
-            rallier::block_on(gang.all_sum(taken.count_total)).unwrap() == 0
-        };
-        assert!((0..12).any(is_steady));
+        round(0);
+        // The second time, no link opens meanwhile.
+        (0..2).for_each(|_| rallier::block_on(sleep_on_every_link(&gang)));
+        let taken = allocation_counter::measure(|| (0..6).for_each(&mut round));
+        assert_eq!(taken.count_total, 0);
         let control = allocation_counter::measure(|| drop(std::hint::black_box(vec![1])));
         assert_eq!(control.count_total, 1);
         rallier::block_on(gang.close()).unwrap();

@@ -1,6 +1,8 @@
 use crate::support::{Job, ranks};
-use futures_lite::future::{poll_once, try_zip, yield_now};
+use futures::{TryStreamExt, stream::FuturesUnordered};
 use rallier::{ErrorKind, Gang, GangOptions, MAX_EAGER_BYTES, ReduceOp, Result};
+use smol::future::{poll_once, try_zip, yield_now};
+use std::cell::RefCell;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -74,7 +76,7 @@ fn many_in_flight_between_all_ranks_match_in_the_order_of_their_calls() {
         let sends = all(sends.map(|(&(to, _, tag), data)| gang.send(data, to, tag)));
         let receives = plan.iter().zip(&mut incoming);
         let receives = all(receives.map(|(&(from, _, tag), into)| gang.recv(into, from, tag)));
-        let (_, received) = futures_lite::future::zip(sends, receives).await;
+        let (_, received) = smol::future::zip(sends, receives).await;
         for ((&(from, number, _), got), buffer) in plan.iter().zip(received).zip(incoming) {
             assert!(buffer[..got.len] == message(from, rank, number));
         }
@@ -381,7 +383,7 @@ fn a_receive_times_out_even_while_other_messages_keep_the_gang_awake() {
                 }
             };
             let mut byte = [0u8];
-            let outcome = futures_lite::future::or(pair.recv(&mut byte, 1, 5), chatter).await;
+            let outcome = smol::future::or(pair.recv(&mut byte, 1, 5), chatter).await;
             let error = outcome.unwrap_err();
             assert_eq!(
                 (error.kind(), error.culprit()),
@@ -410,22 +412,71 @@ fn messages_and_collectives_overlap() {
 }
 
 #[test]
-fn short_sends_that_fill_the_link_finish_while_the_receiver_is_in_a_collective() {
-    Job::new(2).run(async |gang| {
-        gang.send_recv(&[0u8], 1 - gang.rank(), &mut [0u8], 1 - gang.rank(), 0)
-            .await
-            .unwrap();
-        let tags = 1..1500;
-        if gang.rank() == 0 {
-            for tag in tags.clone() {
-                gang.send(&[tag as u8], 1, tag).await.unwrap();
-            }
+fn the_promised_small_sends_finish_while_the_receiver_waits_in_another_gang() {
+    ranks(2, async |gang| {
+        // The receiver has never used the pair's messages.
+        let pair = gang.create_gang(&[0, 1]).await.unwrap().unwrap();
+        let numbers = 0..(128 << 10) / 8;
+        for number in numbers.clone().filter(|_| gang.rank() == 0) {
+            pair.send(&bytes(number, 8), 1, 0).await.unwrap();
         }
         gang.barrier().await.unwrap();
-        if gang.rank() == 1 {
-            for tag in tags {
-                expect(gang, 0, tag, &[tag as u8]).await;
-            }
+        for number in numbers.filter(|_| gang.rank() == 1) {
+            expect(&pair, 0, 0, &bytes(number, 8)).await;
         }
+    });
+}
+
+#[test]
+fn a_send_that_waits_for_its_receive_is_not_woken_by_the_others() {
+    const SENDS: u64 = 1000;
+    ranks(2, async |gang| {
+        let (message, wakes) = (
+            &bytes(1, MAX_EAGER_BYTES + 1),
+            &RefCell::new(vec![0; SENDS as usize]),
+        );
+        if gang.rank() == 1 {
+            for tag in (0..SENDS).rev() {
+                expect(gang, 0, tag, message).await;
+            }
+            return;
+        }
+        let sends = (0..SENDS).map(|tag| {
+            let mut send = gang.send(message, 1, tag);
+            std::future::poll_fn(move |cx| {
+                wakes.borrow_mut()[tag as usize] += 1;
+                std::pin::Pin::new(&mut send).poll(cx)
+            })
+        });
+        FuturesUnordered::from_iter(sends)
+            .try_collect::<()>()
+            .await
+            .unwrap();
+        // A few spin for the others, so the median is the measure.
+        wakes.borrow_mut().sort_unstable();
+        let median = wakes.borrow()[SENDS as usize / 2];
+        assert!(median < 50, "{median} polls");
+    });
+}
+
+#[test]
+fn a_message_of_another_element_type_is_refused_and_stays_queued() {
+    ranks(2, async |gang| {
+        let (peer, mut got) = (1 - gang.rank(), [0u8]);
+        gang.send_as(&[68u8], Some("float8_e4m3fn"), peer, 0)
+            .await
+            .unwrap();
+        for other in [None, Some("float8_e5m2")] {
+            let error = gang
+                .recv_as(&mut got, other, Some(peer), 0)
+                .await
+                .unwrap_err();
+            assert_eq!((error.kind(), got), (ErrorKind::InvalidArgument, [0]));
+            assert!(error.message().contains("another element type"), "{error}");
+        }
+        gang.recv_as(&mut got, Some("float8_e4m3fn"), None, 0)
+            .await
+            .unwrap();
+        assert_eq!(got, [68]);
     });
 }

@@ -1,8 +1,12 @@
 //! A call takes its place when it is made, and dropping it fails the gang.
 
 use crate::support::{Job, ranks};
-use futures_lite::future::{poll_once, zip};
-use rallier::{ErrorKind, Gang, GangOptions, ReduceOp};
+use futures::stream::FuturesUnordered;
+use futures::{TryFutureExt, TryStreamExt};
+use rallier::{ErrorKind, Gang, GangOptions, ReduceOp, block_on};
+use smol::future::{poll_once, zip};
+use std::cell::Cell;
+use std::pin::Pin;
 use std::time::Duration;
 
 #[test]
@@ -89,5 +93,98 @@ fn a_leaked_call_fails_the_next_one_and_its_buffer_is_left_alone() {
         values.fill(7.0);
         assert!(gang.barrier().await.is_err());
         assert!(values.iter().all(|&value| value == 7.0));
+    });
+}
+
+/// Rank 0 makes each of `calls` on a thread of its own, while rank 1 waits for that to fail.
+fn race(calls: impl Fn(&Gang) -> rallier::Result<()> + Sync) {
+    Job::new(2).run_owned(async |gang| {
+        let errors = match gang.rank() {
+            0 => std::thread::scope(|scope| {
+                let threads = [(); 2].map(|()| scope.spawn(|| calls(&gang).unwrap_err()));
+                threads.map(|thread| thread.join().unwrap()).to_vec()
+            }),
+            _ => vec![gang.recv(&mut [0u8], 0, 0).await.unwrap_err()],
+        };
+        for error in errors {
+            assert_eq!(
+                (error.kind(), error.culprit()),
+                (ErrorKind::OutOfOrder, Some(0)),
+                "{error}"
+            );
+            assert!(error.message().contains(".label(n)"), "{error}");
+        }
+    });
+}
+
+#[test]
+fn two_threads_that_wait_at_once_in_calls_of_one_shape_fail_the_gang() {
+    race(|gang| block_on(gang.all_reduce(&mut [1f32; 9], ReduceOp::Sum)));
+    race(|gang| block_on(gang.all_sum(1)).map(drop));
+    race(|gang| block_on(gang.all_gather_objects(&1u8)).map(drop));
+    race(|gang| block_on(gang.create_gang(&[0, 1])).map(drop));
+}
+
+#[test]
+fn threads_may_wait_at_once_in_calls_that_cannot_be_taken_for_each_other() {
+    type Call = fn(&Gang, u64) -> Pin<Box<dyn Future<Output = rallier::Result<()>> + '_>>;
+    let calls: [Call; 5] = [
+        |gang, _| Box::pin(gang.barrier()),
+        |gang, _| Box::pin(gang.all_reduce::<f32>(&mut [], ReduceOp::Sum)),
+        |gang, n| Box::pin(gang.all_reduce(vec![1; 1 + n as usize].leak(), ReduceOp::Sum)),
+        |gang, n| Box::pin(gang.all_reduce(vec![1].leak(), ReduceOp::Sum).label(n)),
+        |gang, n| Box::pin(gang.all_sum(1).label(n).map_ok(drop)),
+    ];
+    ranks(2, async |gang| {
+        for call in calls {
+            // Rank 1 comes only when both threads of rank 0 have waited.
+            if gang.rank() == 1 {
+                gang.recv(&mut [0u8], 0, 0).await.unwrap();
+            }
+            std::thread::scope(|scope| {
+                for number in 0..2 {
+                    let (waits, has_waited) = std::sync::mpsc::channel();
+                    scope.spawn(move || {
+                        block_on(async {
+                            let mut call = call(gang, number);
+                            let early = poll_once(&mut call).await;
+                            waits.send(()).unwrap();
+                            match early {
+                                Some(outcome) => outcome.unwrap(),
+                                None => call.await.unwrap(),
+                            }
+                        });
+                    });
+                    has_waited.recv().unwrap();
+                }
+                if gang.rank() == 0 {
+                    block_on(gang.send(&[0u8], 1, 0)).unwrap();
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_queued_call_is_not_woken_by_those_before_it() {
+    const CALLS: usize = 2000;
+    ranks(2, async |gang| {
+        let (mut values, polls) = (vec![[1u32]; CALLS], &Cell::new(0));
+        let calls = values.iter_mut().enumerate().map(|(number, value)| {
+            let mut call = gang.all_reduce(value, ReduceOp::Sum);
+            std::future::poll_fn(move |cx| {
+                polls.set(polls.get() + usize::from(gang.completed_calls() < number as u64));
+                Pin::new(&mut call).poll(cx)
+            })
+        });
+        // Each has a waker of its own, and the last is polled first.
+        let calls = FuturesUnordered::from_iter(Vec::from_iter(calls).into_iter().rev());
+        calls.try_collect::<()>().await.unwrap();
+        assert!(values == [[2]; CALLS]);
+        assert!(
+            (CALLS - 1..10 * CALLS).contains(&polls.get()),
+            "{} polls",
+            polls.get()
+        );
     });
 }

@@ -1,7 +1,7 @@
 use crate::messages::{LARGE, bytes, expect};
 use crate::support::{Job, ranks};
-use futures_lite::future::try_zip;
 use rallier::{ErrorKind, Gang, ReduceOp};
+use smol::future::try_zip;
 use std::time::{Duration, Instant};
 
 /// Checks, by gathering them, that `gang` has these ranks of the job in this order.

@@ -1,17 +1,17 @@
 //! Runs any schedule over any transport.
 
+mod compiled;
+mod fast_path;
 mod memory;
-mod script;
-mod sprint;
 mod transfer;
 
 use crate::error::Problem;
 use crate::fingerprint::{Fingerprint, Signature, mix};
 use crate::schedule::{Plan, Schedule, Shape, Sizes};
 use crate::{Algorithm, Call, Collective, Error, Operation, Transport};
+use compiled::{CallCache, CompiledCall};
 use core::task::{Context, Poll, ready};
 use memory::Memory;
-use script::{Script, Scripts};
 use transfer::{Progress, Transfer};
 
 /// Scratch space of this many bytes is enough for any call that names no algorithm.
@@ -31,7 +31,7 @@ pub struct Driver<T, S> {
     /// The call that runs, or the number and history of the next one.
     fingerprint: Fingerprint,
     progress: Progress,
-    scripts: Scripts,
+    cache: CallCache,
     /// Calls that differ only in their root share a plan.
     plans: [Option<Remembered>; REMEMBERED_PLANS],
     oldest_plan: usize,
@@ -59,7 +59,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
             scratch,
             state: State::Idle,
             fingerprint: Fingerprint::default(),
-            scripts: Scripts::new(),
+            cache: CallCache::new(),
             progress: Progress::default(),
             plans: [None; REMEMBERED_PLANS],
             oldest_plan: 0,
@@ -146,18 +146,18 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
             ..shape(call, &self.transport, asked.count as usize)
         };
         let shift = call.data_type.size().trailing_zeros();
-        let script = Script::new(signature, plan, &Schedule::new(shape, plan), shift);
-        self.scripts.learn(call.key(), script);
+        let compiled = CompiledCall::new(signature, plan, &Schedule::new(shape, plan), shift);
+        self.cache.learn(call.key(), compiled);
         Ok(())
     }
 
     #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
-        let steps = self.scripts.current().steps();
-        if !steps.is_empty() && self.progress.may_sprint() {
+        let steps = self.cache.current().steps();
+        if !steps.is_empty() && self.progress.may_take_fast_path() {
             let memory = Memory::new(call, self.scratch.as_mut(), self.transport.size(), false);
             let (transport, progress) = (&mut self.transport, &mut self.progress);
-            if ready!(sprint::sprint(
+            if ready!(fast_path::run(
                 transport,
                 memory,
                 steps,
@@ -173,10 +173,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
 
     #[inline(never)]
     fn transfer(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
-        let (count, plan) = (
-            self.fingerprint.signature.count,
-            self.scripts.current().plan,
-        );
+        let (count, plan) = (self.fingerprint.signature.count, self.cache.current().plan);
         let shape = shape(call, &self.transport, count as usize);
         // The hosts are borrowed from the transport, so each step that needs them asks again.
         let schedule = match plan.algorithm {
@@ -239,10 +236,10 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
             self.cancel();
             return Err(Error::Poisoned);
         }
-        if !call.key().is_some_and(|key| self.scripts.recall(key)) {
+        if !call.key().is_some_and(|key| self.cache.recall(key)) {
             self.learn(call)?;
         }
-        self.fingerprint.signature = self.scripts.current().signature;
+        self.fingerprint.signature = self.cache.current().signature;
         self.progress.restart();
         self.state = State::Running;
         call.started = Some(self.fingerprint.sequence);
@@ -259,7 +256,7 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
         }
         let outcome = ready!(self.advance(cx, call));
         if outcome.is_ok() {
-            self.fingerprint.advance(self.scripts.current().digest);
+            self.fingerprint.advance(self.cache.current().digest);
             self.state = State::Idle;
         } else {
             self.cancel();

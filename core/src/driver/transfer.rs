@@ -49,7 +49,7 @@ impl Progress {
 
     /// Whether no message is partly moved, and no other task is due a turn.
     #[inline]
-    pub fn may_sprint(&self) -> bool {
+    pub fn may_take_fast_path(&self) -> bool {
         self.sent | self.worked == 0 && !self.work_done && self.turn < TURN_BYTES
     }
 }

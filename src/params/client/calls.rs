@@ -3,7 +3,6 @@
 use super::session::{Payload, Session, unexpected};
 use super::weight::WeightInfo;
 use super::{Pull, Push};
-use crate::control::clock;
 use crate::params::Scalar;
 use crate::params::aggregator::{LEARNING_RATE, WEIGHT};
 use crate::params::checks::{check_len, check_rate, refusal};
@@ -11,6 +10,7 @@ use crate::params::protocol::{Action, Answer, Description, Request, Sequence, We
 use crate::params::spec::{Origin, Spec};
 use crate::roles::wire::MAX_IN_FLIGHT;
 use crate::roles::{self, Role};
+use crate::runtime::clock;
 use crate::{Error, ErrorKind, Result, text};
 use async_executor::Task;
 use std::collections::HashMap;

@@ -10,7 +10,7 @@ mod store;
 
 use super::registry::Registry;
 use super::{Kernels, Scalar};
-use crate::launch::Signals;
+use crate::sys::signals::Signals;
 use crate::{Result, roles};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsString;

@@ -2,10 +2,11 @@
 
 use super::{OPERATION, Pipeline, Placement, StageResult};
 use crate::pipeline::Action;
+use crate::runtime::control;
 use crate::{Error, ErrorKind, Result};
+use smol::Timer;
 use std::fmt::Display;
 
-/// Marks the reason for an abort as one that names its stage already.
 const FAILED: &str = "failed on rank";
 
 /// Fails the pipeline when a step ends in a panic, or its future is dropped.
@@ -44,7 +45,11 @@ impl Pipeline {
         let doing = doing(action);
         let late = format!("it took more than {:?}", self.patience);
         let late = self.stage_failure(action.stage, &doing, late);
-        let _watch = self.courier.watch(self.patience, late.message().into());
+        let (gang, limit) = (self.everyone.clone(), self.patience);
+        let _watchdog = control::spawn(async move {
+            Timer::after(limit).await;
+            gang.health().fail(late);
+        });
         self.blame(action.stage, doing, method.await)
     }
 
@@ -60,6 +65,10 @@ impl Pipeline {
     }
 
     fn abort(&self, error: &Error) {
+        // A stage's failure keeps its kind and its culprit on the other ranks.
+        if error.kind() == ErrorKind::Stage {
+            self.everyone.health().fail(error.clone());
+        }
         for gang in [&self.everyone, &self.replicas, &self.shards] {
             gang.abort(error.message());
         }
@@ -69,9 +78,6 @@ impl Pipeline {
         let message = error.message();
         match (error.kind(), error.culprit()) {
             (ErrorKind::Stage, _) => error,
-            (ErrorKind::Cancelled, Some(rank)) if message.contains(FAILED) => {
-                stage_error(message.into(), rank)
-            }
             (kind, Some(rank)) => {
                 let problem = format!("{} {FAILED} {rank}: {message}", self.stages_of(rank));
                 Error::new(kind, OPERATION, problem).blaming(error.culprits().iter().copied())

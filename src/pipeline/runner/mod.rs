@@ -1,17 +1,16 @@
 //! Runs a plan under a schedule, on a mesh.
 
 mod average;
-mod courier;
 mod failure;
-mod mail;
 mod stage;
 mod step;
 mod tensor;
+mod transfers;
+mod transport;
 mod weights;
 
 use super::{Edge, Placement, Plan, Schedule, invalid};
 use crate::{Error, ErrorKind, Gang, GangOptions, Mesh, Result};
-use courier::Courier;
 use failure::Unfinished;
 use serde::{Deserialize, Serialize};
 pub use stage::{MicroBatch, Stage, StageResult, Values};
@@ -37,7 +36,6 @@ pub struct Pipeline {
     replicas: Gang,
     /// The mesh's tp gang, in which this rank's counterparts may be waiting for it.
     shards: Gang,
-    courier: Courier,
     /// How long one call of a stage's method may take.
     patience: Duration,
     has_stepped: bool,
@@ -86,7 +84,6 @@ impl Pipeline {
             ranks,
             placement: Placement::new(everyone.size(), ranks, everyone.rank())?,
             shards: mesh.tp.clone(),
-            courier: Courier::start(everyone.clone())?,
             everyone,
             replicas,
             patience,

@@ -2,7 +2,7 @@
 
 use super::average::average;
 use super::failure::doing;
-use super::mail::{Mail, Parcel};
+use super::transfers::{Item, Transfers};
 use super::{MicroBatch, Pipeline, Stage, StageResult, StepReport, Tensor, Values};
 use crate::Result;
 use crate::pipeline::{Action, Dim, Edge, ElementType, Schedule, ScheduleKind, Seed, Work};
@@ -15,7 +15,7 @@ pub(super) struct Walk<'a, S: Stage + ?Sized> {
     pub pipeline: &'a Pipeline,
     pub schedule: &'a Schedule,
     pub stage: &'a mut S,
-    pub mail: Mail<'a>,
+    pub transfers: Transfers<'a>,
     /// The samples in this replica's batch, and the mean over the replicas.
     samples: usize,
     mean_samples: f64,
@@ -39,12 +39,12 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
         samples: usize,
         mean_samples: f64,
     ) -> Self {
-        let (mail, held) = (Mail::new(pipeline), HashMap::new());
+        let (transfers, held) = (Transfers::new(pipeline), HashMap::new());
         Self {
             pipeline,
             schedule,
             stage,
-            mail,
+            transfers,
             samples,
             mean_samples,
             held,
@@ -61,7 +61,7 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
         } else {
             Vec::new()
         };
-        self.mail.settle(|_| true).await?;
+        self.transfers.settle(|_| true).await?;
 
         // No rank gets past this if a stage has failed, so none waits for it among its replicas.
         let losses = pipeline.everyone.all_gather_objects(&self.loss).await?;
@@ -87,17 +87,17 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
                 .iter()
                 .filter(|a| a.work != Work::BackwardWeights);
             for &coming in receiving.take(1 + LOOKAHEAD) {
-                for (_, parcel, from) in self.needs(coming) {
-                    self.mail.expect(parcel, from);
+                for (_, item, from) in self.needs(coming) {
+                    self.transfers.expect(item, from)?;
                 }
             }
-            let due = |parcel| match (parcel, round) {
-                (Parcel::Value(_, micro_batch), Some(round)) => {
+            let due = |item| match (item, round) {
+                (Item::Value(_, micro_batch), Some(round)) => {
                     micro_batch / round + 2 <= action.micro_batch / round
                 }
                 _ => false,
             };
-            self.mail.settle(due).await?;
+            self.transfers.settle(due).await?;
             match action.work {
                 Work::Forward => self.forward(action).await?,
                 Work::Backward | Work::BackwardInputs => self.backward(action).await?,
@@ -126,8 +126,8 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
     async fn forward(&mut self, action: Action) -> Result<()> {
         let (pipeline, batch) = (self.pipeline, self.micro_batch(action));
         let mut inputs = Values::new();
-        for (edge, parcel, from) in self.needs(action) {
-            let tensor = self.mail.receive(parcel, from).await?;
+        for (edge, item, from) in self.needs(action) {
+            let tensor = self.transfers.receive(item, from).await?;
             inputs.extend(tensor.map(|tensor| (edge.value.clone(), tensor)));
         }
         let mut forms: HashMap<_, _> = inputs
@@ -140,8 +140,8 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
         for edge in pipeline.edges_from(action.stage) {
             let tensor = self.blame(action, promised(&outputs, edge))?;
             forms.insert(edge.value.clone(), tensor.form());
-            let parcel = Parcel::Value(edge.tag, batch.index);
-            self.mail.send(parcel, edge.to, Some(tensor.clone()));
+            let item = Item::Value(edge.tag, batch.index);
+            self.transfers.send(item, edge.to, Some(tensor.clone()))?;
         }
         if let [Seed::Loss(name)] = &pipeline.plan.stages[action.stage].seeds[..]
             && let Some(loss) = outputs.get(name).and_then(Tensor::scalar)
@@ -159,8 +159,8 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
         let (pipeline, batch) = (self.pipeline, self.micro_batch(action));
         let mut held = self.take_held(action);
         let mut gradients = Values::new();
-        for (edge, parcel, from) in self.needs(action) {
-            let returned = self.mail.receive(parcel, from).await?;
+        for (edge, item, from) in self.needs(action) {
+            let returned = self.transfers.receive(item, from).await?;
             let sum = Tensor::sum(gradients.remove(&edge.value), returned)?;
             let (element, shape) = &held.forms[&edge.value];
             gradients.insert(
@@ -180,9 +180,9 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
             self.backward_weights(action).await?;
         }
         for edge in pipeline.edges_to(action.stage).filter(|edge| edge.gradient) {
-            let parcel = Parcel::Gradient(edge.tag, batch.index);
-            self.mail
-                .send(parcel, edge.from, results.remove(&edge.value));
+            let item = Item::Gradient(edge.tag, batch.index);
+            self.transfers
+                .send(item, edge.from, results.remove(&edge.value))?;
         }
         Ok(())
     }
@@ -219,15 +219,15 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
     }
 
     /// What `action` receives, and from which stages.
-    fn needs(&self, action: Action) -> Vec<(&'a Edge, Parcel, usize)> {
+    fn needs(&self, action: Action) -> Vec<(&'a Edge, Item, usize)> {
         let (pipeline, index) = (self.pipeline, action.micro_batch);
         if action.work == Work::Forward {
             let received = pipeline.edges_to(action.stage);
-            let need = |edge: &'a Edge| (edge, Parcel::Value(edge.tag, index), edge.from);
+            let need = |edge: &'a Edge| (edge, Item::Value(edge.tag, index), edge.from);
             received.map(need).collect()
         } else {
             let sent = pipeline.edges_from(action.stage);
-            let need = |edge: &'a Edge| (edge, Parcel::Gradient(edge.tag, index), edge.to);
+            let need = |edge: &'a Edge| (edge, Item::Gradient(edge.tag, index), edge.to);
             sent.filter(|edge| edge.gradient).map(need).collect()
         }
     }

@@ -1,8 +1,8 @@
 //! What a step does with parameters: shared values go out first, and gradients are combined last.
 
 use super::average::Gradient;
-use super::mail::Parcel;
 use super::step::Walk;
+use super::transfers::Item;
 use super::{Pipeline, Stage, Tensor};
 use crate::Result;
 use crate::pipeline::SharedParameter;
@@ -21,14 +21,14 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
             }
             let value = pipeline.blame(owner, format_args!("sharing {name:?}"), value)?;
             for &borrower in &parameter.borrowers {
-                let parcel = Parcel::Parameter(shared, borrower);
-                self.mail.send(parcel, borrower, value.clone());
+                let item = Item::Parameter(shared, borrower);
+                self.transfers.send(item, borrower, value.clone())?;
             }
         }
         for (shared, parameter) in listed {
             for borrower in pipeline.borrowers_here(parameter) {
-                let parcel = Parcel::Parameter(shared, borrower);
-                if let Some(value) = self.mail.receive(parcel, parameter.owner).await? {
+                let item = Item::Parameter(shared, borrower);
+                if let Some(value) = self.transfers.receive(item, parameter.owner).await? {
                     let name = &parameter.name;
                     let result = self.stage.set_parameter(borrower, name, value);
                     pipeline.blame(borrower, format_args!("taking {name:?}"), result)?;
@@ -45,8 +45,9 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
         for (shared, parameter) in trained.clone() {
             for borrower in pipeline.borrowers_here(parameter) {
                 let gradient = self.take_gradient(borrower, &parameter.name)?;
-                let parcel = Parcel::ParameterGradient(shared, borrower);
-                self.mail.send(parcel, parameter.owner, gradient.tensor);
+                let item = Item::ParameterGradient(shared, borrower);
+                self.transfers
+                    .send(item, parameter.owner, gradient.tensor)?;
             }
         }
 
@@ -55,8 +56,11 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
             let (owner, name) = (parameter.owner, &parameter.name);
             let mut gradient = self.take_gradient(owner, name)?;
             for &borrower in &parameter.borrowers {
-                let parcel = Parcel::ParameterGradient(shared, borrower);
-                let sum = Tensor::sum(gradient.tensor, self.mail.receive(parcel, borrower).await?);
+                let item = Item::ParameterGradient(shared, borrower);
+                let sum = Tensor::sum(
+                    gradient.tensor,
+                    self.transfers.receive(item, borrower).await?,
+                );
                 let doing = format_args!("adding stage {borrower}'s gradient of {name:?}");
                 gradient.tensor = pipeline.blame(owner, doing, sum.map_err(Into::into))?;
             }

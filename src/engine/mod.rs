@@ -1,0 +1,100 @@
+//! The order of a gang's collective calls, and running one.
+
+mod fake;
+pub(crate) mod offload;
+mod order;
+mod pending;
+mod runner;
+mod sequence;
+mod trace;
+mod transport;
+mod turn;
+
+pub use pending::Pending;
+pub use sequence::Sequence;
+pub(crate) use trace::Trace;
+pub(crate) use turn::Turn;
+
+use crate::health::GangHealth;
+use crate::link::{LinkTable, Port};
+use crate::sys::lock;
+use offload::Delegate;
+use order::Order;
+use runner::Runners;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+pub(crate) struct Engine {
+    pub health: GangHealth,
+    pub options: Options,
+    pub is_fake: bool,
+    pub trace: Option<Trace>,
+    /// The backend that runs the collectives, if the driver does not.
+    pub delegate: OnceLock<Arc<Delegate>>,
+    order: Arc<Order>,
+    runners: Mutex<Runners>,
+}
+
+impl Engine {
+    pub fn new(
+        health: GangHealth,
+        links: Arc<LinkTable>,
+        options: Options,
+        is_fake: bool,
+        trace: Option<Trace>,
+    ) -> Self {
+        Self {
+            runners: Mutex::new(Runners::new(&health, links, is_fake)),
+            order: Arc::default(),
+            delegate: OnceLock::new(),
+            health,
+            options,
+            is_fake,
+            trace,
+        }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.health.members.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.health.members.size()
+    }
+
+    /// Visits the open links, unless another thread is polling a call.
+    pub fn visit_ports(&self, visit: &mut dyn FnMut(&mut Port)) {
+        if let Ok(mut runners) = self.runners.try_lock()
+            && let Some(links) = runners.links()
+        {
+            links.ports().for_each(visit);
+        }
+    }
+
+    pub fn close_links(&self) {
+        if let Some(links) = lock(&self.runners).links() {
+            links.close();
+        }
+    }
+}
+
+/// A gang's options, each with its value.
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    pub timeout: Duration,
+    pub high_priority: bool,
+    pub reproducible: bool,
+    pub monitored: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let timeout = Duration::from_secs(15 * 60);
+        Self {
+            timeout,
+            high_priority: false,
+            reproducible: false,
+            monitored: false,
+        }
+    }
+}

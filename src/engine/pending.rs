@@ -1,0 +1,287 @@
+//! The future of a collective call.
+
+use super::Engine;
+use super::runner::{Real, Runner, Runners};
+use super::turn::{Shape, Turn};
+use crate::error::invalid;
+use crate::health::{FaultReport, GangHealth, Suspicion};
+use crate::runtime::{Sleeper, clock};
+use crate::sys::{lock, process};
+use crate::{Algorithm, Result};
+use rallier_core::fingerprint::Purpose;
+use rallier_core::{Call, Collective, Error as CoreError, LinkError, Operation};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+/// A collective call. It has its place in the gang's order already, and moves while it is polled.
+///
+/// Dropping it unfinished fails the gang on every member, and leaves its buffers unspecified.
+#[must_use = "dropping an unfinished collective fails the gang"]
+pub struct Pending<'a> {
+    turn: Turn<'a>,
+    run: Run<'a>,
+}
+
+impl<'a> Pending<'a> {
+    #[inline]
+    pub(crate) fn new(gang: &'a Engine, call: Call<'a>) -> Self {
+        let call = call.reproducible(gang.options.reproducible);
+        Self {
+            turn: Turn::take(gang, call.name()),
+            run: Run::new(call),
+        }
+    }
+
+    /// Gives this call another timeout than the gang's.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.run.timeout = Some(timeout);
+        self
+    }
+
+    /// Runs the call with `algorithm`, instead of the one that the cost model would choose. Every
+    /// member must name the same, before the call is first polled.
+    ///
+    /// A reproducible reduction and an integer mean run in rank order whatever is named.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        self.changed(|call| call.algorithm(algorithm))
+    }
+
+    /// Puts the program's own number for this call, such as a bucket's, into its fingerprint.
+    /// Every member must give the same, before the call is first polled. Ranks that make labelled
+    /// calls in different orders get a mismatch, however alike the calls are otherwise.
+    pub fn label(mut self, label: u64) -> Self {
+        self.turn.shape = Shape::Unique;
+        self.changed(|call| call.label(label))
+    }
+
+    /// Says that the buffers' numbers stand for elements of another type, such as `"bool"` or
+    /// `"float8_e4m3fn"`. Every member must name the same, before the call is first polled.
+    pub fn element_type(self, name: &str) -> Self {
+        self.changed(|call| call.element_type(name))
+    }
+
+    fn changed(mut self, change: impl FnOnce(Call<'a>) -> Call<'a>) -> Self {
+        self.run.call = change(std::mem::replace(&mut self.run.call, Call::barrier()));
+        self
+    }
+}
+
+impl Future for Pending<'_> {
+    type Output = Result<()>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Self { turn, run } = self.get_mut();
+        let outcome = ready!(run.poll(turn, cx));
+        Poll::Ready(turn.finish(outcome))
+    }
+}
+
+/// One call on its way through the engine.
+pub(super) struct Run<'a> {
+    call: Call<'a>,
+    phase: Phase,
+    pub timeout: Option<Duration>,
+    fault: Option<(Box<FaultReport>, Box<Sleeper>)>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    New,
+    Guarding,
+    Running,
+}
+
+impl<'a> Run<'a> {
+    #[inline]
+    pub fn new(call: Call<'a>) -> Self {
+        Self {
+            call,
+            phase: Phase::New,
+            timeout: None,
+            fault: None,
+        }
+    }
+
+    #[inline]
+    pub fn poll(&mut self, turn: &mut Turn<'_>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let outcome = self.poll_in_turn(turn, cx);
+        // A call that never had to wait has raced too, if one was made behind it meanwhile.
+        if outcome.is_pending()
+            || matches!(outcome, Poll::Ready(Ok(()))) && turn.gang.order.has_later(turn.ticket)
+        {
+            self.check_for_race(turn, cx)?;
+        }
+        outcome
+    }
+
+    #[cold]
+    fn check_for_race(&mut self, turn: &mut Turn<'_>, cx: &Context<'_>) -> Result<()> {
+        if turn.shape == Shape::Unknown {
+            let (output, input) = self.call.buffers();
+            let is_empty = output.is_empty() && input.is_none_or(<[u8]>::is_empty);
+            turn.shape = match self.call.signature(turn.gang.rank(), turn.gang.size()) {
+                Ok(signature) if !is_empty => Shape::Digest(signature.digest()),
+                _ => Shape::Unique,
+            };
+        }
+        turn.check_for_race(cx)
+    }
+
+    #[inline]
+    fn poll_in_turn(&mut self, turn: &mut Turn<'_>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let (gang, operation) = (turn.gang, turn.operation);
+        let health = &gang.health;
+        if health.has_peers() {
+            process::refuse_if_forked(operation)?;
+        }
+        if turn.is_finished() {
+            return Poll::Ready(Err(invalid(
+                operation,
+                "it was polled again after it had finished",
+            )));
+        }
+        ready!(turn.poll_first(cx))?;
+        if self.fault.is_none() {
+            if self.phase == Phase::New && health.failure.is_alarmed() && self.is_doomed(health) {
+                return Poll::Ready(Err(health.error(operation)));
+            }
+            if let outcome @ Poll::Ready(_) = self.drive(gang, operation, cx) {
+                return outcome;
+            }
+        }
+        if let Some((fault, sleeper)) = &mut self.fault {
+            sleeper.arm(&health.failure.news, clock::TICK, cx);
+            if fault.check(health) {
+                return Poll::Ready(Err(health.error(operation)));
+            }
+        }
+        turn.note_poll();
+        Poll::Pending
+    }
+
+    #[cold]
+    fn is_doomed(&self, gang: &GangHealth) -> bool {
+        let is_root = self.call.root() == Some(gang.members.rank);
+        let receives = match self.call.operation() {
+            Operation::Broadcast | Operation::Scatter => !is_root,
+            Operation::Reduce | Operation::Gather => is_root,
+            _ => true,
+        };
+        gang.failure.stops_start(receives) || gang.misses_a_member()
+    }
+
+    #[inline]
+    fn drive(
+        &mut self,
+        gang: &Engine,
+        operation: &'static str,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<()>> {
+        let Runners { runner, guard } = &mut *lock(&gang.runners);
+        let real = match runner {
+            Runner::Real(real) => real,
+            Runner::Offload(offload) if !offload.takes(&self.call) => &mut offload.host,
+            Runner::Offload(offload) => {
+                self.phase = Phase::Running;
+                match ready!(offload.poll(gang, operation, &mut self.call, cx))? {
+                    Ok(()) => return Poll::Ready(Ok(())),
+                    Err(error) => self.report_fault(gang, &mut offload.host, operation, error)?,
+                }
+                return Poll::Pending;
+            }
+            Runner::Fake(fake) => {
+                fake.run(&mut self.call)
+                    .map_err(|problem| invalid(operation, problem))?;
+                gang.health.recorder.complete();
+                return Poll::Ready(Ok(()));
+            }
+        };
+        match ready!(self.advance(gang, real, guard, cx)) {
+            Ok(()) => Poll::Ready(Ok(())),
+            Err(error) => {
+                self.report_fault(gang, real, operation, error)?;
+                Poll::Pending
+            }
+        }
+    }
+
+    #[inline]
+    fn advance(
+        &mut self,
+        gang: &Engine,
+        real: &mut Real,
+        guard: &mut Call<'static>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), CoreError>> {
+        if self.phase != Phase::Running {
+            if gang.options.monitored && self.call.operation() != Operation::Barrier {
+                ready!(self.guard(gang, real, guard, cx))?;
+            }
+            real.start(gang, &mut self.call, self.timeout)?;
+            self.phase = Phase::Running;
+        }
+        real.poll(gang, &mut self.call, cx)
+    }
+
+    #[cold]
+    fn guard(
+        &mut self,
+        gang: &Engine,
+        real: &mut Real,
+        guard: &mut Call<'static>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), CoreError>> {
+        if self.phase == Phase::New {
+            self.call.check(real.driver.rank(), real.driver.size())?;
+            *guard = Call::barrier().serving(Purpose::MonitoredBarrier, 0);
+            real.start(gang, guard, self.timeout)?;
+            self.phase = Phase::Guarding;
+        }
+        real.poll(gang, guard, cx)
+    }
+
+    /// Returns the call's error if it is known, and otherwise starts to wait for the first cause.
+    #[cold]
+    fn report_fault(
+        &mut self,
+        gang: &Engine,
+        real: &mut Real,
+        operation: &'static str,
+        error: CoreError,
+    ) -> Result<()> {
+        let gang = &gang.health;
+        let fault = match error {
+            CoreError::Invalid(problem) => return Err(invalid(operation, problem.to_string())),
+            CoreError::Mismatch(mismatch) => {
+                let (peer, text, (_, theirs)) = (
+                    mismatch.peer(),
+                    mismatch.to_string(),
+                    mismatch.fingerprints(),
+                );
+                let (call, theirs) = (gang.recorder.completed(), theirs.encode(0));
+                let fallback = gang.members.clash(gang.members.rank, peer, &text);
+                FaultReport::new(
+                    Suspicion::Clash {
+                        call,
+                        peer,
+                        theirs,
+                        text,
+                    },
+                    fallback,
+                )
+            }
+            CoreError::Link {
+                peer: Some(peer),
+                cause,
+                ..
+            } if cause != LinkError::Aborted => {
+                FaultReport::lost(gang, peer, real.driver.transport_mut().explain(peer, cause))
+            }
+            _ => return Err(gang.error(operation)),
+        };
+        self.fault = Some((fault, Box::default()));
+        Ok(())
+    }
+}

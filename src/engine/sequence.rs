@@ -1,0 +1,78 @@
+//! The future of a collective call that takes several steps.
+
+use super::turn::{Shape, Turn};
+use super::{Engine, order::Order};
+use rallier_core::fingerprint::{digest_name, mix};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+pin_project_lite::pin_project! {
+    /// A collective call that is made of several steps. Like [`Pending`](crate::Pending), it has
+    /// its place in the gang's order already, and dropping it unfinished fails the gang.
+    #[must_use = "dropping an unfinished collective fails the gang"]
+    pub struct Sequence<'a, F> {
+        order: &'a Order,
+        ticket: u64,
+        #[pin]
+        steps: F,
+    }
+}
+
+impl Engine {
+    /// Takes a place in the order for `steps`, which must finish the turn. Calls of one `operation`
+    /// with the same `shape` could be taken for each other.
+    pub fn sequence<'a, T, F: Future<Output = T>>(
+        &'a self,
+        operation: &'static str,
+        shape: Option<u32>,
+        steps: impl FnOnce(Turn<'a>) -> F,
+    ) -> Sequence<'a, impl Future<Output = T>> {
+        let mut turn = Turn::take(self, operation);
+        Sequence {
+            order: &self.order,
+            ticket: turn.ticket,
+            steps: async move {
+                turn.options = self.order.take_options(turn.ticket).map(Box::new);
+                let label = turn.options.as_ref().and_then(|options| options.label);
+                turn.shape = match shape.filter(|_| label.is_none()) {
+                    Some(shape) => Shape::Digest(mix(digest_name(operation), shape.into())),
+                    None => Shape::Unique,
+                };
+                steps(turn).await
+            },
+        }
+    }
+}
+
+/// Each of these must be called before the call is first polled.
+impl<F> Sequence<'_, F> {
+    /// See [`Pending::label`](crate::Pending::label).
+    pub fn label(self, label: u64) -> Self {
+        (self.order).set_options(self.ticket, |options| options.label = Some(label));
+        self
+    }
+
+    /// See [`Pending::element_type`](crate::Pending::element_type).
+    pub fn element_type(self, name: &str) -> Self {
+        (self.order).set_options(self.ticket, |options| {
+            options.element_type = Some(name.into())
+        });
+        self
+    }
+
+    /// Gives this call another timeout than the gang's.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        (self.order).set_options(self.ticket, |options| options.timeout = Some(timeout));
+        self
+    }
+}
+
+impl<F: Future> Future for Sequence<'_, F> {
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        self.project().steps.poll(cx)
+    }
+}

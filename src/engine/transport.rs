@@ -1,0 +1,201 @@
+//! The transport under a gang's collectives: one link to each peer, opened on first use.
+
+use crate::health::{GangHealth, Stall};
+use crate::link::{Claim, Costs, Lane, LinkTable, Port};
+use crate::runtime::{Sleeper, Waiter, clock};
+use rallier_core::link::{Directions, Link};
+use rallier_core::{Interest, LinkError, Topology, Transport};
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+pub(super) struct Links {
+    rank: usize,
+    ports: Vec<Option<Port>>,
+    /// Whether bytes have moved since the last wait.
+    moved: bool,
+    waiter: Waiter,
+    stall: Option<Stall>,
+    /// The running call's.
+    pub timeout: Duration,
+    sleeper: Sleeper,
+    health: GangHealth,
+    table: Arc<LinkTable>,
+    costs: Costs,
+}
+
+const SEND: Directions = Directions {
+    send: true,
+    recv: false,
+};
+const RECV: Directions = Directions {
+    send: false,
+    recv: true,
+};
+
+/// The links that `interest` names, each once.
+#[inline]
+fn wanted(interest: Interest) -> [Option<(usize, Directions)>; 2] {
+    match (interest.recv, interest.send) {
+        (Some(from), Some(to)) if from == to => [
+            Some((
+                from,
+                Directions {
+                    send: true,
+                    recv: true,
+                },
+            )),
+            None,
+        ],
+        (from, to) => [from.map(|from| (from, RECV)), to.map(|to| (to, SEND))],
+    }
+}
+
+impl Links {
+    pub fn new(health: GangHealth, table: Arc<LinkTable>) -> Self {
+        let gang = &health.members;
+        Self {
+            rank: gang.rank,
+            ports: (0..gang.size()).map(|_| None).collect(),
+            moved: true,
+            waiter: Waiter::new(gang.is_crowded()),
+            stall: None,
+            timeout: health.timeout,
+            sleeper: Sleeper::default(),
+            costs: Costs::of(gang),
+            health,
+            table,
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.ports.fill_with(|| None);
+    }
+
+    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
+        self.ports.iter_mut().flatten()
+    }
+
+    /// Why the link to `peer` failed with `cause`.
+    pub fn explain(&mut self, peer: usize, cause: LinkError) -> String {
+        self.table
+            .explain((Lane::Collectives, peer), self.ports[peer].as_mut(), cause)
+    }
+
+    /// The link to `peer`, unless it is still being opened.
+    #[inline]
+    fn link(&mut self, peer: usize) -> Result<Option<&mut dyn Link>, LinkError> {
+        if self.ports[peer].is_none() {
+            self.claim(peer)?;
+        }
+        Ok(self.ports[peer].as_mut().map(|port| port.link()))
+    }
+
+    #[cold]
+    fn claim(&mut self, peer: usize) -> Result<(), LinkError> {
+        match self.table.claim(Lane::Collectives, peer) {
+            Claim::Opened(port) => self.ports[peer] = Some(port),
+            Claim::Opening => {}
+            Claim::Failed => return Err(LinkError::Closed),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn sleep(&mut self, cx: &mut Context<'_>, interest: Interest) -> Poll<Result<(), LinkError>> {
+        self.sleeper.arm(&self.health.failure.news, clock::TICK, cx);
+        for (peer, directions) in wanted(interest).into_iter().flatten() {
+            let asleep = match &mut self.ports[peer] {
+                Some(port) => port.sleep(directions, cx.waker()),
+                None => self.claim(peer).is_ok() && self.ports[peer].is_none(),
+            };
+            if !asleep {
+                return Poll::Ready(Ok(()));
+            }
+        }
+        let gang = &self.health;
+        let stall = self.stall.get_or_insert_with(Stall::new);
+        stall.check(gang, self.timeout, interest.recv.or(interest.send));
+        if gang.failure.is_alarmed() && (gang.failure.stops_waiting() || gang.misses_a_member()) {
+            return Poll::Ready(Err(LinkError::Aborted));
+        }
+        Poll::Pending
+    }
+}
+
+impl Transport for Links {
+    #[inline]
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.ports.len()
+    }
+
+    #[inline]
+    fn try_send(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
+        let sent = self
+            .link(peer)?
+            .map_or(Ok(0), |link| link.try_send(head, body))?;
+        self.moved |= sent > 0;
+        Ok(sent)
+    }
+
+    #[inline]
+    fn peek(&mut self, peer: usize, wanted: usize) -> Result<&[u8], LinkError> {
+        self.link(peer)?.map_or(Ok(&[]), |link| link.peek(wanted))
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, peer: usize, count: usize) {
+        if let Some(port) = &mut self.ports[peer] {
+            port.link().consume(count);
+            self.moved = true;
+        }
+    }
+
+    #[inline]
+    fn try_recv(&mut self, peer: usize, into: &mut [u8]) -> Result<usize, LinkError> {
+        let received = self.link(peer)?.map_or(Ok(0), |link| link.try_recv(into))?;
+        self.moved |= received > 0;
+        Ok(received)
+    }
+
+    #[inline]
+    fn poll_wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        interest: Interest,
+    ) -> Poll<Result<(), LinkError>> {
+        if std::mem::take(&mut self.moved) {
+            self.waiter.reset();
+            self.stall = None;
+        }
+        let (wanted, ports) = (wanted(interest), &mut self.ports);
+        let ready = || {
+            wanted.iter().flatten().any(|&(peer, directions)| {
+                ports[peer]
+                    .as_mut()
+                    .is_some_and(|port| port.link().looks_ready(directions))
+            })
+        };
+        if self.waiter.spin(ready) {
+            return Poll::Ready(Ok(()));
+        }
+        // A link is opened by other threads, which may need this core.
+        let open = wanted
+            .iter()
+            .flatten()
+            .all(|&(peer, _)| self.ports[peer].is_some());
+        if open && self.waiter.give_way(cx) {
+            return Poll::Pending;
+        }
+        self.sleep(cx, interest)
+    }
+
+    fn topology(&self) -> Topology<'_> {
+        self.costs.topology()
+    }
+}

@@ -1,0 +1,227 @@
+//! One call's place in its gang's order.
+
+use super::Engine;
+use super::pending::Run;
+use crate::runtime::{clock, control, progress};
+use crate::{Error, ErrorKind, Result};
+use rallier_core::Call;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+/// How long a call is awaited behind one that nobody polls, unless the timeout is shorter.
+const GRACE: Duration = Duration::from_secs(10);
+/// A longer gap between a queued call's own polls is its executor's doing.
+const LONGEST_GAP: Duration = clock::LONGEST_GAP.saturating_mul(2);
+
+/// A place in the order. Its holder may run any number of calls before it finishes.
+pub(crate) struct Turn<'a> {
+    pub gang: &'a Engine,
+    pub operation: &'static str,
+    pub(super) ticket: u64,
+    /// What the caller set on a [`Sequence`](super::Sequence).
+    pub(super) options: Option<Box<CallOptions>>,
+    pub(super) shape: Shape,
+    /// The thread that made the call, and the task that waits in it, or zero.
+    thread: usize,
+    task: usize,
+    finished: bool,
+    queued: Option<Box<Queued>>,
+}
+
+#[derive(Default)]
+pub(super) struct CallOptions {
+    pub label: Option<u64>,
+    pub element_type: Option<String>,
+    pub timeout: Option<Duration>,
+}
+
+/// Which other calls this one could be taken for, if ranks made them in different orders.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Shape {
+    /// It is worked out only if the call has to wait.
+    Unknown,
+    /// None: it has a label, or moves nothing.
+    Unique,
+    /// Those with the same digest.
+    Digest(u32),
+}
+
+#[derive(Default)]
+struct Queued {
+    /// The order's activity, and the time, when it last looked.
+    seen: (u64, u64),
+    looked: Duration,
+    neglected: Duration,
+}
+
+#[inline]
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+impl<'a> Turn<'a> {
+    #[inline]
+    pub fn take(gang: &'a Engine, operation: &'static str) -> Self {
+        Self {
+            gang,
+            operation,
+            ticket: gang.order.draw(),
+            options: None,
+            shape: Shape::Unknown,
+            thread: this_thread(),
+            task: 0,
+            finished: false,
+            queued: None,
+        }
+    }
+
+    #[inline]
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    /// Ready when all earlier calls have finished, or the gang has failed.
+    #[inline]
+    pub fn poll_first(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        if self.gang.order.is_serving(self.ticket) {
+            return Poll::Ready(Ok(()));
+        }
+        self.poll_queued(cx)
+    }
+
+    #[cold]
+    fn poll_queued(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let (health, order) = (&self.gang.health, &self.gang.order);
+        control::start(self.operation)?;
+        let queued = self.queued.get_or_insert_default();
+        order.enqueue(self.ticket, cx.waker(), health);
+        let seen = order.activity();
+        if seen.0 == self.ticket {
+            return Poll::Ready(Ok(()));
+        }
+        let gap = clock::now() - std::mem::replace(&mut queued.looked, clock::now());
+        queued.neglected = match std::mem::replace(&mut queued.seen, seen) == seen {
+            true => queued.neglected + gap.min(LONGEST_GAP),
+            false => Duration::ZERO,
+        };
+        if queued.neglected > GRACE.min(health.timeout) + LONGEST_GAP {
+            let what = format!(
+                "awaits its {} behind an earlier call that nobody polls: await collectives in the \
+                 order in which they were made, or together",
+                self.operation
+            );
+            health.blame(ErrorKind::OutOfOrder, self.gang.rank(), &what);
+        }
+        match health.failure.stops_start(true) {
+            true => Poll::Ready(Err(health.error(self.operation))),
+            false => Poll::Pending,
+        }
+    }
+
+    /// Shows the calls behind that this one is being polled.
+    #[inline]
+    pub fn note_poll(&self) {
+        self.gang.order.note_poll();
+    }
+
+    /// Fails the gang if another caller waits in a call that this one could be taken for. Their
+    /// order is then up to the scheduler, and may differ from rank to rank.
+    pub(super) fn check_for_race(&mut self, cx: &Context<'_>) -> Result<()> {
+        let Shape::Digest(shape) = self.shape else {
+            return Ok(());
+        };
+        // The progress thread is no caller, and neither is one that polls once with no waker.
+        let task = match progress::is_this_thread() {
+            true => 0,
+            false => cx.waker().data().addr(),
+        };
+        let is_new = std::mem::replace(&mut self.task, task) != task;
+        match is_new && (self.gang.order).note_waiting((shape, self.thread, self.ticket), task) {
+            true => Err(self.race()),
+            false => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn race(&self) -> Error {
+        let what = format!(
+            "has two threads or tasks that wait at once in {} calls of one shape, so other ranks \
+             may have them in another order: make the calls from one thread, or give each its own \
+             number with .label(n), which is label=n in Python",
+            self.operation
+        );
+        let health = &self.gang.health;
+        health.blame(ErrorKind::OutOfOrder, self.gang.rank(), &what);
+        health.error(self.operation)
+    }
+
+    /// Waits until all earlier calls have finished.
+    pub async fn first(&mut self) -> Result<()> {
+        std::future::poll_fn(|cx| {
+            let outcome = self.poll_first(cx);
+            if outcome.is_pending() {
+                self.check_for_race(cx)?;
+            }
+            outcome
+        })
+        .await
+    }
+
+    /// Runs one call.
+    pub async fn run(&mut self, call: Call<'_>) -> Result<()> {
+        let mut run = Run::new(self.apply_options(call));
+        run.timeout = self.timeout();
+        std::future::poll_fn(|cx| run.poll(self, cx)).await
+    }
+
+    /// `call`, with the label and the element type that the caller gave.
+    pub fn apply_options<'b>(&self, mut call: Call<'b>) -> Call<'b> {
+        let Some(options) = &self.options else {
+            return call;
+        };
+        if let Some(label) = options.label {
+            call = call.label(label);
+        }
+        match &options.element_type {
+            Some(name) => call.element_type(name),
+            None => call,
+        }
+    }
+
+    /// The timeout that the caller gave, in place of the gang's.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.options.as_ref()?.timeout
+    }
+
+    /// Lets the next call run. A call that is not first ends only with the gang, or with an
+    /// error that has waited for its turn.
+    #[inline]
+    pub fn finish<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        self.finished = true;
+        if self.task != 0 || self.queued.is_some() {
+            self.stop_waiting();
+        }
+        self.gang.order.advance(self.ticket);
+        outcome
+    }
+
+    #[cold]
+    fn stop_waiting(&mut self) {
+        if let Shape::Digest(shape) = self.shape {
+            (self.gang.order).note_waiting((shape, self.thread, self.ticket), 0);
+        }
+        if self.queued.is_some() {
+            self.gang.order.dequeue(self.ticket);
+        }
+    }
+}
+
+impl Drop for Turn<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.finished {
+            self.gang.health.abandon(self.operation);
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! How a gang's calls learn of failures, and report their own to the control thread.
+
+use super::failure::{FailureState, Scope};
+use super::job::JobControl;
+use super::messages::{Cause, ControlMessage, Departure};
+use super::recorder::Recorder;
+use super::task::Event;
+use super::{Decision, Members, Suspicion};
+use crate::net::Connection;
+use crate::net::rendezvous::Joined;
+use crate::sys::{blame::report_blame, process};
+use crate::{Error, ErrorKind, Result, text};
+use smol::channel::Receiver;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// How many of this rank's calls an error quotes.
+const QUOTED: usize = 3;
+
+/// Clones are handles to the same gang.
+#[derive(Clone)]
+pub(crate) struct GangHealth {
+    pub members: Arc<Members>,
+    pub recorder: Arc<Recorder>,
+    pub failure: Arc<FailureState>,
+    pub timeout: Duration,
+    job: Option<Arc<JobControl>>,
+}
+
+impl GangHealth {
+    /// That of a gang that is never more than this process.
+    pub fn alone(members: Members, timeout: Duration) -> Self {
+        Self::new(None, members, timeout)
+    }
+
+    /// Starts watching a job. Returns its root gang, and the connections that peers make for links.
+    pub fn of_job(joined: Joined, timeout: Duration) -> (Self, Receiver<(usize, Connection)>) {
+        let roster = joined.roster.clone();
+        let everyone = (0..roster.members.len()).collect();
+        let members = Members::new(0, roster.rank, everyone, Some(roster));
+        JobControl::start(joined, |job| Self::new(Some(job), members, timeout))
+    }
+
+    /// That of another gang of the same job.
+    pub fn child(&self, id: u64, rank: usize, job_ranks: Vec<usize>, timeout: Duration) -> Self {
+        let job = self.job.clone().filter(|_| job_ranks.len() > 1);
+        let roster = job.as_ref().map(|job| job.roster.clone());
+        Self::new(job, Members::new(id, rank, job_ranks, roster), timeout)
+    }
+
+    fn new(job: Option<Arc<JobControl>>, members: Members, timeout: Duration) -> Self {
+        let gang = Self {
+            members: Arc::new(members),
+            recorder: Arc::new(Recorder::new()),
+            failure: Arc::default(),
+            timeout,
+            job,
+        };
+        if let Some(job) = &gang.job {
+            job.notify(Event::Enter(gang.clone()));
+        }
+        gang
+    }
+
+    /// Whether other processes are in the gang.
+    #[inline]
+    pub fn has_peers(&self) -> bool {
+        self.job.is_some()
+    }
+
+    pub fn heartbeat_timeout(&self) -> Duration {
+        let own = self.members.member(self.members.rank);
+        own.map_or(Duration::ZERO, |own| own.heartbeat_timeout)
+    }
+
+    /// Fails the gang if a member has left without making the collective call that is due.
+    pub fn misses_a_member(&self) -> bool {
+        let (missed, due) = (self.failure.first_missed(), self.recorder.completed());
+        missed.is_some_and(|(call, rank)| call <= due && self.fail_if_left(rank))
+    }
+
+    /// Fails the gang if `rank`, which is needed, has left it.
+    pub fn fail_if_left(&self, rank: usize) -> bool {
+        let (what, after) = match self.failure.departure(rank) {
+            None => return false,
+            Some(Some(Departure { calls, after, .. })) => (
+                format!("left the gang after {calls} collective calls"),
+                after,
+            ),
+            Some(None) => ("has left the gang, or died".into(), None),
+        };
+        let error = self.members.blame(ErrorKind::Left, rank, &what);
+        self.announce(self.trace_back(error, after));
+        true
+    }
+
+    /// Fails every call, and tells the other members unless the gang has failed already.
+    pub fn fail(&self, error: Error) {
+        let gave_up = error.kind() == ErrorKind::Cancelled;
+        let job = self.job.as_ref().filter(|_| gave_up);
+        let after = job.and_then(|job| job.first_cause());
+        self.announce(self.trace_back(error, after));
+    }
+
+    /// Fails the gang because `rank` did `what`.
+    pub fn blame(&self, kind: ErrorKind, rank: usize, what: &str) {
+        self.fail(self.members.blame(kind, rank, what));
+    }
+
+    /// Fails the gang because this rank gave up, by doing `what`.
+    pub fn cancel(&self, what: &str) {
+        self.blame(ErrorKind::Cancelled, self.members.rank, what);
+    }
+
+    /// Fails the gang because a future was dropped before it was done.
+    pub fn abandon(&self, operation: &str) {
+        match std::thread::panicking() {
+            _ if process::is_forked() => {}
+            true => self.cancel("panicked"),
+            false => self.cancel(&format!("dropped its {operation} unfinished")),
+        }
+    }
+
+    /// The gang's failure, as the error of `operation`. From now on every call fails.
+    #[cold]
+    pub fn error(&self, operation: &'static str) -> Error {
+        self.failure.record_failure(None, Scope::EveryCall);
+        let (failure, is_first_report) = self.failure.report();
+        let failure = failure.unwrap_or_else(|| {
+            Error::new(
+                ErrorKind::Cancelled,
+                "gang",
+                "an earlier call did not finish",
+            )
+        });
+        let is_fault = failure.kind() != ErrorKind::Closed;
+        if let Some(job) = self.job.as_ref().filter(|_| is_first_report && is_fault) {
+            let culprit = failure.culprit().map(|rank| self.members.job_ranks[rank]);
+            let text = failure.message().into();
+            job.note_failure(Cause { culprit, text });
+            if let Some(culprit) = culprit.and_then(|rank| job.roster.members[rank].launched_as) {
+                report_blame(culprit);
+            }
+        }
+        let mut message = failure.message().to_owned();
+        let report = self.recorder.report(u64::MAX);
+        if report.started > 0 && is_fault {
+            let quote = |(number, call): (u64, _)| format!("#{} {call}", number + 1);
+            let calls: Vec<_> = report.calls().take(QUOTED).map(quote).collect();
+            let calls = text::list(calls.into_iter().rev());
+            message += &format!("; the last calls here were {calls}");
+        }
+        Error::new(failure.kind(), operation, message).blaming(failure.culprits().iter().copied())
+    }
+
+    /// Asks the hub to look into something.
+    pub fn suspect(&self, suspicion: Suspicion) {
+        self.tell_monitor(ControlMessage::Suspect(suspicion));
+    }
+
+    /// Makes sure that some hub watches this rank, after the first one has left.
+    pub fn stay_watched(&self) {
+        if self.failure.has_left(0) {
+            self.tell_monitor(ControlMessage::Enter);
+        }
+    }
+
+    /// Agrees with the other survivors on who they are. `outsiders` is that of the decision that
+    /// made this gang, while the same shrink goes on, and otherwise 0.
+    pub async fn vote(&self, outsiders: u32) -> Result<Decision> {
+        self.cancel("has begun to shrink the gang");
+        let Some(job) = &self.job else {
+            return Ok(Decision {
+                survivors: (0..self.members.size()).collect(),
+                ended: Vec::new(),
+                completed: self.recorder.completed(),
+                outsiders,
+                overslept: false,
+            });
+        };
+        let (answer, decision) = smol::channel::bounded(1);
+        job.notify(Event::Vote {
+            gang: self.members.id,
+            outsiders,
+            answer,
+        });
+        let closed = || Error::new(ErrorKind::Closed, "shrink", "this rank has closed the gang");
+        decision.recv().await.map_err(|_| closed())?
+    }
+
+    /// The caller has got over its errors so far, so they explain nothing that it does later.
+    pub fn forget_errors(&self) {
+        if let Some(job) = &self.job {
+            job.forget_failure();
+        }
+    }
+
+    /// Tells the others that this rank is done with the gang. `closed` says that they all are.
+    pub fn leave(&self, closed: bool) {
+        let error = Error::new(ErrorKind::Closed, "gang", "this rank has closed the gang");
+        self.failure.record_failure(Some(error), Scope::EveryCall);
+        if let Some(job) = &self.job {
+            job.leave(Some(self.members.id), closed);
+        }
+    }
+
+    /// Blames what a rank did after an error of its own, perhaps in another gang, on its cause.
+    fn trace_back(&self, error: Error, after: Option<Cause>) -> Error {
+        let Some(Cause { culprit, text }) = after else {
+            return error;
+        };
+        let culprit = culprit.and_then(|culprit| self.members.rank_of(culprit));
+        let message = format!("{}, having met an error: {text}", error.message());
+        Error::new(error.kind(), "gang", message).blaming(culprit.or(error.culprit()))
+    }
+
+    fn announce(&self, error: Error) {
+        if !self.failure.has_failed() {
+            self.tell_monitor(ControlMessage::Failed(error.clone()));
+        }
+        self.failure.record_failure(Some(error), Scope::EveryCall);
+    }
+
+    fn tell_monitor(&self, message: ControlMessage) {
+        if let Some(job) = &self.job {
+            job.notify(Event::Message(job.roster.rank, self.members.id, message));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A job's control task, as the threads that make calls reach it.
+
+use super::messages::Cause;
+use super::task::{self, Event};
+use crate::net::rendezvous::Joined;
+use crate::net::{Connection, Roster};
+use crate::runtime::{clock, control};
+use crate::sys::{lock, process};
+use smol::channel::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+/// The longest that leaving a gang waits for its goodbyes to be sent.
+pub(super) const LINGER: Duration = Duration::from_secs(2);
+/// For this long an error explains why its caller leaves. After that the caller has got over it.
+const ERROR_LIFETIME: Duration = Duration::from_secs(60);
+
+static JOBS: Mutex<Vec<Weak<JobControl>>> = Mutex::new(Vec::new());
+
+pub(super) struct JobControl {
+    pub roster: Arc<Roster>,
+    events: Sender<Event>,
+    /// Until a shrink has got over it.
+    first_failure: Mutex<Option<(Duration, Cause)>>,
+}
+
+impl JobControl {
+    /// Starts the task, which runs while the job has a gang. So `enter` makes the first one.
+    /// The receiver gets the connections that peers make for links.
+    pub fn start<T>(
+        joined: Joined,
+        enter: impl FnOnce(Arc<Self>) -> T,
+    ) -> (T, Receiver<(usize, Connection)>) {
+        let ((events, inbox), (links, requests)) = (channel::unbounded(), channel::unbounded());
+        let job = Arc::new(Self {
+            roster: joined.roster.clone(),
+            events,
+            first_failure: Mutex::default(),
+        });
+        let mut jobs = lock(&JOBS);
+        if jobs.is_empty() {
+            // A process that exits without dropping its gangs has still left them, not died.
+            process::on_exit(|| all_jobs().iter().for_each(|job| job.leave(None, false)));
+        }
+        jobs.retain(|job| job.strong_count() > 0);
+        jobs.push(Arc::downgrade(&job));
+        drop(jobs);
+        let root = enter(job.clone());
+        control::spawn(task::run(job, inbox, joined, links)).detach();
+        (root, requests)
+    }
+
+    /// Notes an error that a caller was given.
+    pub fn note_failure(&self, cause: Cause) {
+        if self.recent_failure().is_none() {
+            *lock(&self.first_failure) = Some((clock::now(), cause));
+        }
+    }
+
+    pub fn forget_failure(&self) {
+        *lock(&self.first_failure) = None;
+    }
+
+    /// The first error that this process was given: in this job, or else in another of its jobs.
+    pub fn first_cause(&self) -> Option<Cause> {
+        self.recent_failure().or_else(|| {
+            all_jobs().iter().find_map(|job| {
+                let Cause { culprit, text } = job.recent_failure()?;
+                let process = culprit.map(|rank| job.roster.members[rank].process);
+                let mut members = self.roster.members.iter();
+                let culprit = members.position(|each| Some(each.process) == process);
+                // A process that is several ranks has as many callers.
+                (job.is_one_rank() && self.is_one_rank()).then_some(Cause { culprit, text })
+            })
+        })
+    }
+
+    pub fn notify(&self, event: Event) {
+        // The control task ends only after the last gang has been left.
+        let _ = self.events.try_send(event);
+    }
+
+    /// Leaves one gang, or all, and waits briefly for the others to be told.
+    pub fn leave(&self, gang: Option<u64>, closed: bool) {
+        // Unlike a future, this channel still works while the process exits.
+        let (done, told) = mpsc::channel();
+        self.notify(Event::Leave { gang, closed, done });
+        let _ = told.recv_timeout(LINGER + LINGER / 2);
+    }
+
+    fn recent_failure(&self) -> Option<Cause> {
+        let (at, cause) = lock(&self.first_failure).clone()?;
+        (clock::since(at) < ERROR_LIFETIME).then_some(cause)
+    }
+
+    fn is_one_rank(&self) -> bool {
+        let (own, members) = (self.roster.own().process, self.roster.members.iter());
+        members.filter(|each| each.process == own).count() == 1
+    }
+}
+
+fn all_jobs() -> Vec<Arc<JobControl>> {
+    lock(&JOBS).iter().filter_map(Weak::upgrade).collect()
+}

@@ -1,0 +1,86 @@
+//! The flight recorder: a gang's latest calls, which the control thread can read at any time.
+
+use super::messages::{Report, Suspicion, pack};
+use crate::sys::lock;
+use rallier_core::fingerprint::Signature;
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+/// A rank that only sends can be hundreds of calls ahead of the one that finds a mismatch.
+const KEPT: usize = 1024;
+/// A report has this many of the latest calls, and of those up to the call in question.
+const REPORTED: u64 = 24;
+
+/// Only the call whose turn it is writes.
+pub(crate) struct Recorder {
+    started: AtomicU64,
+    completed: AtomicU64,
+    ring: [[AtomicU64; 2]; KEPT],
+    /// Left here for the control thread's next tick, since sending it would allocate.
+    stall: Mutex<Option<Suspicion>>,
+}
+
+impl Recorder {
+    pub fn new() -> Self {
+        let ring = [const { [const { AtomicU64::new(0) }; 2] }; KEPT];
+        Self {
+            started: AtomicU64::new(0),
+            completed: AtomicU64::new(0),
+            ring,
+            stall: Mutex::default(),
+        }
+    }
+
+    /// How many calls have completed, which is the number of the one that runs or comes next.
+    #[inline]
+    pub fn completed(&self) -> u64 {
+        self.completed.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn start(&self, signature: Signature) {
+        let number = self.completed();
+        for (word, value) in self.ring[number as usize % KEPT]
+            .iter()
+            .zip(pack(signature))
+        {
+            word.store(value, Release);
+        }
+        self.started.store(number + 1, Release);
+    }
+
+    #[inline]
+    pub fn complete(&self) {
+        self.completed.store(self.completed() + 1, Release);
+    }
+
+    pub(super) fn note_stall(&self, stall: Suspicion) {
+        *lock(&self.stall) = Some(stall);
+    }
+
+    pub(super) fn take_stall(&self) -> Option<Suspicion> {
+        lock(&self.stall).take()
+    }
+
+    pub(super) fn report(&self, in_question: u64) -> Report {
+        let completed = self.completed.load(Acquire);
+        let started = self.started.load(Acquire);
+        let before = |end: u64| end.saturating_sub(REPORTED)..end;
+        let (latest, earlier) = (before(started), before(in_question.saturating_add(1)));
+        let earlier = earlier.start..earlier.end.min(latest.start);
+        let read = |number: u64| {
+            let words = self.ring[number as usize % KEPT].each_ref();
+            (number, words.map(|word| word.load(Acquire)))
+        };
+        let mut recent: Vec<_> = earlier.chain(latest).rev().map(read).collect();
+        // Calls that started meanwhile, or are starting, have overwritten the oldest.
+        let oldest = (self.started.load(Acquire) + 1).saturating_sub(KEPT as u64);
+        recent.retain(|&(number, _)| number >= oldest);
+        Report {
+            started,
+            completed,
+            recent,
+        }
+    }
+}

@@ -1,0 +1,239 @@
+//! The one task that owns a job's control state. Ranks here are the job's.
+
+use super::connections::Connections;
+use super::io::ControlIo;
+use super::job::{JobControl, LINGER};
+use super::messages::ControlMessage;
+use super::monitors::Monitors;
+use super::{Decision, GangHealth};
+use crate::Result;
+use crate::net::rendezvous::Joined;
+use crate::net::{Connection, Hello, Inbound, PROTOCOL};
+use crate::runtime::{clock, control};
+use smol::channel::{Receiver, Sender};
+use smol::{Timer, future, stream::StreamExt};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
+
+pub(super) enum Event {
+    Enter(GangHealth),
+    /// From a peer, or from this rank's own calls.
+    Message(usize, u64, ControlMessage),
+    Vote {
+        gang: u64,
+        outsiders: u32,
+        answer: Sender<Result<Decision>>,
+    },
+    /// `done` is dropped when the others have been told. No gang means every gang.
+    Leave {
+        gang: Option<u64>,
+        closed: bool,
+        done: mpsc::Sender<()>,
+    },
+    Accepted(usize, Connection),
+    Dialled(usize, Option<Connection>),
+    Ended {
+        rank: usize,
+        connection: Arc<Connection>,
+        hung_up: bool,
+    },
+    Heartbeat(usize),
+    Room(usize),
+    Tick,
+}
+
+struct Leaving {
+    told: Vec<usize>,
+    since: Duration,
+    done: mpsc::Sender<()>,
+}
+
+struct ControlTask {
+    job: Arc<JobControl>,
+    peers: Connections,
+    monitors: Monitors,
+    leaving: Vec<Leaving>,
+    heartbeat: Duration,
+    last_heartbeat: Duration,
+    /// Ticks are events too, so a long time without one means that the process stood still.
+    last_event: Instant,
+    /// The shortest silence that some peer may take for a freeze.
+    suspicious_silence: Duration,
+}
+
+/// Runs until this rank has left its last gang.
+pub(super) async fn run(
+    job: Arc<JobControl>,
+    events: Receiver<Event>,
+    joined: Joined,
+    links: Sender<(usize, Connection)>,
+) {
+    let Joined {
+        listener,
+        connections,
+        meeting_listener,
+        ..
+    } = joined;
+    let inbound = listener.inbound.clone();
+    let host = job.clone();
+    let greeting = control::spawn(async move {
+        while let Ok(dialler) = inbound.recv().await {
+            control::spawn(greet(host.clone(), dialler, links.clone())).detach();
+        }
+    });
+    let timeouts = job
+        .roster
+        .members
+        .iter()
+        .map(|member| member.heartbeat_timeout);
+    let shortest = timeouts.min().unwrap_or_default();
+    let heartbeat = LONGEST_HEARTBEAT.min(shortest / 8);
+    let mut task = ControlTask {
+        peers: Connections::new(job.clone()),
+        monitors: Monitors::new(job.roster.own().heartbeat_timeout),
+        leaving: Vec::new(),
+        heartbeat,
+        last_event: Instant::now(),
+        suspicious_silence: shortest - heartbeat,
+        last_heartbeat: clock::now(),
+        job,
+    };
+    connections
+        .into_iter()
+        .for_each(|(rank, connection)| task.peers.add(rank, connection));
+    let mut ticks = Timer::after(clock::TICK);
+    let done = loop {
+        let tick = async {
+            ticks.next().await;
+            ticks.set_after(clock::TICK);
+            Ok(Event::Tick)
+        };
+        let Ok(event) = future::or(tick, events.recv()).await else {
+            break Vec::new();
+        };
+        task.handle(event);
+        while let Some((gang, message)) = task.peers.own.pop_front() {
+            let ControlTask {
+                monitors,
+                peers,
+                job,
+                ..
+            } = &mut task;
+            monitors.deliver(job.roster.rank, gang, message, peers);
+        }
+        let done = task.take_finished_leaving();
+        if task.monitors.is_empty() && task.leaving.is_empty() {
+            break done;
+        }
+    };
+    events.close();
+    greeting.cancel().await;
+    listener.close().await;
+    if let Some(listener) = meeting_listener {
+        listener.close().await;
+    }
+    task.peers.close().await;
+    while events.try_recv().is_ok() {}
+    drop(done);
+}
+
+async fn greet(
+    job: Arc<JobControl>,
+    dialler: Inbound,
+    links: Sender<(usize, Connection)>,
+) -> std::io::Result<()> {
+    let Inbound {
+        connection,
+        rank,
+        version,
+    } = dialler;
+    if version != PROTOCOL || rank >= job.roster.members.len() || rank == job.roster.rank {
+        return Ok(());
+    }
+    match connection.recv().await? {
+        Hello::Control => job.notify(Event::Accepted(rank, connection)),
+        Hello::Link => drop(links.try_send((rank, connection))),
+    }
+    Ok(())
+}
+
+impl ControlTask {
+    fn handle(&mut self, event: Event) {
+        let Self {
+            peers, monitors, ..
+        } = self;
+        let before = std::mem::replace(&mut self.last_event, Instant::now());
+        if self.last_event - before >= self.suspicious_silence {
+            monitors.woke(peers);
+        }
+        match event {
+            Event::Enter(gang) => monitors.enter(&gang, peers),
+            Event::Message(from, gang, message) if from == self.job.roster.rank => {
+                if let Some(monitor) = monitors.get(gang) {
+                    monitor.originate(message, peers);
+                }
+            }
+            Event::Message(from, gang, message) => {
+                peers.heard(from);
+                monitors.deliver(from, gang, message, peers);
+            }
+            Event::Vote {
+                gang,
+                outsiders,
+                answer,
+            } => {
+                if let Some(monitor) = monitors.get(gang) {
+                    monitor.vote(outsiders, answer, peers);
+                }
+            }
+            Event::Leave { gang, closed, done } => self.leave(gang, closed, done),
+            Event::Accepted(rank, connection) => peers.add(rank, connection),
+            Event::Dialled(rank, connection) => {
+                peers.dialled(rank, connection);
+                if peers.has_exited(rank) {
+                    monitors.review(peers);
+                }
+            }
+            Event::Ended {
+                rank,
+                connection,
+                hung_up,
+            } => {
+                peers.ended(rank, &connection, hung_up);
+                monitors.review(peers);
+            }
+            Event::Heartbeat(rank) => peers.heard(rank),
+            Event::Room(rank) => peers.flush(rank),
+            Event::Tick => {
+                if clock::now() - self.last_heartbeat >= self.heartbeat {
+                    self.last_heartbeat = clock::now();
+                    peers.send_heartbeats();
+                }
+                monitors.review(peers);
+            }
+        }
+    }
+
+    fn leave(&mut self, gang: Option<u64>, closed: bool, done: mpsc::Sender<()>) {
+        let mut told = Vec::new();
+        for id in gang.map_or_else(|| self.monitors.ids(), |id| vec![id]) {
+            let after = self.job.first_cause();
+            told.extend(self.monitors.leave(id, closed, after, &mut self.peers));
+        }
+        let since = clock::now();
+        self.leaving.push(Leaving { told, since, done });
+    }
+
+    fn take_finished_leaving(&mut self) -> Vec<mpsc::Sender<()>> {
+        let finished = |leaving: &mut Leaving| {
+            clock::since(leaving.since) >= LINGER
+                || leaving.told.iter().all(|&rank| self.peers.is_flushed(rank))
+        };
+        self.leaving
+            .extract_if(.., finished)
+            .map(|leaving| leaving.done)
+            .collect()
+    }
+}

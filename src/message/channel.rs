@@ -1,0 +1,416 @@
+//! The message protocol with one peer.
+//!
+//! A small message goes at once, on credit, into the receiver's queue. Any other is announced,
+//! and its bytes go only as its receive grants them. So whoever polls can always empty the link,
+//! into bounded memory, and an unmatched message never blocks those behind it.
+
+use super::MAX_EAGER_BYTES;
+use super::engine::Ready;
+use super::frame::{Frame, HEADER_BYTES, MessageInfo};
+use super::matching::{Body, Envelope, Matching};
+use super::outbox::Outbox;
+use crate::link::Port;
+use rallier_core::LinkError;
+use rallier_core::kernels::stream_copy;
+use rallier_core::link::{Directions, Link};
+use std::collections::{BTreeMap, BTreeSet};
+use std::task::Waker;
+
+/// The eager messages that one peer may have waiting here, and their bytes. That is twice what
+/// [`MAX_EAGER_BYTES`] promises, since credit is given back a quarter at a time.
+const CREDIT: [u64; 2] = [128 << 10, 256 << 10];
+/// The most announced messages that one peer may have in flight to another.
+pub(super) const MAX_ANNOUNCED: usize = 1 << 16;
+/// How far a receive's grants run ahead of it.
+const WINDOW: u64 = 4 << 20;
+/// The bytes of a frame of data: one frame of a ring, or one system call's worth.
+const PIECE_IN_MEMORY: usize = 64 << 10;
+const PIECE: usize = 256 << 10;
+/// About the most that one poll moves, so that grants keep coming and other tasks get a turn.
+const BYTES_PER_POLL: usize = 1 << 20;
+/// A message this long would only push everything else out of the cache.
+const STREAMED_BYTES: usize = 8 << 20;
+/// How often bytes are left in the link for their own receive, before another poller stores them.
+const DEFERRALS: u32 = 8;
+
+/// A receive that is being polled: the announced message that it takes, and where.
+pub(super) struct Destination<'a> {
+    pub id: u64,
+    pub buffer: &'a mut [u8],
+}
+
+#[derive(Default)]
+struct Inflow {
+    /// The id of the receive that takes it.
+    receive: u64,
+    granted: u64,
+    /// The bytes in the receive's buffer. Those in `stored` come next.
+    received: usize,
+    stored: Vec<u8>,
+}
+
+enum Reading {
+    Header([u8; HEADER_BYTES], usize),
+    Eager(MessageInfo, Vec<u8>),
+    Data { id: u64, left: usize },
+}
+
+const NEXT_HEADER: Reading = Reading::Header([0; HEADER_BYTES], 0);
+
+pub(super) struct Channel {
+    pub peer: usize,
+    pub port: Option<Port>,
+    /// Whether a call has served it since the progress thread last looked.
+    pub was_polled: bool,
+    pub outbox: Outbox,
+    /// Why nothing more will arrive.
+    pub ended: Option<LinkError>,
+    reading: Reading,
+    deferrals: u32,
+    /// What this rank may still send eagerly; what the peer may; and what is to be given back.
+    credit: [u64; 2],
+    peers_credit: [u64; 2],
+    owed: [u64; 2],
+    /// This rank's announced messages, with the bytes granted.
+    outflows: BTreeMap<u64, Option<u64>>,
+    /// Those among them that found the link full.
+    blocked: BTreeSet<u64>,
+    /// Whether one of them has stopped writing, so that the next may.
+    has_made_way: bool,
+    inflows: BTreeMap<u64, Inflow>,
+    /// Counts the bytes read, to show progress.
+    read: u64,
+    /// Those of them that were data of announced messages.
+    pub data_read: u64,
+}
+
+impl Channel {
+    pub fn new(peer: usize) -> Self {
+        Self {
+            peer,
+            port: None,
+            was_polled: false,
+            outbox: Outbox::default(),
+            ended: None,
+            reading: NEXT_HEADER,
+            deferrals: 0,
+            credit: CREDIT,
+            peers_credit: CREDIT,
+            owed: [0; 2],
+            outflows: BTreeMap::new(),
+            blocked: BTreeSet::new(),
+            has_made_way: false,
+            inflows: BTreeMap::new(),
+            read: 0,
+            data_read: 0,
+        }
+    }
+
+    /// Changes whenever something moves, or somebody else should poll.
+    pub fn activity(&self) -> u64 {
+        self.read + self.outbox.sent + u64::from(self.deferrals) + u64::from(self.ended.is_some())
+    }
+
+    fn post(&mut self, frame: Frame, payload: &[u8]) {
+        let link = self.port.as_mut().map(Port::link);
+        self.outbox
+            .post(link.map(|link| link as &mut dyn Link), frame, payload);
+    }
+
+    pub fn has_credit_for(&self, bytes: usize) -> bool {
+        spend(self.credit, bytes as u64).is_some()
+    }
+
+    /// How many of this rank's messages are announced, and not yet sent.
+    pub fn announced(&self) -> usize {
+        self.outflows.len()
+    }
+
+    pub fn is_blocked(&self, id: u64) -> bool {
+        self.blocked.contains(&id)
+    }
+
+    /// Sends a message, or announces it. True if it was sent.
+    pub fn begin_send(&mut self, id: u64, info: MessageInfo, payload: &[u8]) -> bool {
+        let left = spend(self.credit, info.bytes).filter(|_| payload.len() <= MAX_EAGER_BYTES);
+        if let Some(left) = left {
+            self.credit = left;
+            self.post(Frame::Eager(info), payload);
+        } else {
+            self.outflows.insert(id, None);
+            self.post(Frame::Announce { id, info }, &[]);
+        }
+        left.is_some()
+    }
+
+    /// Sends what is granted of an announced message, from `*sent` on. True once all has gone.
+    pub fn continue_send(&mut self, id: u64, payload: &[u8], sent: &mut usize) -> bool {
+        // Even an empty message waits for its grant, so that announcements stay bounded.
+        let granted = self.outflows.get(&id).copied().flatten();
+        let (Some(granted), Some(port)) = (granted, &mut self.port) else {
+            return false;
+        };
+        let granted = &payload[..granted.min(payload.len() as u64) as usize];
+        let rest = granted.get(*sent..).unwrap_or_default();
+        let most = if port.in_memory {
+            PIECE_IN_MEMORY
+        } else {
+            PIECE
+        };
+        for piece in rest.chunks(most).take(BYTES_PER_POLL / most) {
+            let bytes = piece.len() as u64;
+            if !self
+                .outbox
+                .offer(port.link(), Frame::Data { id, bytes }, piece)
+            {
+                self.blocked.insert(id);
+                return false;
+            }
+            *sent += piece.len();
+        }
+        self.blocked.remove(&id);
+        self.has_made_way |= *sent >= granted.len();
+        *sent == payload.len() && self.outflows.remove(&id).is_some()
+    }
+
+    /// An eager message has been received.
+    pub fn repay(&mut self, info: MessageInfo) {
+        self.owed = [self.owed[0] + 1, self.owed[1] + info.bytes];
+        if self.owed[0] >= CREDIT[0] / 4 || self.owed[1] >= CREDIT[1] / 4 {
+            let owed = std::mem::take(&mut self.owed);
+            self.peers_credit = [0, 1].map(|index| self.peers_credit[index] + owed[index]);
+            self.post(Frame::Credit(owed), &[]);
+        }
+    }
+
+    /// Collects what was stored for a receive, and grants more. Returns the bytes that it has.
+    /// The first call gives the id of the receive.
+    pub fn continue_receive(
+        &mut self,
+        destination: &mut Destination<'_>,
+        first: Option<u64>,
+    ) -> usize {
+        let (id, total) = (destination.id, destination.buffer.len());
+        let Some(inflow) = self.inflows.get_mut(&id) else {
+            return 0;
+        };
+        inflow.receive = first.unwrap_or(inflow.receive);
+        inflow.collect_stored(destination.buffer);
+        let received = inflow.received;
+        let bytes = (total as u64).min(received as u64 + WINDOW);
+        if first.is_some()
+            || bytes > inflow.granted
+                && (bytes == total as u64 || bytes - inflow.granted >= WINDOW / 4)
+        {
+            inflow.granted = bytes;
+            self.post(Frame::Grant { id, bytes }, &[]);
+        }
+        if received == total {
+            self.inflows.remove(&id);
+        }
+        received
+    }
+
+    /// Sends what waits, and reads what has arrived.
+    pub fn pump(&mut self, matching: &mut Matching, mut destination: Option<&mut Destination<'_>>) {
+        let Some(mut port) = self.port.take() else {
+            return;
+        };
+        self.outbox.flush(port.link());
+        let enough = self.read + BYTES_PER_POLL as u64;
+        while self.ended.is_none() && self.read < enough {
+            match self.read_some(&mut port, matching, destination.as_deref_mut()) {
+                Ok(0) => break,
+                Ok(count) => {
+                    (self.read, self.deferrals) =
+                        (self.read + (count + DEFERRALS as usize) as u64, 0)
+                }
+                Err(cause) => {
+                    self.ended = Some(cause);
+                    matching.ready.push(Ready::All);
+                }
+            }
+        }
+        self.port = Some(port);
+        self.report_sent(&mut matching.ready);
+    }
+
+    /// Notes the calls that writing has helped.
+    pub fn report_sent(&mut self, ready: &mut Vec<Ready>) {
+        self.outbox.report_flushed(ready);
+        if std::mem::take(&mut self.has_made_way) {
+            ready.extend(self.blocked.first().copied().map(Ready::Call));
+        }
+    }
+
+    /// Lets a send that found the link full try again, if that may be worth it.
+    pub fn offer_room(&mut self, ready: &mut Vec<Ready>) {
+        let room = Directions {
+            send: true,
+            recv: false,
+        };
+        if let (Some(&id), Some(port)) = (self.blocked.first(), &mut self.port)
+            && (self.outbox.is_empty() && port.link().looks_ready(room)
+                || self.outbox.broken.is_some())
+        {
+            ready.push(Ready::Call(id));
+        }
+    }
+
+    /// Has `waker` woken when the link can move. False if it can already. `id` is the call that
+    /// sleeps: only a send that found the link full waits for room for its own sake.
+    pub fn sleep(&mut self, id: u64, waker: &Waker) -> bool {
+        let has_more = !self.outbox.is_empty() || self.is_blocked(id);
+        let wanted = Directions {
+            send: has_more && self.outbox.broken.is_none(),
+            recv: true,
+        };
+        let port = self.port.as_mut().filter(|_| self.ended.is_none());
+        port.is_none_or(|port| port.sleep(wanted, waker))
+    }
+
+    fn read_some(
+        &mut self,
+        port: &mut Port,
+        matching: &mut Matching,
+        destination: Option<&mut Destination<'_>>,
+    ) -> Result<usize, LinkError> {
+        let (in_memory, link) = (port.in_memory, port.link());
+        let count = match &mut self.reading {
+            Reading::Header(header, filled) => {
+                let arrived = link.peek(HEADER_BYTES - *filled)?;
+                let count = arrived.len().min(HEADER_BYTES - *filled);
+                header[*filled..][..count].copy_from_slice(&arrived[..count]);
+                link.consume(count);
+                *filled += count;
+                if *filled == HEADER_BYTES {
+                    let frame = Frame::decode(*header);
+                    let next = frame.and_then(|frame| self.accept(frame, matching));
+                    self.reading = next.ok_or(LinkError::Corrupt)?;
+                }
+                count
+            }
+            Reading::Eager(info, bytes) => append(link, bytes, info.bytes as usize - bytes.len())?,
+            Reading::Data { id, left } => {
+                let inflow = self.inflows.get_mut(id).ok_or(LinkError::Corrupt)?;
+                let count = match destination.filter(|destination| destination.id == *id) {
+                    Some(Destination { buffer, .. }) => {
+                        inflow.collect_stored(buffer);
+                        let streamed = in_memory && buffer.len() >= STREAMED_BYTES;
+                        let into = &mut buffer[inflow.received..][..*left];
+                        let count = match streamed {
+                            true => stream(link, into)?,
+                            false => link.try_recv(into)?,
+                        };
+                        inflow.received += count;
+                        count
+                    }
+                    None if self.deferrals < DEFERRALS => {
+                        self.deferrals += 1;
+                        matching.ready.push(Ready::Call(inflow.receive));
+                        0
+                    }
+                    None => {
+                        let count = append(link, &mut inflow.stored, *left)?;
+                        matching
+                            .ready
+                            .extend((count > 0).then_some(Ready::Call(inflow.receive)));
+                        count
+                    }
+                };
+                self.data_read += count as u64;
+                *left -= count;
+                count
+            }
+        };
+        match std::mem::replace(&mut self.reading, NEXT_HEADER) {
+            Reading::Eager(info, bytes) if bytes.len() as u64 == info.bytes => {
+                matching.arrive(Envelope {
+                    source: self.peer,
+                    info,
+                    body: Body::Eager(bytes),
+                });
+            }
+            Reading::Data { left: 0, .. } => {}
+            unfinished => self.reading = unfinished,
+        }
+        Ok(count)
+    }
+
+    /// Acts on a header. `None` if the peer had no right to send it.
+    fn accept(&mut self, frame: Frame, matching: &mut Matching) -> Option<Reading> {
+        match frame {
+            Frame::Eager(info) => {
+                self.peers_credit = spend(self.peers_credit, info.bytes)?;
+                return Some(Reading::Eager(
+                    info,
+                    Vec::with_capacity(info.bytes as usize),
+                ));
+            }
+            Frame::Announce { id, info } => {
+                let fresh = self.inflows.insert(id, Inflow::default()).is_none();
+                // A message leaves the sender's count a little before it leaves this one.
+                (fresh && self.inflows.len() <= 2 * MAX_ANNOUNCED).then_some(())?;
+                matching.arrive(Envelope {
+                    source: self.peer,
+                    info,
+                    body: Body::Announced(id),
+                });
+            }
+            // A send that was dropped is no longer there.
+            Frame::Grant { id, bytes } => {
+                self.outflows
+                    .entry(id)
+                    .and_modify(|granted| *granted = Some(bytes));
+                matching.ready.push(Ready::Call(id));
+            }
+            Frame::Data { id, bytes } => {
+                let inflow = self.inflows.get(&id)?;
+                let room = inflow.granted - (inflow.received + inflow.stored.len()) as u64;
+                return (bytes <= room).then_some(Reading::Data {
+                    id,
+                    left: bytes as usize,
+                });
+            }
+            Frame::Credit(repaid) => {
+                for (index, credit) in self.credit.iter_mut().enumerate() {
+                    *credit = credit
+                        .checked_add(repaid[index])
+                        .filter(|&sum| sum <= CREDIT[index])?;
+                }
+            }
+        }
+        Some(NEXT_HEADER)
+    }
+}
+
+impl Inflow {
+    fn collect_stored(&mut self, buffer: &mut [u8]) {
+        buffer[self.received..][..self.stored.len()].copy_from_slice(&self.stored);
+        self.received += self.stored.len();
+        self.stored.clear();
+    }
+}
+
+/// What is left of `credit` after a message of `bytes`, if it is enough.
+fn spend([messages, room]: [u64; 2], bytes: u64) -> Option<[u64; 2]> {
+    Some([messages.checked_sub(1)?, room.checked_sub(bytes)?])
+}
+
+/// Moves arrived bytes into `into`, past the cache.
+fn stream(link: &mut dyn Link, into: &mut [u8]) -> Result<usize, LinkError> {
+    let arrived = link.peek(into.len())?;
+    let count = arrived.len().min(into.len());
+    stream_copy(&mut into[..count], &arrived[..count]);
+    link.consume(count);
+    Ok(count)
+}
+
+/// Moves up to `most` arrived bytes to the end of `bytes`.
+fn append(link: &mut dyn Link, bytes: &mut Vec<u8>, most: usize) -> Result<usize, LinkError> {
+    let arrived = link.peek(most)?;
+    let count = arrived.len().min(most);
+    bytes.extend_from_slice(&arrived[..count]);
+    link.consume(count);
+    Ok(count)
+}

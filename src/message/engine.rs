@@ -1,0 +1,368 @@
+//! The message protocol with every peer. It is given the time, and never waits.
+
+use super::Received;
+use super::channel::{Channel, Destination, MAX_ANNOUNCED};
+use super::frame::{ElementType, MessageInfo};
+use super::matching::{Body, Matching, PostedRecv};
+use crate::Result;
+use crate::error::invalid;
+use crate::link::{Claim, Port};
+use crate::runtime::clock;
+use rallier_core::LinkError;
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+/// Where the engine gets its links.
+pub(super) trait LinkSource {
+    /// Takes the link to `peer`, and starts to open it if need be.
+    fn claim(&mut self, peer: usize) -> Claim;
+
+    /// The peers whose links have opened since the last call.
+    fn take_unclaimed(&mut self) -> Vec<usize>;
+}
+
+/// Who can go on, and should be polled.
+pub(super) enum Ready {
+    Call(u64),
+    All,
+}
+
+pub(super) struct MessageEngine<L> {
+    links: L,
+    channels: BTreeMap<usize, Channel>,
+    matching: Matching,
+    ids: u64,
+}
+
+/// What a send and a receive have in common.
+pub(super) struct Progress {
+    /// Ids rise in the order of the calls.
+    pub id: u64,
+    /// None for a receive from any rank, until it has matched.
+    pub peer: Option<usize>,
+    /// When it last got anywhere, once it has had to wait.
+    pub idle_since: Option<Duration>,
+    /// The bytes that its link had moved then.
+    seen: u64,
+}
+
+pub(super) enum SendStage {
+    /// It was announced, and this many bytes have gone.
+    Announced(usize),
+    /// It is done when the link has taken this much.
+    Posted(u64),
+}
+
+pub(super) struct RecvState {
+    pub posted: PostedRecv,
+    element: ElementType,
+    /// The announced message that is arriving.
+    pub incoming: Option<Incoming>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Incoming {
+    source: usize,
+    /// The sender's id for it.
+    id: u64,
+    bytes: usize,
+    received: usize,
+}
+
+impl Progress {
+    /// How long it has got nowhere.
+    pub fn idle(&self, now: Duration) -> Duration {
+        clock::between(self.idle_since.unwrap_or(now), now)
+    }
+
+    /// `moved` counts the bytes of a link on which its own are next in line, or behind others.
+    fn note(&mut self, moved: Option<u64>, now: Duration) {
+        let advanced = moved.is_some_and(|moved| std::mem::replace(&mut self.seen, moved) != moved);
+        if advanced || self.idle_since.is_none() {
+            self.idle_since = Some(now);
+        }
+    }
+}
+
+impl<L: LinkSource> MessageEngine<L> {
+    pub fn new(links: L) -> Self {
+        Self {
+            links,
+            channels: BTreeMap::new(),
+            matching: Matching::default(),
+            ids: 0,
+        }
+    }
+
+    /// Sends a message or announces it, which gives it its place in the order.
+    pub fn begin_send(
+        &mut self,
+        to: usize,
+        info: MessageInfo,
+        payload: &[u8],
+    ) -> Result<(Progress, SendStage)> {
+        if !self.channel(to).has_credit_for(payload.len()) {
+            self.pump(Some(to), None);
+        }
+        let (progress, channel) = (self.next_call(Some(to)), self.channel(to));
+        if channel.announced() >= MAX_ANNOUNCED {
+            let message =
+                format!("{MAX_ANNOUNCED} sends to rank {to} are in flight: await some first");
+            return Err(invalid("send", message));
+        }
+        let stage = match channel.begin_send(progress.id, info, payload) {
+            true => SendStage::Posted(channel.outbox.notify_when_flushed(progress.id)),
+            false => SendStage::Announced(0),
+        };
+        self.report(to);
+        Ok((progress, stage))
+    }
+
+    /// Moves a send on. True once the link has all of it.
+    pub fn advance_send(
+        &mut self,
+        progress: &mut Progress,
+        (to, stage, payload): (usize, &mut SendStage, &[u8]),
+        now: Duration,
+    ) -> bool {
+        if self.is_sent(to, stage) {
+            return true;
+        }
+        self.channel(to);
+        self.pump_open(Some(to), None);
+        let channel = self.channel(to);
+        let before = channel.outbox.sent;
+        if let SendStage::Announced(sent) = stage
+            && channel.continue_send(progress.id, payload, sent)
+        {
+            *stage = SendStage::Posted(channel.outbox.notify_when_flushed(progress.id));
+        }
+        let is_due = matches!(stage, SendStage::Posted(_))
+            || channel.outbox.sent != before
+            || channel.is_blocked(progress.id);
+        progress.note(is_due.then_some(channel.outbox.sent), now);
+        self.report(to);
+        self.is_sent(to, stage)
+    }
+
+    pub fn is_sent(&mut self, to: usize, stage: &SendStage) -> bool {
+        matches!(*stage, SendStage::Posted(end) if self.channel(to).outbox.sent >= end)
+    }
+
+    /// Gives a receive its place in the order.
+    pub fn post_recv(
+        &mut self,
+        from: Option<usize>,
+        tag: u64,
+        element: ElementType,
+    ) -> (Progress, RecvState) {
+        let progress = self.next_call(from);
+        let posted = PostedRecv {
+            id: progress.id,
+            from,
+            tag,
+        };
+        self.matching.post(posted);
+        (
+            progress,
+            RecvState {
+                posted,
+                element,
+                incoming: None,
+            },
+        )
+    }
+
+    /// Moves a receive on, and returns its outcome once there is one.
+    pub fn advance_recv(
+        &mut self,
+        progress: &mut Progress,
+        (recv, buffer): (&mut RecvState, &mut [u8]),
+        now: Duration,
+    ) -> Option<Result<Received>> {
+        let (posted, element) = (recv.posted, recv.element);
+        let received = |source, bytes: usize| {
+            let (tag, len) = (posted.tag, bytes / element.data_type.size());
+            Some(Ok(Received { source, tag, len }))
+        };
+        let is_first = recv.incoming.is_none();
+        if is_first {
+            if self.matching.peek(posted).is_none() {
+                self.pump(posted.from, None);
+            }
+            let Some((source, info)) = self.matching.peek(posted) else {
+                progress.note(None, now);
+                return None;
+            };
+            if let Err(error) = check_fit(source, info, element, buffer.len()) {
+                self.withdraw(posted);
+                return Some(Err(error));
+            }
+            let bytes = info.bytes as usize;
+            match self.matching.take(posted)? {
+                Body::Eager(payload) => {
+                    buffer[..bytes].copy_from_slice(&payload);
+                    self.channel(source).repay(info);
+                    self.report(source);
+                    return received(source, bytes);
+                }
+                Body::Announced(id) => {
+                    recv.incoming = Some(Incoming {
+                        source,
+                        id,
+                        bytes,
+                        received: 0,
+                    })
+                }
+            }
+            (progress.peer, progress.idle_since) = (Some(source), None);
+        }
+        let incoming = recv.incoming.as_mut()?;
+        let Incoming {
+            source, id, bytes, ..
+        } = *incoming;
+        let destination = &mut Destination {
+            id,
+            buffer: &mut buffer[..bytes],
+        };
+        if !is_first {
+            self.pump(Some(source), Some(destination));
+        }
+        let channel = self.channel(source);
+        if is_first || incoming.received < bytes {
+            incoming.received =
+                channel.continue_receive(destination, is_first.then_some(posted.id));
+        }
+        progress.note(Some(channel.data_read), now);
+        // An empty message is complete at once, but its sender waits for the grant.
+        let outbox = &mut channel.outbox;
+        let is_granted = bytes > 0 || outbox.notify_when_flushed(posted.id) <= outbox.sent;
+        self.report(source);
+        (incoming.received == bytes && is_granted).then(|| received(source, bytes))?
+    }
+
+    /// Forgets a receive that has taken nothing. Its message, if it had one, keeps its place.
+    pub fn withdraw(&mut self, posted: PostedRecv) {
+        self.matching.withdraw(posted);
+    }
+
+    /// Serves the links that no call has served since the last time. True if something moved.
+    pub fn pump_idle_links(&mut self) -> bool {
+        self.claim_opened();
+        self.matching.settle();
+        let before = self.activity(None);
+        for channel in self.channels.values_mut() {
+            if !std::mem::take(&mut channel.was_polled) {
+                channel.pump(&mut self.matching, None);
+                channel.offer_room(&mut self.matching.ready);
+            }
+        }
+        self.activity(None) != before
+    }
+
+    /// Changes whenever something moves on the link to `peer`, or on any.
+    pub fn activity(&self, peer: Option<usize>) -> u64 {
+        let channels = self.channels.range(among(peer));
+        channels.map(|(_, channel)| channel.activity()).sum()
+    }
+
+    /// Passes on who can go on, since the last call.
+    pub fn drain_ready(&mut self, wake: impl FnMut(Ready)) {
+        self.matching.ready.drain(..).for_each(wake);
+    }
+
+    /// The channels to `peer`, or all.
+    pub fn channels(&mut self, peer: Option<usize>) -> impl Iterator<Item = &mut Channel> {
+        self.channels
+            .range_mut(among(peer))
+            .map(|(_, channel)| channel)
+    }
+
+    /// The channel to `peer`. Its link is opened if need be, but may not be there yet.
+    pub fn channel(&mut self, peer: usize) -> &mut Channel {
+        let channel = self
+            .channels
+            .entry(peer)
+            .or_insert_with(|| Channel::new(peer));
+        if channel.port.is_none() && channel.ended.is_none() {
+            match self.links.claim(peer) {
+                Claim::Opened(port) => channel.port = Some(port),
+                Claim::Opening => {}
+                Claim::Failed => channel.ended = Some(LinkError::Closed),
+            }
+        }
+        channel
+    }
+
+    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
+        self.channels(None)
+            .filter_map(|channel| channel.port.as_mut())
+    }
+
+    pub fn close_links(&mut self) {
+        self.channels(None).for_each(|channel| channel.port = None);
+    }
+
+    fn next_call(&mut self, peer: Option<usize>) -> Progress {
+        self.ids += 1;
+        Progress {
+            id: self.ids,
+            peer,
+            idle_since: None,
+            seen: 0,
+        }
+    }
+
+    /// Notes the calls that writing to `peer` has helped.
+    fn report(&mut self, peer: usize) {
+        if let Some(channel) = self.channels.get_mut(&peer) {
+            channel.report_sent(&mut self.matching.ready);
+        }
+    }
+
+    fn claim_opened(&mut self) {
+        for peer in self.links.take_unclaimed() {
+            self.channel(peer);
+        }
+    }
+
+    /// Moves what can be moved with `peer`, or with everybody who has opened a link.
+    fn pump(&mut self, peer: Option<usize>, destination: Option<&mut Destination<'_>>) {
+        match peer {
+            Some(peer) => drop(self.channel(peer)),
+            None => self.claim_opened(),
+        }
+        self.pump_open(peer, destination);
+        for (_, channel) in self.channels.range_mut(among(peer)) {
+            channel.offer_room(&mut self.matching.ready);
+        }
+    }
+
+    fn pump_open(&mut self, peer: Option<usize>, mut destination: Option<&mut Destination<'_>>) {
+        for (_, channel) in self.channels.range_mut(among(peer)) {
+            channel.was_polled = true;
+            channel.pump(&mut self.matching, destination.as_deref_mut());
+        }
+    }
+}
+
+/// One peer, or all.
+fn among(peer: Option<usize>) -> std::ops::RangeInclusive<usize> {
+    peer.map_or(0..=usize::MAX, |peer| peer..=peer)
+}
+
+fn check_fit(source: usize, info: MessageInfo, element: ElementType, room: usize) -> Result<()> {
+    let (ours, theirs, tag) = (element.data_type, info.element.data_type, info.tag);
+    let problem = if element.name != info.element.name {
+        "has another element type than the buffer".into()
+    } else if ours != theirs || info.bytes > room as u64 {
+        let (sent, room) = (info.bytes / theirs.size() as u64, room / ours.size());
+        format!("is {sent} {theirs}, but the buffer is {room} {ours}")
+    } else {
+        return Ok(());
+    };
+    let message = format!(
+        "the message from rank {source} with tag {tag} {problem}; it stays queued for a buffer that fits"
+    );
+    Err(invalid("recv", message).blaming([source]))
+}

@@ -1,0 +1,87 @@
+//! The headers on a message link.
+
+use crate::DataType;
+use rallier_core::fingerprint::digest_name;
+
+pub(super) const HEADER_BYTES: usize = 32;
+
+/// What a buffer holds.
+#[derive(Clone, Copy)]
+pub(crate) struct ElementType {
+    pub(super) data_type: DataType,
+    /// The digest of the type that its numbers stand for, or zero.
+    pub(super) name: u32,
+}
+
+impl ElementType {
+    pub fn new(data_type: DataType, name: Option<&str>) -> Self {
+        let name = name.map_or(0, digest_name);
+        Self { data_type, name }
+    }
+}
+
+/// What a message is, apart from its bytes.
+#[derive(Clone, Copy)]
+pub(super) struct MessageInfo {
+    pub tag: u64,
+    pub element: ElementType,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Frame {
+    /// A small message. Its bytes follow.
+    Eager(MessageInfo),
+    /// A message whose bytes wait for grants.
+    Announce { id: u64, info: MessageInfo },
+    /// The first `bytes` bytes of an announced message may be sent.
+    Grant { id: u64, bytes: u64 },
+    /// The next `bytes` bytes of an announced message follow.
+    Data { id: u64, bytes: u64 },
+    /// Eager messages have been received: this many, with these many bytes in all.
+    Credit([u64; 2]),
+}
+
+impl Frame {
+    pub fn encode(self) -> [u8; HEADER_BYTES] {
+        let describing = |kind: u64, id, info: MessageInfo| {
+            [
+                kind | (info.element.data_type as u64) << 8 | u64::from(info.element.name) << 32,
+                id,
+                info.tag,
+                info.bytes,
+            ]
+        };
+        let words = match self {
+            Self::Eager(info) => describing(1, 0, info),
+            Self::Announce { id, info } => describing(2, id, info),
+            Self::Grant { id, bytes } => [3, id, 0, bytes],
+            Self::Data { id, bytes } => [4, id, 0, bytes],
+            Self::Credit([messages, bytes]) => [5, messages, 0, bytes],
+        };
+        bytemuck::cast(words.map(u64::to_le))
+    }
+
+    pub fn decode(header: [u8; HEADER_BYTES]) -> Option<Self> {
+        let [kind, id, tag, bytes] = bytemuck::cast::<_, [u64; 4]>(header).map(u64::from_le);
+        let data_type = *DataType::ALL.get((kind as u32 >> 8) as usize)?;
+        let info = bytes
+            .is_multiple_of(data_type.size() as u64)
+            .then_some(MessageInfo {
+                tag,
+                element: ElementType {
+                    data_type,
+                    name: (kind >> 32) as u32,
+                },
+                bytes,
+            });
+        match kind & 0xff {
+            1 => Some(Self::Eager(info?)),
+            2 => Some(Self::Announce { id, info: info? }),
+            3 => Some(Self::Grant { id, bytes }),
+            4 => Some(Self::Data { id, bytes }),
+            5 => Some(Self::Credit([id, bytes])),
+            _ => None,
+        }
+    }
+}

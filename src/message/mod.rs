@@ -1,0 +1,118 @@
+//! Tagged messages between two members.
+//!
+//! The [`MessageEngine`] is the protocol. It reads no clock and never waits, so it can be simulated.
+//! [`Messages`] runs it for a gang: a call's future moves its own bytes, and wakes only the calls
+//! that this helps. The progress thread serves the links that no call is looking at.
+
+mod background;
+mod channel;
+mod engine;
+mod frame;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
+mod loopback;
+mod matching;
+mod outbox;
+mod receiving;
+mod request;
+mod sending;
+#[cfg(test)]
+mod simulation;
+mod sleepers;
+
+pub(crate) use frame::ElementType;
+pub use receiving::{Received, Receiving};
+pub use sending::Sending;
+
+use crate::engine::Trace;
+use crate::health::GangHealth;
+use crate::link::{Claim, Lane, LinkTable, Port};
+use crate::runtime::Waiter;
+use crate::sys::lock;
+use engine::{LinkSource, MessageEngine};
+use loopback::Loopback;
+use sleepers::Sleepers;
+use smol::Task;
+use std::sync::{Arc, Mutex};
+
+/// A message of up to this many bytes is sent without waiting for its receive, for as long as the
+/// receiver holds less than 128 KiB, in fewer than 65,536 messages, from this rank.
+pub const MAX_EAGER_BYTES: usize = 32 << 10;
+
+/// A gang's messages.
+pub(crate) struct Messages {
+    health: GangHealth,
+    links: Arc<LinkTable>,
+    trace: Option<Trace>,
+    is_fake: bool,
+    state: Mutex<State>,
+    sleepers: Arc<Sleepers>,
+}
+
+struct State {
+    engine: MessageEngine<Arc<LinkTable>>,
+    waiter: Waiter,
+    /// Counts the calls that have begun to spin.
+    spinners: u64,
+    background: Option<Task<()>>,
+    /// Starts `background` when a peer opens a link.
+    starter: Option<Task<()>>,
+}
+
+impl Messages {
+    pub fn new(
+        health: GangHealth,
+        links: Arc<LinkTable>,
+        is_fake: bool,
+        trace: Option<Trace>,
+    ) -> Arc<Self> {
+        let messages = Arc::new(Self {
+            state: Mutex::new(State {
+                engine: MessageEngine::new(links.clone()),
+                waiter: Waiter::new(health.members.is_crowded()),
+                spinners: 0,
+                background: None,
+                starter: None,
+            }),
+            sleepers: Arc::default(),
+            health,
+            links,
+            trace,
+            is_fake,
+        });
+        if messages.health.has_peers() {
+            lock(&messages.state).starter = Some(background::start_with_first_link(&messages));
+        }
+        messages
+    }
+
+    /// Visits the open links, unless another thread is moving a message.
+    pub fn visit_ports(&self, visit: &mut dyn FnMut(&mut Port)) {
+        if let Ok(mut state) = self.state.try_lock() {
+            state.engine.ports().for_each(visit);
+        }
+    }
+
+    pub fn close_links(&self) {
+        lock(&self.state).engine.close_links();
+    }
+
+    /// Wakes the calls that the engine's last steps have helped.
+    fn wake_ready(&self, state: &mut State) {
+        state.engine.drain_ready(|call| self.sleepers.wake(call));
+    }
+}
+
+impl LinkSource for Arc<LinkTable> {
+    fn claim(&mut self, peer: usize) -> Claim {
+        if peer != self.members.rank {
+            return LinkTable::claim(self, Lane::Messages, peer);
+        }
+        let port = Loopback::new().map(|link| Port::new(Box::new(link), true));
+        port.map_or(Claim::Failed, Claim::Opened)
+    }
+
+    fn take_unclaimed(&mut self) -> Vec<usize> {
+        LinkTable::take_unclaimed(self)
+    }
+}

@@ -1,0 +1,103 @@
+//! The sending half of a message link.
+
+use super::engine::Ready;
+use super::frame::{Frame, HEADER_BYTES};
+use rallier_core::LinkError;
+use rallier_core::link::Link;
+use std::collections::VecDeque;
+
+/// Keeps what the link has not taken of a frame, so that a future that is no longer polled never
+/// leaves half a frame in the way of the others.
+#[derive(Default)]
+pub(super) struct Outbox {
+    unsent: VecDeque<u8>,
+    /// The bytes that the link has taken, and those that were ever put here.
+    pub sent: u64,
+    posted: u64,
+    /// The calls that wait until `sent` has reached some count.
+    flushing: VecDeque<(u64, u64)>,
+    /// Reading goes on after this, to drain what the peer sent.
+    pub broken: Option<LinkError>,
+}
+
+impl Outbox {
+    fn write(&mut self, link: &mut dyn Link, head: &[u8], body: &[u8]) -> usize {
+        let written = link.try_send(head, body).unwrap_or_else(|cause| {
+            self.broken = Some(cause);
+            0
+        });
+        self.sent += written as u64;
+        written
+    }
+
+    pub fn flush(&mut self, link: &mut dyn Link) {
+        while !self.unsent.is_empty() && self.broken.is_none() {
+            let unsent = std::mem::take(&mut self.unsent);
+            let written = self.write(link, &[], unsent.as_slices().0);
+            self.unsent = unsent;
+            self.unsent.drain(..written);
+            if written == 0 {
+                break;
+            }
+        }
+    }
+
+    /// Sends a frame now or later.
+    pub fn post(&mut self, link: Option<&mut dyn Link>, frame: Frame, payload: &[u8]) {
+        if !link.is_some_and(|link| self.offer(link, frame, payload)) {
+            self.keep(frame, payload, 0);
+        }
+    }
+
+    /// Sends a frame if the link takes some of it now.
+    pub fn offer(&mut self, link: &mut dyn Link, frame: Frame, payload: &[u8]) -> bool {
+        self.flush(link);
+        if !self.unsent.is_empty() || self.broken.is_some() {
+            return false;
+        }
+        let mut written = self.write(link, &frame.encode(), payload);
+        // A link may take a long frame in parts, and what is kept is copied twice.
+        while let Some(rest @ [_, ..]) = written
+            .checked_sub(HEADER_BYTES)
+            .map(|start| &payload[start..])
+        {
+            match self.write(link, &[], rest) {
+                0 => break,
+                more => written += more,
+            }
+        }
+        if written > 0 {
+            self.keep(frame, payload, written);
+        }
+        written > 0
+    }
+
+    fn keep(&mut self, frame: Frame, payload: &[u8], written: usize) {
+        self.posted += (HEADER_BYTES + payload.len()) as u64;
+        if self.broken.is_none() && written < HEADER_BYTES + payload.len() {
+            self.unsent
+                .extend(&frame.encode()[written.min(HEADER_BYTES)..]);
+            self.unsent
+                .extend(&payload[written.saturating_sub(HEADER_BYTES)..]);
+        }
+    }
+
+    /// The count that `sent` reaches when all so far has gone. Call `id` is then reported as ready.
+    pub fn notify_when_flushed(&mut self, id: u64) -> u64 {
+        if self.sent < self.posted && self.flushing.back() != Some(&(self.posted, id)) {
+            self.flushing.push_back((self.posted, id));
+        }
+        self.posted
+    }
+
+    pub fn report_flushed(&mut self, ready: &mut Vec<Ready>) {
+        let is_over = |&mut (end, _): &mut (u64, u64)| end <= self.sent || self.broken.is_some();
+        while let Some((_, id)) = self.flushing.pop_front_if(is_over) {
+            ready.push(Ready::Call(id));
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.unsent.is_empty()
+    }
+}

@@ -1,0 +1,137 @@
+//! A connected socket that carries control frames: a length, then postcard.
+
+use crate::sys::process::Private;
+use serde::{Serialize, de::DeserializeOwned};
+use smol::Async;
+use smol::io::AsyncReadExt;
+use socket2::{SockAddr, Socket, Type};
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+/// The longest frame: a roster of the most ranks fits, each with hundreds of cores.
+const MAX_FRAME: usize = 128 << 20;
+
+pub(crate) struct Connection {
+    _private: Private,
+    socket: Async<Socket>,
+}
+
+/// `value` as a frame.
+pub(crate) fn frame(value: &impl Serialize) -> Vec<u8> {
+    // Our own types always serialise; an empty frame would only be refused.
+    let mut bytes = postcard::to_extend(value, vec![0; 4]).unwrap_or_else(|_| vec![0; 4]);
+    let length = (bytes.len() - 4) as u32;
+    bytes[..4].copy_from_slice(&length.to_le_bytes());
+    bytes
+}
+
+/// Reads the body of a frame.
+pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+impl Connection {
+    pub fn new(socket: Socket) -> io::Result<Self> {
+        // This fails on a Unix socket, which does not need it.
+        let _ = socket.set_tcp_nodelay(true);
+        Ok(Self {
+            _private: Private::new(socket.as_fd()),
+            socket: Async::new(socket)?,
+        })
+    }
+
+    pub async fn connect(address: &SockAddr) -> io::Result<Self> {
+        let socket = Socket::new(address.domain(), Type::STREAM.nonblocking(), None)?;
+        match socket.connect(address) {
+            Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
+            _ => {}
+        }
+        let connection = Self::new(socket)?;
+        connection.socket.writable().await?;
+        let socket = connection.socket.get_ref();
+        if let Some(error) = socket.take_error()? {
+            return Err(error);
+        }
+        // Dialling a local port on which nobody listens can connect a socket to itself.
+        if address.as_socket().is_some() && socket.local_addr()? == *address {
+            socket.set_linger(Some(Duration::ZERO))?;
+            return Err(io::ErrorKind::ConnectionRefused.into());
+        }
+        Ok(connection)
+    }
+
+    /// This end's address and the peer's, unless it is a Unix socket.
+    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        let ip =
+            |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
+        let socket = self.socket.get_ref();
+        Some((ip(socket.local_addr())?, ip(socket.peer_addr())?))
+    }
+
+    pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
+        self.socket
+            .get_ref()
+            .send_with_flags(bytes, libc::MSG_NOSIGNAL)
+    }
+
+    pub async fn writable(&self) -> io::Result<()> {
+        self.socket.writable().await
+    }
+
+    pub async fn write(&self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            bytes = &bytes[self.socket.write_with(|_| self.try_write(bytes)).await?..];
+        }
+        Ok(())
+    }
+
+    pub async fn read<const N: usize>(&self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        (&self.socket).read_exact(&mut bytes).await?;
+        Ok(bytes)
+    }
+
+    pub async fn send(&self, value: &(impl Serialize + Sync)) -> io::Result<()> {
+        self.write(&frame(value)).await
+    }
+
+    /// Reads one frame and not a byte more, so a backend can take the socket over afterwards.
+    pub async fn recv<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let length = u32::from_le_bytes(self.read().await?) as usize;
+        if length > MAX_FRAME {
+            let message = format!("a frame of {length} bytes is over the limit of {MAX_FRAME}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+        }
+        // The buffer grows with what arrives, not with what is announced.
+        let mut body = Vec::new();
+        while body.len() < length {
+            let filled = body.len();
+            body.resize(length.min(2 * filled + (64 << 10)), 0);
+            (&self.socket).read_exact(&mut body[filled..]).await?;
+        }
+        decode(&body)
+    }
+
+    /// Whether the peer has closed its end, with nothing left to read.
+    pub fn has_ended(&self) -> bool {
+        let peeked = self
+            .socket
+            .get_ref()
+            .peek(&mut [std::mem::MaybeUninit::uninit()]);
+        peeked.map_or_else(
+            |error| error.kind() != io::ErrorKind::WouldBlock,
+            |count| count == 0,
+        )
+    }
+
+    /// The socket, blocking for at most `limit` in each call.
+    pub fn into_blocking(self, limit: Duration) -> io::Result<OwnedFd> {
+        let socket = self.socket.into_inner()?;
+        socket.set_nonblocking(false)?;
+        socket.set_read_timeout(Some(limit))?;
+        socket.set_write_timeout(Some(limit))?;
+        Ok(socket.into())
+    }
+}

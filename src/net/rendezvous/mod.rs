@@ -1,0 +1,193 @@
+//! How processes become a job.
+//!
+//! Rank 0 opens a *door*: at the address that everybody was given, or on any port, with a card
+//! in a [`Store`](crate::Store) that says where. The others apply there, and each gets the roster.
+//! The connection on which a rank applied stays, as its control connection to rank 0.
+
+mod client;
+mod listener;
+mod server;
+
+pub(crate) use listener::MeetingListener;
+
+use super::store::{FolderStore, Store, TorchStore};
+use super::{Connection, Contact, Exposure, Key, Listener, Member, Roster, Secret};
+use crate::env::{MeetingPlace, Place};
+use crate::runtime::{clock, control};
+use crate::sys::{descriptors, random::Token};
+use crate::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+const CARD: &str = "rallier/card";
+
+/// Where the ranks find each other.
+#[derive(Clone)]
+pub(crate) enum Meeting {
+    /// Rank 0 listens here. An IPv6 `host` has no brackets.
+    Address { host: String, port: u16 },
+    /// Rank 0 publishes its address in `store`. `host` is `MASTER_ADDR`, if that is set.
+    Store {
+        store: Arc<dyn Store>,
+        host: Option<String>,
+    },
+}
+
+impl Meeting {
+    /// Rank 0's host, as far as it is known.
+    pub fn host(&self) -> Option<&str> {
+        match self {
+            Self::Address { host, .. } => Some(host),
+            Self::Store { host, .. } => host.as_deref(),
+        }
+    }
+}
+
+impl From<MeetingPlace> for Meeting {
+    fn from(place: MeetingPlace) -> Self {
+        match place {
+            MeetingPlace::Address { host, port } => Self::Address { host, port },
+            MeetingPlace::Folder { path, host } => Self::Store {
+                store: Arc::new(FolderStore::new(path)),
+                host,
+            },
+            MeetingPlace::TorchStore { host, port, prefix } => Self::Store {
+                store: Arc::new(TorchStore::new(host.clone(), port, prefix)),
+                host: Some(host),
+            },
+        }
+    }
+}
+
+/// What a rendezvous gives one rank.
+pub(crate) struct Joined {
+    pub roster: Arc<Roster>,
+    pub listener: Listener,
+    /// The control connections that exist already.
+    pub connections: Vec<(usize, Connection)>,
+    /// Rank 0 keeps it open while the job lives.
+    pub meeting_listener: Option<Arc<MeetingListener>>,
+}
+
+/// All that one rank brings to a rendezvous.
+pub(crate) struct Rendezvous {
+    pub place: Place,
+    pub meeting: Meeting,
+    pub secret: Secret,
+    pub exposure: Exposure,
+    pub backends: Vec<String>,
+    pub timeout: Duration,
+    pub heartbeat_timeout: Duration,
+    /// The protocol that an applicant speaks.
+    pub version: u32,
+}
+
+/// What an applicant sends, once it has proved the key and named its rank.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct JoinRequest {
+    size: usize,
+    member: Member,
+    /// How much longer it will wait.
+    patience: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum JoinReply {
+    Roster(Vec<Member>),
+    Refused(Error),
+    /// The door still belongs to an earlier job, of this size, and rank 0 has yet to begin the next.
+    Later(Option<usize>),
+}
+
+fn failure(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Rendezvous, "rendezvous", message)
+}
+
+/// The store's keys under which a job's key is asked for, and given.
+fn key_exchange(door: &Token) -> [String; 2] {
+    ["wanted", "key"].map(|word| format!("rallier/{:032x}/{word}", u128::from_le_bytes(*door)))
+}
+
+fn warn_of_open_store() {
+    crate::logging::warn!(
+        "the hosts share no secret, so this job's key travels through PyTorch's store, which is \
+         open to anyone who can reach it; set RALLIER_SECRET to the same value on every rank"
+    );
+}
+
+async fn resolve(host: &str) -> std::io::Result<Vec<IpAddr>> {
+    if let Ok(literal) = host.parse() {
+        return Ok(vec![literal]);
+    }
+    let host = host.to_owned();
+    smol::unblock(move || Ok((host, 0).to_socket_addrs()?.map(|at| at.ip()).collect())).await
+}
+
+impl Rendezvous {
+    pub async fn meet(self) -> Result<Joined> {
+        control::start("rendezvous")?;
+        descriptors::make_room_for(self.place.size);
+        let started = clock::now();
+        match self.place.rank {
+            0 => server::host(&self, started).await,
+            _ => client::apply(&self, started).await,
+        }
+    }
+
+    /// Opens the port on which this rank takes its peers' connections.
+    fn listen(&self, key: Key) -> Result<(Listener, Member)> {
+        let listener = Listener::open(&self.exposure, None, |_| key).map_err(|error| {
+            let ports = self.exposure.ports.as_ref().map_or(String::new(), |ports| {
+                format!(
+                    " on ports {} to {} (each rank needs one, and rank 0 two if they meet through a store)",
+                    ports.start(),
+                    ports.end()
+                )
+            });
+            Error::new(
+                ErrorKind::Io,
+                "rendezvous",
+                format!("cannot listen{ports}: {error}"),
+            )
+        })?;
+        let contact: Contact = listener.contact.clone();
+        Ok((
+            listener,
+            Member::this_process(contact, self.backends.clone(), self.heartbeat_timeout),
+        ))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::net::PROTOCOL;
+
+    #[test]
+    fn protocol_versions_that_differ_are_shown_to_both_ranks() {
+        let folder = tempfile::tempdir().unwrap();
+        let meet = |rank, version| {
+            let store = Arc::new(FolderStore::new(folder.path()));
+            let rendezvous = Rendezvous {
+                place: Place { rank, size: 2 },
+                meeting: Meeting::Store { store, host: None },
+                secret: Secret::load(Some("test")).unwrap(),
+                exposure: Exposure::new(Some("localhost"), None, None).unwrap(),
+                backends: Vec::new(),
+                timeout: Duration::from_secs(60),
+                heartbeat_timeout: Duration::from_secs(60),
+                version,
+            };
+            rendezvous.meet()
+        };
+        let both = smol::future::zip(meet(0, PROTOCOL), meet(1, 77));
+        for outcome in <[_; 2]>::from(crate::block_on(both)) {
+            let error = outcome.err().unwrap();
+            let said =
+                format!("rank 1 speaks protocol version 77, but rank 0 speaks version {PROTOCOL}");
+            assert!(error.message().contains(&said), "{error}");
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! The control thread, which every gang of this process shares. It never touches payload.
+
+use super::{LazyThread, clock};
+use crate::Result;
+use crate::sys::process;
+use smol::{Executor, Task};
+
+static EXECUTOR: Executor<'static> = Executor::new();
+static THREAD: LazyThread = LazyThread::new("rallier-control");
+
+/// Starts the control thread, unless it runs already.
+pub(crate) fn start(operation: &'static str) -> Result<()> {
+    if THREAD.start(operation, || smol::block_on(EXECUTOR.run(clock::run())))? {
+        process::install_hooks();
+    }
+    Ok(())
+}
+
+/// Runs `future` on the control thread, until it ends or the task is dropped.
+pub(crate) fn spawn<T: Send + 'static>(
+    future: impl Future<Output = T> + Send + 'static,
+) -> Task<T> {
+    EXECUTOR.spawn(future)
+}

@@ -1,0 +1,37 @@
+//! The progress thread, which moves the calls that no caller is polling.
+
+use super::{LazyThread, control};
+use crate::Result;
+use smol::{Executor, Task, future};
+use std::cell::Cell;
+
+static URGENT: Executor<'static> = Executor::new();
+static BULK: Executor<'static> = Executor::new();
+static THREAD: LazyThread = LazyThread::new("rallier-progress");
+
+thread_local!(static IS_THIS_THREAD: Cell<bool> = const { Cell::new(false) });
+
+/// Runs `future` on the progress thread, until it ends or the task is dropped. Tasks that are
+/// `urgent` are polled before the others.
+pub(crate) fn spawn<T: Send + 'static>(
+    operation: &'static str,
+    urgent: bool,
+    future: impl Future<Output = T> + Send + 'static,
+) -> Result<Task<T>> {
+    control::start(operation)?;
+    THREAD.start(operation, run)?;
+    Ok(if urgent { &URGENT } else { &BULK }.spawn(future))
+}
+
+pub(crate) fn is_this_thread() -> bool {
+    IS_THIS_THREAD.get()
+}
+
+fn run() {
+    IS_THIS_THREAD.set(true);
+    future::block_on(async {
+        loop {
+            future::or(URGENT.tick(), BULK.tick()).await;
+        }
+    });
+}
