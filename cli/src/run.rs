@@ -32,6 +32,10 @@ pub struct Run {
     #[arg(short, long)]
     label: bool,
 
+    /// Have PyTorch programs that ask for Gloo run on Rallier; they need its Python package
+    #[arg(long)]
+    replace_gloo: bool,
+
     /// How long a rank that was told to end has before it is killed [default: 10]
     #[arg(long, value_name = "SECONDS", value_parser = seconds)]
     grace: Option<Duration>,
@@ -61,11 +65,13 @@ impl Run {
             launch = launch.grace(grace);
         }
         let outcome = launch.run(|rank| {
-            crate::command_from(if rank < self.servers {
+            let mut command = crate::command_from(if rank < self.servers {
                 &serve
             } else {
                 &self.command
-            })
+            });
+            command.envs(self.replace_gloo.then_some(("RALLIER_REPLACE_GLOO", "1")));
+            command
         })?;
         Ok(outcome.code())
     }

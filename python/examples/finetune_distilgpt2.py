@@ -3,6 +3,7 @@
     pip install transformers
     rallier run -n 2 -- python finetune_distilgpt2.py rallier
     rallier run -n 2 -- python finetune_distilgpt2.py gloo      # prints the same losses
+    rallier run -n 2 --replace-gloo -- python finetune_distilgpt2.py gloo
 
 The text is Python's own help, which comes with the interpreter.
 """

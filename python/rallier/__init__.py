@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._native import __version__ as __version__
     from ._native import backends
     from ._options import Options
+    from ._torch import replace_gloo
 
 __all__ = [
     "Gang",
@@ -28,6 +29,7 @@ __all__ = [
     "Store",
     "backends",
     "fake_gangs",
+    "replace_gloo",
     "setup_parallel_gangs",
 ]
 
@@ -35,7 +37,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Every `import torch` imports this package, and must neither wait for it nor fail with it.
     if name in __all__ or name == "__version__":
-        for part in ("_errors", "_options", "_gang", "_meshes", "_native"):
+        for part in ("_torch", "_errors", "_options", "_gang", "_meshes", "_native"):
             module = importlib.import_module(f"{__name__}.{part}")
             if hasattr(module, name):
                 return globals().setdefault(name, getattr(module, name))

@@ -52,7 +52,7 @@ class Store(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Received:
-    """What a receive got. `len` counts elements, and a complex number is two."""
+    """What a receive got. `len` counts the array's own elements."""
 
     source: int
     tag: int
@@ -84,8 +84,7 @@ class Pending:
 
     def wait(self, timeout: float | None = None) -> Received | None:
         """Raises the call's error. After a `TimeoutError` the call still goes on."""
-        received = self._handle.wait(timeout)
-        return None if received is None else Received(received[0], self._tag, received[1])
+        return _received(self._handle.wait(timeout), self._tag)
 
 
 class Gang:
@@ -94,6 +93,8 @@ class Gang:
     Every member makes the same collective calls in the same order. With ``async_op=True`` a call
     returns a `Pending` at once. A refused argument is a `ValueError`, and changes nothing. Any
     other failure is a `GangError` on every member, after which only `shrink` works.
+
+    Threads that make collectives at once give each a `label`, which must be the same on all ranks.
     """
 
     origin: Origin | None
@@ -162,6 +163,9 @@ class Gang:
 
         If there is no default group yet, the gang that this one was made from becomes it.
         """
+        from ._torch import require_backend_support
+
+        require_backend_support()
         from ._torch.groups import group_of
 
         self._group = group_of(self._native, (self._root or self)._native, self._group)
@@ -215,6 +219,7 @@ class Gang:
         input: Array,
         async_op: bool,
         algorithm: str | None,
+        label: int | None,
         op: str = "sum",
         root: int = 0,
         counts: tuple[Counts, Counts] = (None, None),
@@ -222,43 +227,61 @@ class Gang:
         reduction = _REDUCTION.get(op.lower() if isinstance(op, str) else op)
         if reduction is None:
             raise ValueError(f"{op!r} is no reduction; these are: {', '.join(ReduceOp)}")
-        arrays = [None if array is None else memory(array) for array in (output, input)]
-        parts = 2 if any(each and each.kind == "c" for each in arrays) else 1
         wanted, sent = (
-            None if given is None else [natural(count, "a count", 56) * parts for count in given]
+            None if given is None else [natural(count, "a count", 56) for count in given]
             for given in counts
         )
         handle = self._native.collective(
             OPERATION[name],
             async_op,
-            arrays[0],
-            arrays[1],
+            None if output is None else memory(output),
+            None if input is None else memory(input),
             reduction,
             natural(root, "the root"),
+            None,
             (wanted, sent),
             algorithm,
+            _label(label),
         )
         return None if handle is None else Pending(handle)
 
-    def barrier(self, *, async_op: bool = False, algorithm: str | None = None) -> Pending | None:
+    def barrier(
+        self,
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
+        label: int | None = None,
+    ) -> Pending | None:
         """Waits until every member has called this."""
-        return self._collective("barrier", None, None, async_op, algorithm)
+        return self._collective("barrier", None, None, async_op, algorithm, label)
 
     def monitored_barrier(self, timeout: float) -> None:
         """A barrier that fails after `timeout` seconds, and names every absent member."""
         self._native.monitored_barrier(timeout)
 
     def broadcast(
-        self, array: Array, root: int = 0, *, async_op: bool = False, algorithm: str | None = None
+        self,
+        array: Array,
+        root: int = 0,
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Copies the root's `array` into every other member's."""
-        return self._collective("broadcast", array, None, async_op, algorithm, root=root)
+        return self._collective("broadcast", array, None, async_op, algorithm, label, root=root)
 
     def all_reduce(
-        self, array: Array, op: str = "sum", *, async_op: bool = False, algorithm: str | None = None
+        self,
+        array: Array,
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Replaces every member's `array` with the reduction of them all."""
-        return self._collective("all_reduce", array, None, async_op, algorithm, op)
+        return self._collective("all_reduce", array, None, async_op, algorithm, label, op)
 
     def reduce(
         self,
@@ -268,9 +291,10 @@ class Gang:
         *,
         async_op: bool = False,
         algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Reduces every member's `array` into the root's."""
-        return self._collective("reduce", array, None, async_op, algorithm, op, root)
+        return self._collective("reduce", array, None, async_op, algorithm, label, op, root)
 
     def gather(
         self,
@@ -280,9 +304,10 @@ class Gang:
         *,
         async_op: bool = False,
         algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Fills the root's `output` with every member's `input`. The others may pass None."""
-        return self._collective("gather", output, input, async_op, algorithm, root=root)
+        return self._collective("gather", output, input, async_op, algorithm, label, root=root)
 
     def scatter(
         self,
@@ -292,9 +317,10 @@ class Gang:
         *,
         async_op: bool = False,
         algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Fills `output` with this rank's block of the root's `input`. The others may pass None."""
-        return self._collective("scatter", output, input, async_op, algorithm, root=root)
+        return self._collective("scatter", output, input, async_op, algorithm, label, root=root)
 
     def all_gather(
         self,
@@ -304,19 +330,33 @@ class Gang:
         counts: Counts = None,
         async_op: bool = False,
         algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Fills `output` with every member's `input`: `counts[r]` elements of rank r's, if given.
 
         With no `input` and no `counts`, the input is this rank's block of `output`.
         """
         counted = (counts, None)
-        return self._collective("all_gather", output, input, async_op, algorithm, counts=counted)
+        return self._collective(
+            "all_gather", output, input, async_op, algorithm, label, counts=counted
+        )
 
     def all_gather_to_list(
-        self, outputs: Sequence[Array], input: Array, *, async_op: bool = False
+        self,
+        outputs: Sequence[Array],
+        input: Array,
+        *,
+        async_op: bool = False,
+        label: int | None = None,
     ) -> Pending | None:
         """Fills `outputs[r]` with rank r's `input`. The lengths may differ."""
-        handle = self._native.all_gather_to_list(async_op, [*map(memory, outputs)], memory(input))
+        handle = self._native.collective_on_lists(
+            OPERATION["all_gather"],
+            async_op,
+            [*map(memory, outputs)],
+            [memory(input)],
+            label=_label(label),
+        )
         return None if handle is None else Pending(handle)
 
     def reduce_scatter(
@@ -328,6 +368,7 @@ class Gang:
         counts: Counts = None,
         async_op: bool = False,
         algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Fills `output` with this rank's block of the reduction of every member's `input`.
 
@@ -335,7 +376,7 @@ class Gang:
         """
         counted = (None, counts)
         return self._collective(
-            "reduce_scatter", output, input, async_op, algorithm, op, 0, counted
+            "reduce_scatter", output, input, async_op, algorithm, label, op, 0, counted
         )
 
     def all_to_all(
@@ -347,12 +388,15 @@ class Gang:
         input_counts: Counts = None,
         async_op: bool = False,
         algorithm: str | None = None,
+        label: int | None = None,
     ) -> Pending | None:
         """Fills block r of `output` with this rank's block of rank r's `input`."""
         if (output_counts is None) != (input_counts is None):
             raise ValueError("give both output_counts and input_counts, or neither")
         counted = (output_counts, input_counts)
-        return self._collective("all_to_all", output, input, async_op, algorithm, counts=counted)
+        return self._collective(
+            "all_to_all", output, input, async_op, algorithm, label, counts=counted
+        )
 
     def all_sum(self, value: float) -> float:
         """The sum of every member's `value`: in int64 for an integer, otherwise in float64."""
@@ -382,17 +426,21 @@ class Gang:
         self, array: Array, to: int, tag: int = 0, *, async_op: bool = False
     ) -> Pending | None:
         """Sends `array` to a rank. A long message waits for its receive."""
-        to, tag = natural(to, "the rank"), natural(tag, "the tag")
-        handle = self._native.send(async_op, memory(array), to, tag)
-        return Pending(handle) if async_op else None
+        message, tag = (memory(array), natural(to, "the rank")), natural(tag, "the tag")
+        if async_op:
+            return Pending(self._native.start_message(message, None, tag))
+        self._native.message(message, None, tag)
+        return None
 
     def recv(
         self, array: Array, source: int | None = None, tag: int = 0, *, async_op: bool = False
     ) -> Received | Pending | None:
         """Receives into the start of `array`, from `source` or else from any rank."""
-        source, tag = source and natural(source, "the rank"), natural(tag, "the tag")
-        pending = Pending(self._native.recv(async_op, memory(array), source, tag), tag)
-        return pending if async_op else pending.wait()
+        message = memory(array), source and natural(source, "the rank")
+        tag = natural(tag, "the tag")
+        if async_op:
+            return Pending(self._native.start_message(None, message, tag), tag)
+        return _received(self._native.message(None, message, tag), tag)
 
     def send_recv(
         self, input: Array, to: int, output: Array, source: int, tag: int = 0
@@ -403,7 +451,7 @@ class Gang:
             natural(source, "the rank"),
             natural(tag, "the tag"),
         )
-        length = self._native.send_recv(memory(input), to, memory(output), source, tag).wait()
+        length = self._native.message((memory(input), to), (memory(output), source), tag)
         return Received(source, tag, length[1] if length else 0)
 
     def _child(self, native: _native.Gang) -> Gang:
@@ -434,6 +482,14 @@ class Gang:
     def close(self) -> None:
         """Waits until every member has called this, then closes the links."""
         self._native.close()
+
+
+def _label(label: int | None) -> int | None:
+    return None if label is None else natural(label, "the label", 64)
+
+
+def _received(received: tuple[int, int] | None, tag: int) -> Received | None:
+    return None if received is None else Received(received[0], tag, received[1])
 
 
 def _pickled(objects: object) -> tuple[bool, bytes]:

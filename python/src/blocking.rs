@@ -25,7 +25,8 @@ impl Wake for Unpark {
 
 thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
 
-fn poll_for_a_slice<T>(mut future: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+/// `None` when it is time to run Python's signal handlers.
+pub fn poll_for_a_slice<T>(mut future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Option<T> {
     let mut end = None;
     WAKER.with(|waker| {
         loop {
@@ -40,7 +41,7 @@ fn poll_for_a_slice<T>(mut future: Pin<&mut impl Future<Output = T>>) -> Option<
 }
 
 /// If a signal handler raises, the future is dropped.
-pub fn block_on<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> PyResult<T> {
+fn block_on<T: Send>(py: Python<'_>, future: impl Future<Output = T> + Send) -> PyResult<T> {
     let mut future = pin!(future);
     loop {
         match py.detach(|| poll_for_a_slice(future.as_mut())) {

@@ -2,7 +2,6 @@
 
 #![allow(unsafe_code)]
 
-use crate::errors::refuse;
 use crate::memory::{Axis, Memory};
 use bytemuck::Pod;
 use pyo3::prelude::*;
@@ -15,32 +14,44 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// It is a copy if it shares memory with one of `others`.
-    pub fn input(memory: Py<Memory>, others: &[Self]) -> PyResult<Self> {
+    /// It is a copy if it shares memory with one of `others`. Call [`pack`](Self::pack) before use.
+    pub fn unpacked(memory: Py<Memory>, others: &[Self]) -> PyResult<Self> {
         let array = memory.get();
         let shared = |other: &Self| other.copy.is_none() && other.memory().overlaps(array);
         if array.in_place().is_some() && !others.iter().any(shared) {
             return Ok(Self { memory, copy: None });
         }
-        let (mut copy, words) = (Vec::new(), array.bytes.div_ceil(8));
-        copy.try_reserve_exact(words).map_err(|_| {
-            pyo3::exceptions::PyMemoryError::new_err("no memory for a packed copy of the array")
-        })?;
-        copy.resize(words, 0);
-        visit(array, bytemuck::cast_slice_mut(&mut copy), |run, packed| {
-            // SAFETY: `run` is the address of that many bytes of the array.
-            unsafe { run.copy_to_nonoverlapping(packed.as_mut_ptr(), packed.len()) }
-        });
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(array.bytes.div_ceil(8))
+            .map_err(|_| {
+                pyo3::exceptions::PyMemoryError::new_err("no memory for a packed copy of the array")
+            })?;
         Ok(Self {
             memory,
             copy: Some(copy),
         })
     }
 
-    pub fn output(memory: Py<Memory>, others: &[Self]) -> PyResult<Self> {
-        if !memory.get().writable {
-            return Err(refuse("the array is read-only, but the call writes to it"));
+    /// Fills a copy with what the array holds now.
+    pub fn pack(&mut self) {
+        if let Some(copy) = &mut self.copy {
+            let array = self.memory.get();
+            copy.resize(array.bytes.div_ceil(8), 0);
+            visit(array, bytemuck::cast_slice_mut(copy), |run, packed| {
+                // SAFETY: `run` is the address of that many bytes of the array.
+                unsafe { run.copy_to_nonoverlapping(packed.as_mut_ptr(), packed.len()) }
+            });
         }
+    }
+
+    pub fn input(memory: Py<Memory>, others: &[Self]) -> PyResult<Self> {
+        let mut buffer = Self::unpacked(memory, others)?;
+        buffer.pack();
+        Ok(buffer)
+    }
+
+    pub fn output(memory: Py<Memory>, others: &[Self]) -> PyResult<Self> {
+        memory.get().check_writable(std::iter::empty())?;
         Self::input(memory, others)
     }
 

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::element::ElementType;
 use crate::errors::refuse;
 use crate::memory::{Axis, Memory, Strided};
 use pyo3::buffer::PyUntypedBuffer;
@@ -9,7 +10,6 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyMemoryView};
-use rallier::DataType;
 use std::ffi::c_void;
 
 pub fn describe(array: &Bound<'_, PyAny>) -> PyResult<Memory> {
@@ -23,34 +23,25 @@ pub fn describe(array: &Bound<'_, PyAny>) -> PyResult<Memory> {
     }
 }
 
-/// What a collective takes an item of `kind` and `bytes` for. Those of kind `V` move as bytes.
-fn data_type(kind: char, bytes: usize) -> (DataType, char) {
-    let name = match kind {
-        'c' => format!("f{}", 4 * bytes),
-        'b' => "u8".into(),
-        _ => format!("{kind}{}", 8 * bytes),
-    };
-    name.parse()
-        .map_or((DataType::U8, 'V'), |data_type| (data_type, kind))
-}
-
 fn memory(
     owner: &Bound<'_, PyAny>,
     address: usize,
-    (data_type, kind): (DataType, char),
-    item: usize,
+    element: ElementType,
     axes: Vec<Axis>,
     writable: bool,
 ) -> Memory {
-    Memory {
-        bytes: axes.iter().map(|&(length, _)| length).product::<usize>() * item,
-        strided: Strided::new(item, axes),
-        _owner: owner.clone().unbind(),
-        address,
-        data_type,
-        kind,
-        writable,
-    }
+    let bytes = axes.iter().map(|&(length, _)| length).product::<usize>() * element.bytes;
+    let (owner, strided) = (owner.clone().unbind(), Strided::new(element.bytes, axes));
+    Memory::new(owner, address, bytes, element, strided, writable)
+}
+
+/// Whether a format of the buffer protocol has pointers or objects. Names stand between colons.
+fn has_pointers(format: &str) -> bool {
+    format.split(':').step_by(2).any(|codes| {
+        let complex = ["Ze", "Zf", "Zd", "Zg"].map(|code| codes.matches(code).count());
+        codes.contains(['O', 'P', '&', 'z', 'X'])
+            || codes.matches('Z').count() > complex.iter().sum()
+    })
 }
 
 /// The view keeps the exporter from moving or freeing its memory.
@@ -67,10 +58,7 @@ fn from_buffer(view: &Bound<'_, PyAny>) -> PyResult<Memory> {
     };
     let buffer = PyUntypedBuffer::get(view)?;
     let format = buffer.format().to_string_lossy();
-    if format.contains('O') && !format.contains(':')
-        || format.contains("O:")
-        || buffer.suboffsets().is_some()
-    {
+    if has_pointers(&format) || buffer.suboffsets().is_some() {
         return Err(refuse(
             "an array of pointers or Python objects cannot be sent",
         ));
@@ -80,28 +68,32 @@ fn from_buffer(view: &Bound<'_, PyAny>) -> PyResult<Memory> {
     } else {
         '>'
     };
-    let kind = match format.trim_start_matches(['@', '=', native]) {
-        "?" => 'b',
-        "b" | "h" | "i" | "l" | "q" | "n" => 'i',
-        "B" | "H" | "I" | "L" | "Q" | "N" => 'u',
-        "e" | "f" | "d" => 'f',
-        "Zf" | "Zd" => 'c',
-        _ => 'V',
-    };
-    let axes = buffer
-        .shape()
-        .iter()
-        .copied()
-        .zip(buffer.strides().iter().copied());
     let (item, address) = (buffer.item_size(), buffer.buf_ptr() as usize);
-    Ok(memory(
-        view,
-        address,
-        data_type(kind, item),
-        item,
-        axes.collect(),
-        writable,
-    ))
+    let bits = 8 * item;
+    let name = match format.trim_start_matches(['@', '=', native]) {
+        "?" => "bool".into(),
+        "b" | "h" | "i" | "l" | "q" | "n" => format!("int{bits}"),
+        "c" | "B" | "H" | "I" | "L" | "Q" | "N" => format!("uint{bits}"),
+        "e" | "f" | "d" => format!("float{bits}"),
+        "Zf" | "Zd" => format!("complex{bits}"),
+        // NumPy's format depends on the array's alignment too, and its dtype does not.
+        _ => match view.getattr("obj")?.getattr_opt("dtype")? {
+            Some(dtype) => numpy_name(&dtype)?,
+            None => format!("{format} in {item} bytes"),
+        },
+    };
+    let strides = buffer.strides().iter().copied();
+    let axes = buffer.shape().iter().copied().zip(strides).collect();
+    let element = ElementType::named(&name, item);
+    Ok(memory(view, address, element, axes, writable))
+}
+
+/// Such as `>f4` or `<U3`, or a record's fields and padding.
+fn numpy_name(dtype: &Bound<'_, PyAny>) -> PyResult<String> {
+    let is_record = dtype.getattr_opt("names")?.is_some_and(|it| !it.is_none());
+    // Fields that overlap or are out of order have no such description.
+    let short = dtype.getattr(if is_record { "descr" } else { "str" });
+    Ok(short.as_ref().unwrap_or(dtype).str()?.to_string())
 }
 
 #[repr(C)]
@@ -125,6 +117,18 @@ struct Versioned {
     tensor: Tensor,
 }
 
+/// By DLPack's type codes, from 0 and from 7.
+const KINDS: [&str; 6] = ["int", "uint", "float", "opaque", "bfloat", "complex"];
+const FLOAT8: [&str; 8] = [
+    "e3m4",
+    "e4m3",
+    "e4m3b11fnuz",
+    "e4m3fn",
+    "e4m3fnuz",
+    "e5m2",
+    "e5m2fnuz",
+    "e8m0fnu",
+];
 const CPU: i32 = 1;
 const PINNED: i32 = 3;
 const READ_ONLY_OR_COPIED: u64 = 0b11;
@@ -177,10 +181,13 @@ fn from_dlpack(array: &Bound<'_, PyAny>) -> PyResult<Memory> {
         axes.insert(0, (length as usize, stride as isize * item as isize));
         packed *= length;
     }
-    let layout = match tensor.code {
-        4 if item == 2 => (DataType::Bf16, 'f'),
-        code => data_type("iufVVcb".chars().nth(code.into()).unwrap_or('V'), item),
+    let name = match (tensor.code, tensor.bits) {
+        (6, 8) => "bool".into(),
+        (code @ 7..=14, 8) => format!("float8_{}", FLOAT8[usize::from(code) - 7]),
+        (code @ 0..=5, bits) => format!("{}{bits}", KINDS[usize::from(code)]),
+        (code, bits) => format!("DLPack's type {code} of {bits} bits"),
     };
     let address = tensor.data as usize + tensor.byte_offset as usize;
-    Ok(memory(&capsule, address, layout, item, axes, writable))
+    let element = ElementType::named(&name, item);
+    Ok(memory(&capsule, address, element, axes, writable))
 }

@@ -1,13 +1,18 @@
 //! A gang, with arguments that the Python half has put in order.
 
-use crate::blocking::call;
+use crate::blocking::{call, poll_for_a_slice};
 use crate::errors::{exception, refuse};
+use crate::handle::Handle;
 use crate::memory::Memory;
-use crate::progress::{Handle, Job, duration, lock};
-use crate::request::{Action, Collective, Counts, Request};
+use crate::progress::{Call, Task, duration, lock};
+use crate::queue::Queue;
+use crate::racing::{Shape, Waiters};
+use crate::request::{Arrays, Collective, Counts, LIST_TAG, Message, Request};
 use crate::store::PythonStore;
 use pyo3::prelude::*;
-use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp};
+use rallier::{Error, ErrorKind, GangOptions, Operation, Received, ReduceOp};
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -18,15 +23,22 @@ const LAST_CALLS: Duration = Duration::from_secs(10);
 
 /// The timeout, and whether the gang has high priority, is reproducible and is monitored.
 type Options = (Option<f64>, Option<bool>, Option<bool>, Option<bool>);
-/// The outputs of a call, and its input.
-type Arrays = (Vec<Py<Memory>>, Option<Py<Memory>>);
+/// The library's gang, until this rank leaves it.
+pub type Slot = Arc<Mutex<Option<rallier::Gang>>>;
 /// A pickle, or why there is none.
 type Object = (bool, Vec<u8>);
 
 #[pyclass(frozen, module = "rallier._native")]
 pub struct Gang {
-    gang: Mutex<Option<rallier::Gang>>,
-    jobs: Mutex<Vec<Weak<Job>>>,
+    gang: Slot,
+    queue: Arc<Queue>,
+    waiters: Arc<Waiters>,
+    tasks: Mutex<Vec<Weak<Task>>>,
+    timeout: Mutex<Duration>,
+    /// How many collectives on arrays have been called, finished or not.
+    started: AtomicU64,
+    /// How often `create_gang_among` has made a gang of each list of ranks.
+    subgangs: Mutex<HashMap<Vec<usize>, u64>>,
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
@@ -38,8 +50,13 @@ impl From<rallier::Gang> for Gang {
         Self {
             rank: gang.rank(),
             size: gang.size(),
-            gang: Mutex::new(Some(gang)),
-            jobs: Mutex::default(),
+            timeout: Mutex::new(gang.timeout()),
+            gang: Arc::new(Mutex::new(Some(gang))),
+            queue: Queue::new(),
+            waiters: Arc::default(),
+            tasks: Mutex::default(),
+            started: AtomicU64::new(0),
+            subgangs: Mutex::default(),
         }
     }
 }
@@ -72,47 +89,95 @@ impl Gang {
         gang.ok_or_else(|| exception(py, closed()))
     }
 
-    fn start(&self, py: Python<'_>, gang: rallier::Gang, mut request: Request) -> PyResult<Handle> {
-        let (pause, is_receive) = (request.bytes() > EAGER_BYTES, request.is_receive());
-        let (urgent, patience) = (gang.is_high_priority(), request.wait_patiently(&gang));
-        let call = Box::pin(async move { request.run(&gang, pause).await });
-        let job = py.detach(|| Job::start(call, is_receive, urgent))?;
-        let mut jobs = lock(&self.jobs);
-        if jobs.len() == jobs.capacity() {
-            jobs.retain(|job| job.upgrade().is_some_and(|job| !job.is_finished()));
+    fn timeout_or_default(&self, seconds: Option<f64>) -> PyResult<Duration> {
+        seconds.map_or_else(|| Ok(*lock(&self.timeout)), duration)
+    }
+
+    /// Hands `call` to the progress thread. With `eager`, it is polled once here.
+    fn start(&self, py: Python<'_>, call: Call, kind: Kind, eager: bool) -> PyResult<Arc<Task>> {
+        let task = py.detach(|| Task::start(call, kind.is_receive, kind.is_urgent, eager))?;
+        let mut tasks = lock(&self.tasks);
+        if tasks.len() == tasks.capacity() {
+            tasks.retain(|task| task.upgrade().is_some_and(|task| !task.is_finished()));
         }
-        jobs.push(Arc::downgrade(&job));
-        Ok(Handle { job, patience })
+        tasks.push(Arc::downgrade(&task));
+        Ok(task)
+    }
+
+    /// Runs `call` on this thread. If a signal handler raises, it is dropped.
+    fn finish(&self, py: Python<'_>, mut call: Call, kind: Kind) -> PyResult<Option<Received>> {
+        if let Some(outcome) = py.detach(|| poll_for_a_slice(call.as_mut())) {
+            return outcome.map_err(|error| exception(py, error));
+        }
+        // As a task it goes on while signal handlers run, which may use this gang too.
+        let handle = Handle::new(self.start(py, call, kind, false)?);
+        handle.outcome(py, None).inspect_err(|_| handle.cancel(py))
+    }
+
+    /// Runs a collective that takes no arrays, in its turn.
+    fn in_turn<T: Send + 'static, F: Future<Output = rallier::Result<T>> + Send>(
+        &self,
+        py: Python<'_>,
+        shape: Option<Shape>,
+        begin: impl FnOnce(rallier::Gang) -> F + Send + 'static,
+    ) -> PyResult<T> {
+        let (gang, (sender, result)) = (self.get(py)?, std::sync::mpsc::channel());
+        let waiting = shape.map(|shape| self.waiters.enter(&gang, shape));
+        let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
+        let kind = Kind::of(&gang);
+        let call = self.queue.push(gang, move |gang| async move {
+            let _ = sender.send(begin(gang).await?);
+            Ok(None)
+        });
+        self.finish(py, call, kind)?;
+        result
+            .try_recv()
+            .map_err(|_| refuse("the call gave nothing"))
     }
 
     fn submit(
         &self,
         py: Python<'_>,
-        action: Action,
-        (outputs, input): Arrays,
+        gang: rallier::Gang,
+        (mut collective, arrays): (Collective, Arrays),
         asynchronous: bool,
+        timeout: Option<f64>,
     ) -> PyResult<Option<Handle>> {
-        let gang = self.get(py)?;
-        let mut request = Request::new(&gang, action, outputs, input)?;
-        match asynchronous {
-            true => self.start(py, gang, request).map(Some),
-            false => call(py, request.run(&gang, false)).map(|_| None),
+        if let Some(first) = arrays.0.iter().chain(&arrays.1).next()
+            && collective.operation.reduces()
+        {
+            collective.op = reduction_for(first.get().kind, collective.op)?;
         }
+        let request = Request::new(arrays, self.timeout_or_default(timeout)?)?;
+        let (shape, kind) = (request.shape(&collective), Kind::of(&gang));
+        let eager = request.bytes() <= EAGER_BYTES;
+        let begin = move |gang| request.collective(gang, collective);
+        if asynchronous {
+            let call = self.queue.push(gang, begin);
+            self.started.fetch_add(1, Relaxed);
+            let handle = Handle::new(self.start(py, call, kind, eager)?);
+            return Ok(Some(handle.racing(shape, &self.waiters, &self.gang)));
+        }
+        let waiting = shape.map(|shape| self.waiters.enter(&gang, shape));
+        let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
+        let call = self.queue.push(gang, begin);
+        self.started.fetch_add(1, Relaxed);
+        self.finish(py, call, kind).map(|_| None)
     }
+}
 
-    /// A synchronous message gives a handle too, which holds what was received.
-    fn message(
-        &self,
-        py: Python<'_>,
-        action: Action,
-        (outputs, input): Arrays,
-        asynchronous: bool,
-    ) -> PyResult<Handle> {
-        let gang = self.get(py)?;
-        let mut request = Request::new(&gang, action, outputs, input)?;
-        match asynchronous {
-            true => self.start(py, gang, request),
-            false => call(py, request.run(&gang, false)).map(Handle::finished),
+/// What the progress thread needs to know of a call.
+#[derive(Clone, Copy)]
+struct Kind {
+    is_receive: bool,
+    is_urgent: bool,
+}
+
+impl Kind {
+    fn of(gang: &rallier::Gang) -> Self {
+        Self {
+            is_receive: false,
+            is_urgent: gang.is_high_priority(),
         }
     }
 }
@@ -179,13 +244,34 @@ impl Gang {
         Ok(self.get(py)?.core_share())
     }
 
+    fn started_calls(&self) -> u64 {
+        self.started.load(Relaxed)
+    }
+
+    /// The kind of the error with which a collective has failed the gang.
+    fn failure(&self) -> Option<String> {
+        self.queue.failure.get().map(|kind| format!("{kind:?}"))
+    }
+
+    /// In seconds. Setting it changes the calls that are made afterwards.
+    #[getter]
+    fn get_timeout(&self) -> f64 {
+        lock(&self.timeout).as_secs_f64()
+    }
+
+    #[setter]
+    fn set_timeout(&self, seconds: f64) -> PyResult<()> {
+        *lock(&self.timeout) = duration(seconds)?;
+        Ok(())
+    }
+
     /// `operation` and `op` are discriminants. With no input, the call is in place.
     #[allow(
         clippy::too_many_arguments,
         reason = "one call from Python is faster than several"
     )]
-    #[pyo3(signature = (operation, asynchronous, output, input=None, op=0, root=0,
-        counts=(None, None), algorithm=None, timeout=None))]
+    #[pyo3(signature = (operation, asynchronous, output, input=None, op=0, root=0, timeout=None,
+        counts=(None, None), algorithm=None, label=None))]
     fn collective(
         &self,
         py: Python<'_>,
@@ -195,105 +281,95 @@ impl Gang {
         input: Option<Py<Memory>>,
         op: usize,
         root: usize,
+        timeout: Option<f64>,
         counts: Counts,
         algorithm: Option<&str>,
-        timeout: Option<f64>,
+        label: Option<u64>,
     ) -> PyResult<Option<Handle>> {
-        let known = Operation::ALL.get(operation).zip(ReduceOp::ALL.get(op));
-        let (&operation, &op) = known.ok_or_else(|| refuse("an unknown operation"))?;
-        let kind = output
-            .iter()
-            .chain(&input)
-            .next()
-            .map_or('u', |memory| memory.get().kind);
-        let call = Collective {
-            op: if operation.reduces() {
-                reduction_for(kind, op)?
-            } else {
-                op
-            },
+        let collective = Collective {
             algorithm: algorithm.map(parse).transpose()?,
-            timeout: timeout.map(duration).transpose()?,
-            operation,
-            root,
             counts,
+            ..collective(operation, op, root, label)?
         };
-        self.submit(
-            py,
-            Action::Collective(call),
-            (Vec::from_iter(output), input),
-            asynchronous,
-        )
+        let gang = self.get(py)?;
+        let arrays = collective.arrays(&gang, output, input);
+        self.submit(py, gang, (collective, arrays), asynchronous, timeout)
     }
 
-    fn all_gather_to_list(
+    /// A collective whose blocks are separate arrays, which may differ in length.
+    #[allow(clippy::too_many_arguments, reason = "as for `collective`")]
+    #[pyo3(signature = (operation, asynchronous, outputs, inputs, op=0, root=0, timeout=None,
+        label=None))]
+    fn collective_on_lists(
         &self,
         py: Python<'_>,
+        operation: usize,
         asynchronous: bool,
         outputs: Vec<Py<Memory>>,
-        input: Py<Memory>,
+        inputs: Vec<Py<Memory>>,
+        op: usize,
+        root: usize,
+        timeout: Option<f64>,
+        label: Option<u64>,
     ) -> PyResult<Option<Handle>> {
-        self.submit(
-            py,
-            Action::AllGatherToList,
-            (outputs, Some(input)),
-            asynchronous,
-        )
+        let collective = Collective {
+            lists: true,
+            ..collective(operation, op, root, label)?
+        };
+        let (gang, arrays) = (self.get(py)?, (outputs, inputs));
+        collective.check_lists(&gang, &arrays)?;
+        self.submit(py, gang, (collective, arrays), asynchronous, timeout)
     }
 
-    fn send(
+    fn wait_for_earlier_calls(&self, py: Python<'_>) -> PyResult<()> {
+        self.in_turn(py, None, |_| async { Ok(()) })
+    }
+
+    /// Sends, receives, or does both at once, and gives a receive's source and its elements.
+    fn message(
         &self,
         py: Python<'_>,
-        asynchronous: bool,
-        input: Py<Memory>,
-        to: usize,
+        send: Option<(Py<Memory>, usize)>,
+        recv: Option<(Py<Memory>, Option<usize>)>,
         tag: u64,
-    ) -> PyResult<Handle> {
-        self.message(
-            py,
-            Action::Send { to, tag },
-            (Vec::new(), Some(input)),
-            asynchronous,
-        )
+    ) -> PyResult<Option<(usize, usize)>> {
+        let (gang, (what, arrays)) = (self.get(py)?, message(send, recv, false)?);
+        let request = Request::new(arrays, self.timeout_or_default(None)?)?;
+        let kind = Kind {
+            is_receive: matches!(what, Message::Recv { .. }),
+            ..Kind::of(&gang)
+        };
+        let received = self.finish(py, Box::pin(request.message(gang, what, tag, false)), kind)?;
+        Ok(received.map(|received| (received.source, received.len)))
     }
 
-    #[pyo3(signature = (asynchronous, output, from, tag, exact=false))]
-    fn recv(
+    /// Starts a send or a receive, whose time counts only while it is waited for.
+    #[pyo3(signature = (send, recv, tag, exact=false))]
+    fn start_message(
         &self,
         py: Python<'_>,
-        asynchronous: bool,
-        output: Py<Memory>,
-        from: Option<usize>,
+        send: Option<(Py<Memory>, usize)>,
+        recv: Option<(Py<Memory>, Option<usize>)>,
         tag: u64,
         exact: bool,
     ) -> PyResult<Handle> {
-        self.message(
-            py,
-            Action::Recv { from, tag, exact },
-            (vec![output], None),
-            asynchronous,
-        )
-    }
-
-    fn send_recv(
-        &self,
-        py: Python<'_>,
-        input: Py<Memory>,
-        to: usize,
-        output: Py<Memory>,
-        from: usize,
-        tag: u64,
-    ) -> PyResult<Handle> {
-        self.message(
-            py,
-            Action::SendRecv { to, from, tag },
-            (vec![output], Some(input)),
-            false,
-        )
+        let (gang, (what, arrays)) = (self.get(py)?, message(send, recv, exact)?);
+        let request = Request::new(arrays, Duration::MAX)?;
+        let kind = Kind {
+            is_receive: matches!(what, Message::Recv { .. }),
+            ..Kind::of(&gang)
+        };
+        let pause = request.bytes() > EAGER_BYTES;
+        let call = Box::pin(request.message(gang, what, tag, pause));
+        let handle = Handle::new(self.start(py, call, kind, true)?);
+        Ok(handle.limited(self.timeout_or_default(None)?, what, tag))
     }
 
     fn monitored_barrier(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
-        call(py, self.get(py)?.monitored_barrier(duration(seconds)?))
+        let timeout = duration(seconds)?;
+        self.in_turn(py, None, move |gang| async move {
+            gang.monitored_barrier(timeout).await
+        })
     }
 
     fn broadcast_object(
@@ -302,11 +378,18 @@ impl Gang {
         mut object: Object,
         root: usize,
     ) -> PyResult<Object> {
-        call(py, self.get(py)?.broadcast_objects(&mut object, root)).map(|()| object)
+        let shape = Shape::new("broadcast_objects", root);
+        self.in_turn(py, Some(shape), move |gang| async move {
+            gang.broadcast_objects(&mut object, root).await?;
+            Ok(object)
+        })
     }
 
     fn all_gather_objects(&self, py: Python<'_>, object: Object) -> PyResult<Vec<Object>> {
-        call(py, self.get(py)?.all_gather_objects(&object))
+        let shape = Shape::new("all_gather_objects", ());
+        self.in_turn(py, Some(shape), |gang| async move {
+            gang.all_gather_objects(&object).await
+        })
     }
 
     fn create_gang(
@@ -315,25 +398,53 @@ impl Gang {
         ranks: Vec<usize>,
         given: Options,
     ) -> PyResult<Option<Self>> {
-        Ok(call(py, self.get(py)?.create_gang_with(&ranks, options(given)?))?.map(Self::from))
+        let options = options(given)?;
+        self.in_turn(py, None, move |gang| async move {
+            Ok(gang
+                .create_gang_with(&ranks, options)
+                .await?
+                .map(Self::from))
+        })
+    }
+
+    /// Only the listed ranks call this.
+    fn create_gang_among(
+        &self,
+        py: Python<'_>,
+        ranks: Vec<usize>,
+        given: Options,
+    ) -> PyResult<Self> {
+        let (gang, options) = (self.get(py)?, options(given)?);
+        let mut made = lock(&self.subgangs);
+        let count = made.entry(ranks.clone()).or_default();
+        *count += 1;
+        let tag = LIST_TAG + *count;
+        drop(made);
+        call(py, gang.create_gang_among(&ranks, tag, options)).map(Self::from)
     }
 
     fn split(&self, py: Python<'_>, colour: Option<u64>, key: i64) -> PyResult<Option<Self>> {
-        Ok(call(py, self.get(py)?.split(colour, key))?.map(Self::from))
+        self.in_turn(py, None, move |gang| async move {
+            Ok(gang.split(colour, key).await?.map(Self::from))
+        })
     }
 
     /// The dp, tp and pp gangs.
     fn mesh(&self, py: Python<'_>, tp: usize, pp: usize) -> PyResult<(Self, Self, Self)> {
-        let mesh = call(py, rallier::setup_parallel_gangs(&self.get(py)?, tp, pp))?;
-        Ok((mesh.dp.into(), mesh.tp.into(), mesh.pp.into()))
+        self.in_turn(py, None, move |gang| async move {
+            let mesh = rallier::setup_parallel_gangs(&gang, tp, pp).await?;
+            Ok((mesh.dp.into(), mesh.tp.into(), mesh.pp.into()))
+        })
     }
 
     /// The sharded and the replicated gang, with this one as the dp gang.
     fn hybrid(&self, py: Python<'_>, shard_size: usize) -> PyResult<(Self, Self)> {
-        let mut mesh = rallier::fake_gangs();
-        mesh.dp = self.get(py)?;
-        let gangs = call(py, mesh.hybrid(shard_size))?;
-        Ok((gangs.sharded.into(), gangs.replicated.into()))
+        self.in_turn(py, None, move |gang| async move {
+            let mut mesh = rallier::fake_gangs();
+            mesh.dp = gang;
+            let gangs = mesh.hybrid(shard_size).await?;
+            Ok((gangs.sharded.into(), gangs.replicated.into()))
+        })
     }
 
     /// The new gang, its members' ranks in this one, and the calls that all of them completed.
@@ -352,25 +463,59 @@ impl Gang {
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let gang = lock(&self.gang).clone();
-        gang.map_or(Ok(()), |gang| call(py, gang.close()))
+        if lock(&self.gang).is_none() {
+            return Ok(());
+        }
+        self.in_turn(py, None, |gang| async move { gang.close().await })
     }
 
     /// Leaves the gang without waiting for the other members.
     fn leave(&self, py: Python<'_>) -> PyResult<()> {
-        let (gang, jobs) = (
-            lock(&self.gang).take(),
-            std::mem::take(&mut *lock(&self.jobs)),
-        );
+        let gang = lock(&self.gang).take();
+        let tasks = std::mem::take(&mut *lock(&self.tasks));
         let deadline = Instant::now() + LAST_CALLS;
-        for job in jobs.iter().filter_map(Weak::upgrade) {
-            if job.is_receive || !job.help(py, Some(deadline))? {
-                py.detach(|| job.cancel("this rank left the gang before the call had finished"));
+        for task in tasks.iter().filter_map(Weak::upgrade) {
+            if task.is_receive || !task.wait(py, Some(deadline))? {
+                py.detach(|| task.cancel("this rank left the gang before the call had finished"));
             }
         }
         py.detach(|| drop(gang));
         Ok(())
     }
+}
+
+fn collective(
+    operation: usize,
+    op: usize,
+    root: usize,
+    label: Option<u64>,
+) -> PyResult<Collective> {
+    let known = Operation::ALL.get(operation).zip(ReduceOp::ALL.get(op));
+    let (&operation, &op) = known.ok_or_else(|| refuse("an unknown operation"))?;
+    Ok(Collective {
+        operation,
+        op,
+        root,
+        counts: (None, None),
+        lists: false,
+        algorithm: None,
+        label,
+    })
+}
+
+fn message(
+    send: Option<(Py<Memory>, usize)>,
+    recv: Option<(Py<Memory>, Option<usize>)>,
+    exact: bool,
+) -> PyResult<(Message, Arrays)> {
+    Ok(match (send, recv) {
+        (Some((input, to)), None) => (Message::Send { to }, (vec![], vec![input])),
+        (None, Some((output, from))) => (Message::Recv { from, exact }, (vec![output], vec![])),
+        (Some((input, to)), Some((output, Some(from)))) => {
+            (Message::SendRecv { to, from }, (vec![output], vec![input]))
+        }
+        _ => return Err(refuse("the message has no peer")),
+    })
 }
 
 /// The reduction that gives `op`'s meaning on items of this [`Memory::kind`].

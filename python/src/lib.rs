@@ -2,13 +2,17 @@
 
 mod blocking;
 mod buffer;
+mod element;
 mod errors;
 mod foreign;
 mod gang;
+mod handle;
 mod interrupt;
 mod memory;
 mod params;
 mod progress;
+mod queue;
+mod racing;
 mod request;
 mod store;
 
@@ -30,19 +34,18 @@ fn backends() -> Vec<String> {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let names = |names: Vec<&'static str>| pyo3::types::PyTuple::new(module.py(), names);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    let types = rallier::DataType::ALL.iter().map(|each| each.name());
-    module.add("DATA_TYPES", names(types.collect())?)?;
     let operations = rallier::Operation::ALL.iter().map(|each| each.name());
     module.add("OPERATIONS", names(operations.collect())?)?;
     let reductions = rallier::ReduceOp::ALL.iter().map(|each| each.name());
     module.add("REDUCTIONS", names(reductions.collect())?)?;
+    module.add_class::<element::ElementType>()?;
     module.add_class::<gang::Gang>()?;
     module.add_class::<memory::Memory>()?;
     module.add_class::<params::Client>()?;
-    module.add_class::<progress::Handle>()?;
+    module.add_class::<handle::Handle>()?;
     module.add_function(wrap_pyfunction!(backends, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(interrupt::count_interrupts, module)?)?;
-    module.add_function(wrap_pyfunction!(progress::next_announcement, module)?)?;
-    module.add_function(wrap_pyfunction!(progress::stop_announcing, module)?)
+    module.add_function(wrap_pyfunction!(progress::next_finished, module)?)?;
+    module.add_function(wrap_pyfunction!(progress::stop_reporting, module)?)
 }

@@ -1,5 +1,6 @@
 //! Where an array's elements lie.
 
+use crate::element::ElementType;
 use crate::errors::refuse;
 use crate::foreign;
 use pyo3::prelude::*;
@@ -14,13 +15,12 @@ pub type Axis = (usize, isize);
 pub struct Memory {
     pub address: usize,
     pub bytes: usize,
-    /// What a collective takes the bytes for. A complex number is two of them.
+    pub element: ElementType,
+    /// The element's own two fields.
     pub data_type: DataType,
+    pub kind: char,
     /// How the items lie, unless they are consecutive.
     pub strided: Option<Strided>,
-    /// NumPy's letter for the kind of item: `b`, `i`, `u`, `f`, `c`, or `V` for any other.
-    #[pyo3(get)]
-    pub kind: char,
     pub writable: bool,
     pub _owner: Py<PyAny>,
 }
@@ -43,43 +43,74 @@ impl Strided {
         let is_empty = run == 0 || axes.iter().any(|&(length, _)| length == 0);
         (!axes.is_empty() && !is_empty).then_some(Self { run, axes })
     }
+
+    /// Whether some axis steps by less than the smaller axes span.
+    fn overlaps_itself(&self) -> bool {
+        let mut axes = self.axes.clone();
+        axes.sort_by_key(|&(_, stride)| stride.unsigned_abs());
+        let span = axes.iter().try_fold(self.run, |span, &(length, stride)| {
+            let stride = stride.unsigned_abs();
+            (stride >= span).then_some(span + (length - 1) * stride)
+        });
+        span.is_none()
+    }
 }
 
 #[pymethods]
 impl Memory {
-    /// A tensor's memory, on the word of the caller. `axes` count bytes.
+    /// A tensor's memory, within its storage's address and bytes. `axes` count elements.
     #[new]
-    #[pyo3(signature = (owner, address, bytes, layout, axes=None))]
-    fn new(
+    #[pyo3(signature = (owner, start, capacity, address, bytes, element, axes=None))]
+    fn of_tensor(
         owner: Py<PyAny>,
+        start: usize,
+        capacity: usize,
         address: usize,
         bytes: usize,
-        layout: (usize, usize, char),
+        element: &ElementType,
         axes: Option<Vec<Axis>>,
     ) -> PyResult<Self> {
-        let (data_type, item, kind) = layout;
-        let data_type = *DataType::ALL
-            .get(data_type)
-            .ok_or_else(|| refuse("an unknown type"))?;
-        if address == 0 && bytes > 0 {
-            return Err(refuse("the tensor has no storage"));
+        let in_bytes = |(length, stride): Axis| (length, stride * element.bytes as isize);
+        let strided = axes
+            .and_then(|axes| Strided::new(element.bytes, axes.into_iter().map(in_bytes).collect()));
+        let memory = Self::new(owner, address, bytes, element.clone(), strided, true);
+        let needed = memory.extent().end.wrapping_sub(start);
+        if bytes > 0 && (start == 0 || address < start || needed > capacity) {
+            let capacity = if start == 0 { 0 } else { capacity };
+            return Err(refuse(format!(
+                "the tensor needs {needed} bytes of storage, but has {capacity}: its storage was \
+                 freed or resized, or it never had any"
+            )));
         }
-        let strided = axes.and_then(|axes| Strided::new(item, axes));
-        Ok(Self {
-            address,
-            bytes,
-            data_type,
-            strided,
-            kind,
-            writable: true,
-            _owner: owner,
-        })
+        Ok(memory)
     }
 
     /// The memory of anything that has the buffer protocol or DLPack.
     #[staticmethod]
     fn of(array: &Bound<'_, PyAny>) -> PyResult<Self> {
         foreign::describe(array)
+    }
+}
+
+impl Memory {
+    pub fn new(
+        owner: Py<PyAny>,
+        address: usize,
+        bytes: usize,
+        element: ElementType,
+        strided: Option<Strided>,
+        writable: bool,
+    ) -> Self {
+        Self {
+            address,
+            bytes,
+            data_type: element.data_type,
+            kind: element.kind,
+            element,
+            strided,
+            writable,
+            _owner: owner,
+        }
     }
 
     /// Whether the two may share bytes.
@@ -88,14 +119,24 @@ impl Memory {
         one.start.max(other.start) < one.end.min(other.end)
     }
 
-    /// How many elements of the collective's type it holds.
-    #[getter]
-    fn elements(&self) -> usize {
-        self.bytes / self.data_type.size()
+    /// Refuses an output that cannot hold a result, beside the call's `others`.
+    pub fn check_writable<'a>(&self, mut others: impl Iterator<Item = &'a Self>) -> PyResult<()> {
+        // Strided arrays may interleave, as the columns of a matrix do.
+        let shares_with = |other: &Self| {
+            let are_dense = self.strided.is_none() && other.strided.is_none();
+            self.overlaps(other) && (are_dense || self.address == other.address)
+        };
+        Err(refuse(if !self.writable {
+            "the array is read-only, but the call writes to it"
+        } else if self.strided.as_ref().is_some_and(Strided::overlaps_itself) {
+            "the output overlaps itself, as an expanded array does: write to a copy of it"
+        } else if others.any(shares_with) {
+            "two of the outputs overlap: give each rank an array of its own"
+        } else {
+            return Ok(());
+        }))
     }
-}
 
-impl Memory {
     /// The addresses that a collective may use in place, unless it needs a copy.
     pub fn in_place(&self) -> Option<Range<usize>> {
         let usable = self.strided.is_none() && self.address.is_multiple_of(self.data_type.size());

@@ -2,27 +2,26 @@
 //!
 //! That thread never takes the GIL. Python threads collect what has finished, for callbacks.
 
-use crate::blocking::block_on;
-use crate::errors::{exception, refuse};
+use crate::blocking::poll_for_a_slice;
+use crate::errors::refuse;
 use async_executor::Executor;
 use futures_lite::future;
-use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use rallier::{Error, ErrorKind, Received};
 use std::collections::VecDeque;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 pub type Outcome = rallier::Result<Option<Received>>;
-type Call = Pin<Box<dyn Future<Output = Outcome> + Send>>;
+pub type Call = Pin<Box<dyn Future<Output = Outcome> + Send>>;
 
 static URGENT: Executor<'static> = Executor::new();
 static BULK: Executor<'static> = Executor::new();
 /// The tokens of finished calls; `None` once Python is exiting.
-static ANNOUNCED: Mutex<Option<VecDeque<u64>>> = Mutex::new(Some(VecDeque::new()));
-static ANNOUNCEMENT: Condvar = Condvar::new();
+static FINISHED: Mutex<Option<VecDeque<u64>>> = Mutex::new(Some(VecDeque::new()));
+static NEWLY_FINISHED: Condvar = Condvar::new();
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -47,7 +46,7 @@ fn has_thread() -> PyResult<bool> {
 }
 
 #[derive(Default)]
-pub struct Job {
+pub struct Task {
     /// Locked while it is polled, which can take milliseconds.
     call: Mutex<Option<Call>>,
     outcome: OnceLock<Outcome>,
@@ -64,26 +63,25 @@ struct Watchers {
     tokens: Vec<u64>,
 }
 
-impl Job {
-    /// Polls `call` once here, which gives it its place in the gang's order.
-    pub fn start(call: Call, is_receive: bool, urgent: bool) -> PyResult<Arc<Self>> {
-        let job = Arc::new(Self {
+impl Task {
+    /// With `eager`, `call` is polled once here first.
+    pub fn start(call: Call, is_receive: bool, urgent: bool, eager: bool) -> PyResult<Arc<Self>> {
+        let task = Arc::new(Self {
             call: Mutex::new(Some(call)),
             is_receive,
             ..Self::default()
         });
-        if job
-            .poll(&mut Context::from_waker(Waker::noop()))
-            .is_pending()
-            && has_thread()?
-        {
-            let moved = job.clone();
+        if eager {
+            let _ = task.poll(&mut Context::from_waker(Waker::noop()));
+        }
+        if !task.is_finished() && has_thread()? {
+            let moved = task.clone();
             let executor = if urgent { &URGENT } else { &BULK };
             executor
                 .spawn(future::poll_fn(move |cx| moved.poll_behind(cx, 0)))
                 .detach();
         }
-        Ok(job)
+        Ok(task)
     }
 
     pub fn is_finished(&self) -> bool {
@@ -125,7 +123,7 @@ impl Job {
         let mut watchers = lock(&self.watchers);
         let _ = self.outcome.set(outcome);
         watchers.asleep.drain(..).for_each(Waker::wake);
-        watchers.tokens.drain(..).for_each(announce);
+        watchers.tokens.drain(..).for_each(report);
     }
 
     /// Drops the call. Unless it is a receive that has not begun, that fails its gang.
@@ -136,49 +134,61 @@ impl Job {
         }
     }
 
+    pub fn outcome(&self) -> Option<&Outcome> {
+        self.outcome.get()
+    }
+
     /// Moves the call on the calling thread, which spares it two hand-overs. False if `deadline`
     /// comes first.
-    pub fn help(&self, py: Python<'_>, deadline: Option<Instant>) -> PyResult<bool> {
-        struct Helping<'a>(&'a Job);
-        impl Drop for Helping<'_> {
-            fn drop(&mut self) {
-                let mut watchers = lock(&self.0.watchers);
-                watchers.callers -= 1;
-                watchers.asleep.drain(..).for_each(Waker::wake);
-            }
-        }
-        if self.is_finished() {
-            return Ok(true);
-        }
-        lock(&self.watchers).callers += 1;
-        let _helping = Helping(self);
+    pub fn wait(&self, py: Python<'_>, deadline: Option<Instant>) -> PyResult<bool> {
         // A waiting call is woken many times a second, so the deadline needs no timer.
-        let finished = future::poll_fn(|cx| match self.poll_behind(cx, usize::MAX) {
-            Poll::Ready(()) => Poll::Ready(true),
-            Poll::Pending if deadline.is_some_and(|end| end <= Instant::now()) => {
-                Poll::Ready(false)
+        let is_late = || deadline.is_some_and(|end| end <= Instant::now());
+        let mut ended = pin!(future::poll_fn(|cx| {
+            match self.poll_behind(cx, usize::MAX) {
+                Poll::Pending if !is_late() => Poll::Pending,
+                _ => Poll::Ready(()),
             }
-            Poll::Pending => Poll::Pending,
-        });
-        block_on(py, finished)
+        }));
+        while !self.is_finished() {
+            // The progress thread has the call meanwhile, so a handler may wait for a later one.
+            py.check_signals()?;
+            lock(&self.watchers).callers += 1;
+            let has_ended = py.detach(|| poll_for_a_slice(ended.as_mut())).is_some();
+            let mut watchers = lock(&self.watchers);
+            watchers.callers -= 1;
+            watchers.asleep.drain(..).for_each(Waker::wake);
+            if has_ended {
+                break;
+            }
+        }
+        Ok(self.is_finished())
+    }
+
+    /// Has `next_finished` give `token` once the call has finished.
+    pub fn report_as(&self, token: u64) {
+        let mut watchers = lock(&self.watchers);
+        match self.is_finished() {
+            true => report(token),
+            false => watchers.tokens.push(token),
+        }
     }
 }
 
-fn announce(token: u64) {
-    if let Some(tokens) = &mut *lock(&ANNOUNCED) {
+fn report(token: u64) {
+    if let Some(tokens) = &mut *lock(&FINISHED) {
         tokens.push_back(token);
-        ANNOUNCEMENT.notify_one();
+        NEWLY_FINISHED.notify_one();
     }
 }
 
 /// The token of a call that has finished; `None` after `seconds` without one, or at exit.
 #[pyfunction]
-pub fn next_announcement(py: Python<'_>, seconds: f64) -> Option<u64> {
+pub fn next_finished(py: Python<'_>, seconds: f64) -> Option<u64> {
     py.detach(|| {
         let is_empty =
             |tokens: &mut Option<VecDeque<u64>>| tokens.as_ref().is_some_and(VecDeque::is_empty);
-        let waited = ANNOUNCEMENT.wait_timeout_while(
-            lock(&ANNOUNCED),
+        let waited = NEWLY_FINISHED.wait_timeout_while(
+            lock(&FINISHED),
             Duration::from_secs_f64(seconds),
             is_empty,
         );
@@ -188,72 +198,9 @@ pub fn next_announcement(py: Python<'_>, seconds: f64) -> Option<u64> {
 }
 
 #[pyfunction]
-pub fn stop_announcing() {
-    *lock(&ANNOUNCED) = None;
-    ANNOUNCEMENT.notify_all();
-}
-
-/// An asynchronous call. Dropping this does not stop it.
-#[pyclass(frozen, module = "rallier._native")]
-pub struct Handle {
-    pub job: Arc<Job>,
-    /// For a message, whose time counts only while it is waited for: the limit, and its error.
-    pub patience: Option<(Duration, Error)>,
-}
-
-impl Handle {
-    pub fn finished(received: Option<Received>) -> Self {
-        let job = Arc::new(Job {
-            outcome: Ok(received).into(),
-            ..Job::default()
-        });
-        Self {
-            job,
-            patience: None,
-        }
-    }
-}
-
-#[pymethods]
-impl Handle {
-    fn done(&self) -> bool {
-        self.job.is_finished()
-    }
-
-    /// Raises the call's error. A receive gives its source and its number of elements.
-    #[pyo3(signature = (seconds=None))]
-    fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<(usize, usize)>> {
-        let patience = self.patience.as_ref().filter(|_| seconds.is_none());
-        let limit = seconds
-            .map(duration)
-            .transpose()?
-            .or(patience.map(|&(limit, _)| limit));
-        self.job.help(
-            py,
-            limit.and_then(|limit| Instant::now().checked_add(limit)),
-        )?;
-        match self.job.outcome.get() {
-            Some(Ok(received)) => Ok(received.map(|received| (received.source, received.len))),
-            Some(Err(error)) => Err(exception(py, error.clone())),
-            None => Err(match patience {
-                Some((_, error)) => exception(py, error.clone()),
-                None => PyTimeoutError::new_err("the call has not finished, and goes on"),
-            }),
-        }
-    }
-
-    fn cancel(&self, py: Python<'_>) {
-        py.detach(|| self.job.cancel("the wait for it was interrupted"));
-    }
-
-    /// Has `next_announcement` give `token` once the call has finished.
-    fn announce(&self, token: u64) {
-        let mut watchers = lock(&self.job.watchers);
-        match self.job.is_finished() {
-            true => announce(token),
-            false => watchers.tokens.push(token),
-        }
-    }
+pub fn stop_reporting() {
+    *lock(&FINISHED) = None;
+    NEWLY_FINISHED.notify_all();
 }
 
 /// Infinity is a time that never ends.

@@ -1,13 +1,20 @@
 //! One call on a gang, with the buffers that it owns.
 
 use crate::buffer::Buffer;
+use crate::element::ElementType;
 use crate::errors::refuse;
 use crate::memory::Memory;
+use crate::progress::Outcome;
+use crate::racing::Shape;
+use futures::future::{BoxFuture, FutureExt, TryFutureExt, try_join_all};
 use futures_lite::future::yield_now;
 use pyo3::prelude::*;
 use rallier::{Algorithm, DataType, Element, Error, ErrorKind, Gang, Pending, Received, ReduceOp};
-use rallier::{Operation, Receiving, Result, Sending, bf16, f16};
+use rallier::{Operation, Receiving, Result, Sending, Sequence, bf16, f16};
 use std::time::Duration;
+
+/// Lists of arrays travel as messages, which need no packing. No caller's tag is this high.
+pub const LIST_TAG: u64 = 1 << 63;
 
 /// Evaluates `$body` with `$T` as the type that `$data_type` names.
 macro_rules! typed {
@@ -23,209 +30,151 @@ macro_rules! typed {
     };
 }
 
+/// Of the output and of the input, where those are uneven.
+pub type Counts = (Option<Vec<usize>>, Option<Vec<usize>>);
+/// The outputs of a call, and its inputs.
+pub type Arrays = (Vec<Py<Memory>>, Vec<Py<Memory>>);
+
 pub struct Collective {
     pub operation: Operation,
     pub op: ReduceOp,
     pub root: usize,
-    /// Of the output and of the input, where those are uneven.
+    /// In the arrays' own elements.
     pub counts: Counts,
+    /// Whether the side of the call that has a block for each rank is a list of arrays.
+    pub lists: bool,
     pub algorithm: Option<Algorithm>,
-    pub timeout: Option<Duration>,
+    pub label: Option<u64>,
 }
 
-type Boxed<'a, T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
-pub type Counts = (Option<Vec<usize>>, Option<Vec<usize>>);
-
-pub enum Action {
-    Collective(Collective),
-    AllGatherToList,
+#[derive(Clone, Copy)]
+pub enum Message {
     Send {
         to: usize,
-        tag: u64,
     },
     SendRecv {
         to: usize,
         from: usize,
-        tag: u64,
     },
     /// With `exact`, a message that does not fill the buffer fails the gang.
     Recv {
         from: Option<usize>,
-        tag: u64,
         exact: bool,
     },
 }
 
+/// The buffers of a call, and what all its parts have in common.
 pub struct Request {
-    action: Action,
-    data_type: DataType,
     outputs: Vec<Buffer>,
-    input: Option<Buffer>,
-    /// In place of the gang's, for a message.
-    timeout: Option<Duration>,
+    inputs: Vec<Buffer>,
+    settings: Settings,
+}
+
+struct Settings {
+    element: ElementType,
+    timeout: Duration,
 }
 
 impl Request {
-    pub fn new(
-        gang: &Gang,
-        action: Action,
-        mut outputs: Vec<Py<Memory>>,
-        mut input: Option<Py<Memory>>,
-    ) -> PyResult<Self> {
-        let mut types = outputs
-            .iter()
-            .chain(&input)
-            .map(|each| (each.get().data_type, each.get().kind));
-        let first = types.next().unwrap_or((DataType::U8, 'u'));
-        if let Some(other) = types.find(|&other| other != first) {
-            let name = |(data_type, kind): (DataType, char)| match kind {
-                'b' => "bool".into(),
-                'c' => format!("complex {data_type}"),
-                _ => data_type.to_string(),
-            };
-            let (first, other) = (name(first), name(other));
+    pub fn new((outputs, inputs): Arrays, timeout: Duration) -> PyResult<Self> {
+        let mut types = outputs.iter().chain(&inputs).map(|it| &it.get().element);
+        let element = types.next().cloned().unwrap_or_default();
+        if let Some(other) = types.find(|&other| *other != element) {
             return Err(refuse(format!(
-                "the arrays must have one type, not {first} and {other}"
+                "the arrays must have one type, not {element} and {other}"
             )));
         }
-        // A shard that is a view of the whole, as in FSDP, needs no copy.
-        if let (Action::Collective(call), [output], Some(given)) = (&action, &outputs[..], &input)
-            && call.counts == (None, None)
-        {
-            match call.operation {
-                Operation::AllGather if is_own_block(gang, given.get(), output.get()) => {
-                    input = None
-                }
-                Operation::ReduceScatter
-                    if is_own_block(gang, output.get(), given.get()) && given.get().writable =>
-                {
-                    outputs = Vec::from_iter(input.take());
-                }
-                _ => {}
-            }
-        }
-        let mut buffers = Vec::with_capacity(outputs.len());
+        let mut written = Vec::with_capacity(outputs.len());
         for output in outputs {
-            buffers.push(Buffer::output(output, &buffers)?);
+            output
+                .get()
+                .check_writable(written.iter().map(Buffer::memory))?;
+            written.push(Buffer::unpacked(output, &written)?);
         }
-        let input = input
-            .map(|input| Buffer::input(input, &buffers))
-            .transpose()?;
+        let read = inputs.into_iter().map(|it| Buffer::unpacked(it, &written));
         Ok(Self {
-            action,
-            data_type: first.0,
-            outputs: buffers,
-            input,
-            timeout: None,
+            inputs: read.collect::<PyResult<_>>()?,
+            outputs: written,
+            settings: Settings { element, timeout },
         })
     }
 
     pub fn bytes(&self) -> usize {
-        self.outputs
-            .iter()
-            .chain(&self.input)
-            .map(|buffer| buffer.memory().bytes)
-            .sum()
+        let buffers = self.outputs.iter().chain(&self.inputs);
+        buffers.map(|buffer| buffer.memory().bytes).sum()
     }
 
-    /// Lets a message stand for as long as nobody waits for it. Returns how long a wait may then
-    /// take, and its error.
-    pub fn wait_patiently(&mut self, gang: &Gang) -> Option<(Duration, Error)> {
-        let (operation, answer, peer, tag) = match self.action {
-            Action::Send { to, tag } => ("send", "receive", Some(to), tag),
-            Action::Recv {
-                from,
-                tag,
-                exact: false,
-            } => ("recv", "send", from, tag),
-            _ => return None,
-        };
-        self.timeout = Some(Duration::MAX);
-        let (limit, whom) = (
-            gang.timeout(),
-            peer.map_or("any rank".into(), |peer| format!("rank {peer}")),
-        );
-        let message = format!(
-            "the timeout has passed: {whom} did not {answer} a message with tag {tag} in {limit:?}"
-        );
-        Some((
-            limit,
-            Error::new(ErrorKind::Timeout, operation, message).blaming(peer),
-        ))
+    /// None where the order of two such calls makes no difference, or the program has given it.
+    pub fn shape(&self, call: &Collective) -> Option<Shape> {
+        let arguments = (call.op, call.root, &self.settings.element, self.bytes());
+        (self.bytes() > 0 && call.label.is_none())
+            .then(|| Shape::new(call.operation.name(), (arguments, &call.counts)))
     }
 
-    pub fn is_receive(&self) -> bool {
-        matches!(self.action, Action::Recv { .. })
+    fn pack(&mut self) {
+        let buffers = self.outputs.iter_mut().chain(&mut self.inputs);
+        buffers.for_each(Buffer::pack);
     }
 
-    /// The first poll takes the call's place in the order. With `pause`, it does no more.
-    pub async fn run(&mut self, gang: &Gang, pause: bool) -> Result<Option<Received>> {
+    pub async fn collective(mut self, gang: Gang, mut call: Collective) -> Outcome {
+        self.pack();
         let Self {
-            action,
-            data_type,
             outputs,
-            input,
-            timeout,
-        } = self;
-        let input = input.as_ref();
-        let received = match *action {
-            Action::Collective(ref call) => {
-                let pending =
-                    typed!(*data_type, T => call.begin::<T>(gang, outputs.first_mut(), input));
-                after(pause, pending).await.map(|()| None)?
+            inputs,
+            settings,
+        } = &mut self;
+        for count in call.counts.0.iter_mut().chain(&mut call.counts.1).flatten() {
+            *count = count.saturating_mul(settings.element.parts());
+        }
+        let data_type = settings.element.data_type;
+        if call.lists {
+            typed!(data_type, T => call.on_lists::<T>(&gang, outputs, inputs, settings).boxed())
+                .await?;
+        } else {
+            let (output, input) = (outputs.first_mut(), inputs.first_mut());
+            let pending = typed!(data_type, T => call.begin::<T>(&gang, output, input));
+            call.configure(pending, settings).await?;
+        }
+        outputs.iter_mut().for_each(Buffer::write_back);
+        Ok(None)
+    }
+
+    /// The first poll takes the message's place in the order. With `pause`, it does no more.
+    pub async fn message(mut self, gang: Gang, what: Message, tag: u64, pause: bool) -> Outcome {
+        self.pack();
+        let Self {
+            outputs,
+            inputs,
+            settings,
+        } = &mut self;
+        let (gang, data_type) = (&gang, settings.element.data_type);
+        let mut received = match what {
+            Message::Send { to } => {
+                let sending = typed!(data_type, T => settings.send::<T>(gang, &inputs[0], to, tag));
+                return after(pause, sending).await.map(|()| None);
             }
-            Action::AllGatherToList => {
-                let gathering: Boxed<'_, ()> = typed!(*data_type, T => Box::pin(gather_to_list::<T>(gang, outputs, input, pause)));
-                gathering.await.map(|()| None)?
-            }
-            Action::Send { to, tag } => {
-                let sending = typed!(*data_type, T => gang.send::<T>(given(input), to, tag));
-                after(
-                    pause,
-                    timeout.iter().copied().fold(sending, Sending::timeout),
-                )
-                .await
-                .map(|()| None)?
-            }
-            Action::SendRecv { to, from, tag } => {
-                let exchange: Boxed<'_, Received> = typed!(*data_type, T => {
-                    Box::pin(gang.send_recv::<T, T>(given(input), to, outputs[0].slice_mut(), from, tag))
-                });
-                Some(after(pause, exchange).await?)
-            }
-            Action::Recv { from, tag, exact } => {
-                let room = outputs[0].memory().bytes / data_type.size();
-                let receiving = typed!(*data_type, T => match from {
-                    Some(from) => gang.recv::<T>(outputs[0].slice_mut(), from, tag),
-                    None => gang.recv_any::<T>(outputs[0].slice_mut(), tag),
-                });
-                let outcome = after(
-                    pause,
-                    timeout.iter().copied().fold(receiving, Receiving::timeout),
-                )
-                .await;
-                Some(if exact {
-                    require_exact(gang, outcome, room)?
-                } else {
-                    outcome?
+            Message::SendRecv { to, from } => {
+                typed!(data_type, T => {
+                    let input = (inputs[0].slice(), settings.name());
+                    let output = (outputs[0].slice_mut(), settings.name());
+                    gang.send_recv_as::<T, T>(input, to, output, from, tag).boxed()
                 })
+                .await?
+            }
+            Message::Recv { from, exact } => {
+                let (room, output) = (outputs[0].memory().bytes, &mut outputs[0]);
+                let receiving = typed!(data_type, T => settings.recv::<T>(gang, output, from, tag));
+                let received = after(pause, receiving).await?;
+                if exact {
+                    settings.require_exact(gang, Ok(received), room)?;
+                }
+                received
             }
         };
-        outputs.iter_mut().for_each(Buffer::write_back);
-        Ok(received)
+        outputs[0].write_back();
+        received.len /= settings.element.parts();
+        Ok(Some(received))
     }
-}
-
-fn is_own_block(gang: &Gang, block: &Memory, whole: &Memory) -> bool {
-    let both = block.in_place().zip(whole.in_place());
-    both.is_some_and(|(block, whole)| {
-        whole.len() == block.len() * gang.size()
-            && block.start == whole.start + gang.rank() * block.len()
-    })
-}
-
-fn given<T: Element>(input: Option<&Buffer>) -> &[T] {
-    input.map_or(&[], Buffer::slice)
 }
 
 async fn after<T>(pause: bool, call: impl Future<Output = T>) -> T {
@@ -235,51 +184,107 @@ async fn after<T>(pause: bool, call: impl Future<Output = T>) -> T {
     call.await
 }
 
-async fn gather_to_list<T: Element>(
-    gang: &Gang,
-    outputs: &mut [Buffer],
-    input: Option<&Buffer>,
-    pause: bool,
-) -> Result<()> {
-    let mut slices: Vec<&mut [T]> = outputs.iter_mut().map(Buffer::slice_mut).collect();
-    after(pause, gang.all_gather_to_list(&mut slices, given(input))).await
-}
+impl Settings {
+    fn name(&self) -> Option<&str> {
+        self.element.name.as_deref()
+    }
 
-/// The message is part of a collective, so its sender must hear that it did not fit.
-fn require_exact(gang: &Gang, outcome: Result<Received>, room: usize) -> Result<Received> {
-    let (source, problem) = match outcome {
-        Ok(Received { source, len, .. }) if len != room => (
-            source,
-            format!("rank {source} sent {len} elements where {room} were expected"),
-        ),
-        Err(error) if error.kind() == ErrorKind::InvalidArgument && error.culprit().is_some() => {
-            let problem = error.message().split(';').next().unwrap_or_default();
-            (error.culprits()[0], problem.into())
-        }
-        outcome => return outcome,
-    };
-    gang.abort(&problem);
-    Err(Error::new(ErrorKind::Mismatch, "recv", problem).blaming([source]))
+    fn send<'a, T: Element>(
+        &self,
+        gang: &'a Gang,
+        input: &'a Buffer,
+        to: usize,
+        tag: u64,
+    ) -> Sending<'a> {
+        gang.send_as::<T>(input.slice(), self.name(), to, tag)
+            .timeout(self.timeout)
+    }
+
+    fn recv<'a, T: Element>(
+        &self,
+        gang: &'a Gang,
+        output: &'a mut Buffer,
+        from: Option<usize>,
+        tag: u64,
+    ) -> Receiving<'a> {
+        gang.recv_as::<T>(output.slice_mut(), self.name(), from, tag)
+            .timeout(self.timeout)
+    }
+
+    /// Fails the gang unless the message filled its `room` bytes, so that its sender hears of it.
+    fn require_exact(&self, gang: &Gang, outcome: Result<Received>, room: usize) -> Result<()> {
+        let (element, unit) = (&self.element, self.element.data_type.size());
+        let expected = room / unit / element.parts();
+        let (source, sent) = match outcome {
+            Ok(received) if received.len * unit == room => return Ok(()),
+            Ok(Received { source, len, .. }) => {
+                (source, format!("{} elements", len / element.parts()))
+            }
+            Err(error) => match (error.kind(), error.culprit()) {
+                (ErrorKind::InvalidArgument, Some(source)) => {
+                    (source, "more elements, or another type,".into())
+                }
+                _ => return Err(error),
+            },
+        };
+        let problem = format!("rank {source} sent {sent} where {expected} {element} were expected");
+        gang.abort(&problem);
+        Err(Error::new(ErrorKind::Mismatch, "recv", problem).blaming([source]))
+    }
 }
 
 impl Collective {
+    /// Sorts the arrays of a call on single arrays into those that it writes and those that it reads.
+    pub fn arrays(
+        &self,
+        gang: &Gang,
+        output: Option<Py<Memory>>,
+        input: Option<Py<Memory>>,
+    ) -> Arrays {
+        let is_even = self.counts == (None, None);
+        let is_root = self.root == gang.rank();
+        match (self.operation, output, input) {
+            (Operation::Broadcast, Some(array), _) if is_root => (vec![], vec![array]),
+            (Operation::Reduce, Some(array), _) if !is_root => (vec![], vec![array]),
+            // A shard that is a view of the whole, as in FSDP, needs no copy.
+            (Operation::AllGather, Some(whole), Some(shard))
+            | (Operation::ReduceScatter, Some(shard), Some(whole))
+                if is_even && is_own_block(gang, shard.get(), whole.get()) =>
+            {
+                (vec![whole], vec![])
+            }
+            (_, output, input) => (Vec::from_iter(output), Vec::from_iter(input)),
+        }
+    }
+
+    fn configure<'a>(&self, pending: Pending<'a>, settings: &Settings) -> Pending<'a> {
+        let pending = self.algorithm.into_iter().fold(pending, Pending::algorithm);
+        let pending = self.label.into_iter().fold(pending, Pending::label);
+        let pending = settings
+            .name()
+            .into_iter()
+            .fold(pending, Pending::element_type);
+        pending.timeout(settings.timeout)
+    }
+
     fn begin<'a, T: Element>(
         &'a self,
         gang: &'a Gang,
         output: Option<&'a mut Buffer>,
-        input: Option<&'a Buffer>,
+        input: Option<&'a mut Buffer>,
     ) -> Pending<'a> {
         use Operation::*;
         let Self { op, root, .. } = *self;
-        let (output, in_place) = (
-            output.map_or(&mut [][..], Buffer::slice_mut::<T>),
-            input.is_none(),
-        );
-        let (input, counts) = (
-            given(input),
-            (self.counts.0.as_deref(), self.counts.1.as_deref()),
-        );
-        let pending = match (self.operation, counts) {
+        // These two take one buffer, which they only read on some ranks.
+        let (output, input) = match self.operation {
+            Broadcast | Reduce => (output.or(input), None),
+            _ => (output, input),
+        };
+        let in_place = input.is_none();
+        let output = output.map_or(&mut [][..], Buffer::slice_mut::<T>);
+        let input = input.map_or(&[][..], |input| input.slice());
+        let counts = (self.counts.0.as_deref(), self.counts.1.as_deref());
+        match (self.operation, counts) {
             (AllReduce, _) => gang.all_reduce(output, op),
             (Broadcast, _) => gang.broadcast(output, root),
             (Reduce, _) => gang.reduce(output, op, root),
@@ -298,8 +303,112 @@ impl Collective {
             }
             (AllToAll, _) => gang.all_to_all(output, input),
             _ => gang.barrier(),
-        };
-        let pending = self.algorithm.into_iter().fold(pending, Pending::algorithm);
-        self.timeout.into_iter().fold(pending, Pending::timeout)
+        }
     }
+
+    /// Refuses lists that do not have the arrays that `operation` takes on this rank.
+    pub fn check_lists(&self, gang: &Gang, (outputs, inputs): &Arrays) -> PyResult<()> {
+        let (size, root) = (gang.size(), self.root);
+        if root >= size {
+            let last = size - 1;
+            return Err(refuse(format!(
+                "root {root} is out of range: the ranks are 0 to {last}"
+            )));
+        }
+        let at_root = if root == gang.rank() { size } else { 0 };
+        let needed = match self.operation {
+            Operation::AllGather => [size, 1],
+            Operation::ReduceScatter => [1, size],
+            Operation::Gather => [at_root, 1],
+            Operation::Scatter => [1, at_root],
+            _ => [size, size],
+        };
+        for (list, needed) in [outputs, inputs].into_iter().zip(needed) {
+            if list.len() != needed {
+                let given = list.len();
+                return Err(refuse(format!(
+                    "the list has {given} entries, but needs {needed}"
+                )));
+            }
+        }
+        if self.operation == Operation::ReduceScatter
+            && outputs[0].get().bytes != inputs[gang.rank()].get().bytes
+        {
+            return Err(refuse("the output must have the size of this rank's input"));
+        }
+        Ok(())
+    }
+
+    async fn on_lists<T: Element>(
+        &self,
+        gang: &Gang,
+        outputs: &mut [Buffer],
+        inputs: &mut [Buffer],
+        settings: &Settings,
+    ) -> Result<()> {
+        match self.operation {
+            Operation::AllGather => {
+                let mut slices: Vec<&mut [T]> = outputs.iter_mut().map(Buffer::slice_mut).collect();
+                let steps = gang.all_gather_to_list(&mut slices, inputs[0].slice());
+                let steps = self.label.into_iter().fold(steps, Sequence::label);
+                let steps = settings
+                    .name()
+                    .into_iter()
+                    .fold(steps, Sequence::element_type);
+                steps.timeout(settings.timeout).await
+            }
+            // Each input is reduced to its rank, where it lies in the output.
+            Operation::ReduceScatter => {
+                let output = outputs[0].slice_mut::<T>();
+                output.copy_from_slice(inputs[gang.rank()].slice());
+                for (root, input) in inputs.iter_mut().enumerate() {
+                    let part = match root == gang.rank() {
+                        true => &mut *output,
+                        false => input.slice_mut(),
+                    };
+                    self.configure(gang.reduce(part, self.op, root), settings)
+                        .await?;
+                }
+                Ok(())
+            }
+            _ => self.exchange::<T>(gang, outputs, inputs, settings).await,
+        }
+    }
+
+    /// A gather, a scatter or an all_to_all, with one message for each array.
+    async fn exchange<T: Element>(
+        &self,
+        gang: &Gang,
+        outputs: &mut [Buffer],
+        inputs: &[Buffer],
+        settings: &Settings,
+    ) -> Result<()> {
+        let (first_source, first_destination) = match self.operation {
+            Operation::Gather => (0, self.root),
+            Operation::Scatter => (self.root, 0),
+            _ => (0, 0),
+        };
+        // An empty call of the same name shows a rank that is in another call.
+        let empty = self.configure(self.begin::<T>(gang, None, None), settings);
+        let mut parts: Vec<BoxFuture<'_, Result<()>>> = vec![empty.boxed()];
+        for (from, output) in (first_source..).zip(outputs) {
+            let room = output.memory().bytes;
+            let receiving = settings.recv::<T>(gang, output, Some(from), LIST_TAG);
+            let checked = receiving.map(move |outcome| settings.require_exact(gang, outcome, room));
+            parts.push(checked.boxed());
+        }
+        for (to, input) in (first_destination..).zip(inputs) {
+            parts.push(settings.send::<T>(gang, input, to, LIST_TAG).boxed());
+        }
+        try_join_all(parts).map_ok(drop).await
+    }
+}
+
+fn is_own_block(gang: &Gang, block: &Memory, whole: &Memory) -> bool {
+    let usable = block.element == whole.element && block.writable && whole.writable;
+    let both = block.in_place().zip(whole.in_place()).filter(|_| usable);
+    both.is_some_and(|(block, whole)| {
+        whole.len() == block.len() * gang.size()
+            && block.start == whole.start + gang.rank() * block.len()
+    })
 }

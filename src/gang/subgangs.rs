@@ -4,7 +4,7 @@ use super::{Gang, GangOptions, check_rank, invalid};
 use crate::engine::Options;
 use crate::engine::Turn;
 use crate::sys::random::digest;
-use crate::{Result, Sequence};
+use crate::{Error, ErrorKind, Result, Sequence};
 use rallier_core::Call;
 use rallier_core::fingerprint::{Purpose, mix};
 use std::collections::HashSet;
@@ -41,6 +41,44 @@ impl Gang {
                 let outcome = outcome.await;
                 turn.finish(outcome)
             })
+    }
+
+    /// [`create_gang_with`](Self::create_gang_with), where only the listed ranks make the call.
+    ///
+    /// They meet through messages with `tag`, so the call has no place among the collectives. The
+    /// tag also tells the new gang from earlier ones of the same ranks: use it only once for them.
+    /// The new gang's collectives run on its links, never on a backend such as NCCL.
+    pub async fn create_gang_among(
+        &self,
+        ranks: &[usize],
+        tag: u64,
+        options: GangOptions,
+    ) -> Result<Self> {
+        self.check_list(ranks)?;
+        let options = options.over(self.engine().options);
+        // The other sub-gangs' occasions are counts of calls, which never reach this bit.
+        let occasion = digest(&[&tag.to_le_bytes()]) | 1 << 63;
+        let child = self.child(ranks, occasion, options);
+        let child = child.ok_or_else(|| invalid("create_gang", "this rank is not in the list"))?;
+        // No member returns before every member's control thread knows the gang.
+        let (own, is_first) = ([child.health().members.id], child.rank() == 0);
+        if !is_first {
+            self.send(&own, ranks[0], tag).await?;
+        }
+        for &peer in if is_first { &ranks[1..] } else { &ranks[..1] } {
+            let mut theirs = [0u64];
+            let receiving = self.recv(&mut theirs, peer, tag);
+            receiving.timeout(options.timeout).await?;
+            if theirs != own {
+                let problem = format!("rank {peer} gave create_gang_among another list of ranks");
+                self.abort(&problem);
+                return Err(Error::new(ErrorKind::Mismatch, "create_gang", problem).blaming([peer]));
+            }
+        }
+        for &peer in ranks.iter().skip(1).filter(|_| is_first) {
+            self.send(&own, peer, tag).await?;
+        }
+        Ok(child)
     }
 
     /// Makes one gang for each colour, of the members that pass it. They are ranked by `key`, and

@@ -20,6 +20,24 @@ pub async fn has_members(gang: &Gang, members: &[usize]) {
 }
 
 #[test]
+fn some_members_make_a_gang_without_the_others() {
+    ranks(3, async |gang| {
+        for tag in 0..2 {
+            match gang
+                .create_gang_among(&[2, 0], tag, Default::default())
+                .await
+            {
+                Ok(pair) => has_members(&pair, &[2, 0]).await,
+                Err(error) => {
+                    assert_eq!((gang.rank(), error.kind()), (1, ErrorKind::InvalidArgument))
+                }
+            }
+        }
+        gang.close().await.unwrap();
+    });
+}
+
+#[test]
 fn ranks_follow_the_list_and_are_local_to_the_gang_however_deep() {
     ranks(5, async |gang| {
         assert!(gang.create_gang(&[]).await.unwrap().is_none());

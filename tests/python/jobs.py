@@ -77,13 +77,13 @@ def gang_of(size, **options):
     return _decorator(lambda body: body(rallier.Gang.from_env()), size, **options)
 
 
-def group_of(size, **options):
-    """The body gets its rank, with "rallier" as the default group."""
+def group_of(size, backend="rallier", **options):
+    """The body gets its rank, with a default group on `backend`."""
 
     def start(body):
         rank = int(os.environ["RANK"])
         store = f"file://{os.environ['JOB_FOLDER']}/store"
-        dist.init_process_group("rallier", store, rank=rank, world_size=size)
+        dist.init_process_group(backend, store, rank=rank, world_size=size)
         body(rank)
         dist.destroy_process_group()
 

@@ -166,9 +166,34 @@ def test_any_strides_give_the_logical_result(rank):
     output = torch.zeros(4, 3).t()
     dist.all_gather_into_tensor(output, torch.tensor(float(rank)).expand(4))
     same(output, torch.arange(3.0).expand(4, 3).t())
-    conjugate = data(rank, 4, dtype=torch.complex64).conj()
-    dist.group.WORLD.allreduce(conjugate).wait()
-    same(conjugate, everyone(4, dtype=torch.complex64).sum(0).conj())
+    negated = data(rank, 4, dtype=torch.complex64).conj().imag
+    dist.all_gather_into_tensor(output, negated)
+    same(output, -everyone(4, dtype=torch.complex64).imag)
+
+
+@group_of(2)
+def test_calls_in_a_row_see_each_others_results(rank):
+    for layout in (lambda x: x, torch.t):
+        x, gathered, part = (
+            layout(torch.full((4, 6), rank + 1.0)),
+            torch.zeros(2, 24),
+            torch.zeros(24),
+        )
+        parts = [layout(each.view(4, 6)) for each in gathered]
+        narrow = (
+            torch.zeros(2, dtype=torch.float8_e5m2) if rank else torch.ones(2).to(torch.float8_e5m2)
+        )
+        time.sleep(0.2 * rank)
+        works = [
+            dist.reduce(x, 0, async_op=True),
+            dist.broadcast(x, 0, async_op=True),
+            dist.all_to_all(parts, [x, x], async_op=True),
+            dist.reduce_scatter(part, list(gathered), async_op=True),
+            dist.broadcast(narrow, 0, async_op=True),
+            dist.all_reduce(narrow, async_op=True),
+        ]
+        assert works[-1].wait() and all(work.is_completed() for work in works)
+        assert [each.float().unique().tolist() for each in (x, part, narrow)] == [[3], [6], [2]]
 
 
 @group_of(3)
@@ -239,14 +264,14 @@ def test_messages_and_objects(rank):
 @group_of(3)
 def test_new_groups(rank):
     options = rallier.Options(high_priority=True, reproducible=True)
-    for ranks in ([0, 2], [1], [0, 1, 2]):
+    for ranks in ([0, 2], [0, 1, 2], [1]):
         group = dist.new_group(ranks, pg_options=options, use_local_synchronization=len(ranks) < 2)
         if rank in ranks:
             tensor = torch.tensor([rank])
             dist.broadcast(tensor, ranks[-1], group)
             dist.all_reduce(tensor, group=group)
             assert (tensor.item(), dist.get_backend(group)) == (ranks[-1] * len(ranks), "rallier")
-            group.monitored_barrier(timedelta(seconds=60))
+            dist.monitored_barrier(group, timedelta(seconds=60))
             dist.destroy_process_group(group)
 
 
@@ -306,18 +331,24 @@ def test_a_high_priority_call_overtakes_bulk_work(rank):
 
 @group_of(2)
 def test_bad_arguments_are_refused_and_the_group_goes_on(rank):
-    ones = torch.ones(4)
+    ones, shrunk = torch.ones(4), torch.ones(4)
+    shrunk.untyped_storage().resize_(8)
     for said, call in {
-        "on meta": lambda: dist.all_reduce(torch.ones(4, device="meta")),
+        "lazy view": lambda: dist.all_reduce((ones * 1j).conj().imag),
+        "stacked or joined": lambda: dist.all_gather_into_tensor(torch.ones(2, 4), ones.view(2, 2)),
+        "shapes differ": lambda: dist.all_gather(list(torch.ones(2, 2, 2)), ones),
+        "overlaps itself": lambda: dist.all_reduce(ones[:1].expand(4)),
+        "outputs overlap": lambda: dist.all_gather([torch.ones(4)] * 2, ones),
+        "needs 16 bytes of storage, but has 8": lambda: dist.all_reduce(shrunk),
         "needs integers": lambda: dist.all_reduce(ones, ReduceOp.BAND),
         "no mean": lambda: dist.all_reduce(ones > 0, ReduceOp.AVG),
         "PREMUL_SUM": lambda: dist.all_reduce(ones, dist._make_nccl_premul_sum(2.0)),
         "but needs 8": lambda: dist.all_gather_into_tensor(torch.ones(7), ones),
         "one type": lambda: dist.all_gather_into_tensor(torch.ones(8).int(), ones),
         "root 2": lambda: dist.broadcast(ones, 2),
-        "3 entries": lambda: dist.all_gather([ones] * 3, ones),
+        "3 entries": lambda: dist.all_gather(list(torch.ones(3, 4)), ones),
         "do not divide": lambda: dist.all_to_all_single(ones[:3], ones[:3]),
-        "dense": lambda: dist.broadcast(ones.to_sparse(), 0),
+        "SUM and AVG": lambda: dist.all_reduce(ones.to_sparse(), ReduceOp.MAX),
     }.items():
         with pytest.raises(ValueError, match=said):
             call()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -54,6 +55,13 @@ def test_a_list_whose_sizes_differ_fails_on_both_ranks(rank):
         dist.barrier()
 
 
+@group_of(2)
+def test_a_message_that_does_not_fill_its_tensor_fails_on_both_ranks(rank):
+    with pytest.raises(rallier.GangError, match="sent 4 elements where 6 f32"):
+        dist.recv(torch.ones(2, 3), 0) if rank else dist.send(torch.ones(2, 2), 1)
+        dist.barrier()
+
+
 @group_of(3, victims=[2])
 def test_the_first_cause_is_named_across_groups(rank):
     near, far = dist.new_group([1, 2]), dist.new_group([0, 1])
@@ -91,6 +99,91 @@ def test_a_receives_timeout_counts_from_its_wait(rank):
     dist.isend(torch.ones(1), 1 - rank, group)
     assert work.wait(timedelta(seconds=60)) and got.item() == 1
     dist.barrier()
+
+
+@group_of(2)
+def test_a_blocking_message_that_timed_out_never_acts_later(rank):
+    group, got = dist.new_group(), torch.zeros(100_000)
+    group.set_timeout(timedelta(seconds=0.3))
+    with pytest.raises(rallier.GangError, match="did not send") as raised:
+        dist.recv(stale := torch.zeros(100_000), 1 - rank, group)
+    group.set_timeout(timedelta(seconds=60))
+    dist.barrier()
+    work = dist.isend(torch.ones(100_000), 1 - rank, group)
+    dist.recv(got, 1 - rank, group)
+    assert work.wait() and got.all() and not stale.any() and raised.value.kind == "Timeout"
+    dist.barrier()
+    if rank == 0:
+        group.set_timeout(timedelta(seconds=0.3))
+        with pytest.raises(rallier.GangError, match="did not receive"):
+            dist.send(got, 1, group)
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(rallier.GangError, match="rank 0 .* dropped its send"):
+            dist.recv(got, 0, group)
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "all_gather"])
+@group_of(2)
+def test_a_new_timeout_applies_to_later_calls(rank, call):
+    group = dist.new_group()
+    group.set_timeout(timedelta(seconds=0.3))
+    if rank == 0:
+        outputs = [list(torch.ones(2, 1))] if call == "all_gather" else []
+        work = getattr(dist, call)(*outputs, torch.ones(1), group=group, async_op=True)
+        with pytest.raises(rallier.GangError, match="rank 1 .* has made no call"):
+            work.wait()
+        assert not work.is_success()
+        assert group._get_backend(torch.device("cpu")).get_error().name == "TIMEOUT"
+    dist.barrier()
+
+
+@group_of(3)
+def test_a_monitored_barrier_names_the_absent(rank):
+    group = dist.new_group()
+    if rank == 0:
+        with pytest.raises(rallier.GangError, match="Ranks 1, 2 failed to pass monitoredBarrier"):
+            dist.monitored_barrier(group, timedelta(seconds=0.3))
+    dist.barrier()
+
+
+@pytest.mark.parametrize("destroys", [False, True])
+@group_of(2)
+def test_a_signal_handler_may_use_the_group_that_the_main_thread_waits_in(rank, destroys):
+    group, total, flag = dist.new_group(), torch.ones(3), torch.tensor(1 - rank)
+
+    def handler(*_):
+        dist.send(torch.ones(1), 1) if rank == 0 else None
+        dist.destroy_process_group(group) if destroys else dist.broadcast(flag, 0, group)
+
+    if rank == 0:
+        signal.signal(signal.SIGTERM, handler)
+        threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    else:
+        dist.recv(torch.ones(1), 0)
+    dist.all_reduce(total, group=group)
+    if rank == 1:
+        handler()
+    assert total.tolist() == [2, 2, 2] and (destroys or flag.item() == 1)
+
+
+@pytest.mark.parametrize("async_op", [False, True])
+@group_of(2)
+def test_threads_that_race_in_calls_of_one_shape_fail_the_group(rank, async_op):
+    group = dist.new_group()
+
+    def reduce(tensor):
+        with pytest.raises(rallier.GangError, match="two threads of rank 0 .* label="):
+            work = dist.all_reduce(tensor, group=group, async_op=async_op)
+            work and work.wait()
+
+    if rank == 0:
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(reduce, torch.ones(2, 5)))
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(rallier.GangError, match="label="):
+            dist.barrier(group)
 
 
 @pytest.mark.parametrize("how", ["call", "wait", "backward", "rendezvous"])

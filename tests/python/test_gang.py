@@ -1,8 +1,11 @@
 """rallier.Gang."""
 
 import array
+import ctypes
 import os
 import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import torch
 import torch.distributed as dist
 from jobs import die, gang_of, group_of, run
 from numpy.testing import assert_array_equal as same
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 class OnlyDlpack:
@@ -85,9 +89,75 @@ def test_any_array_is_used_where_it_lies(gang):
 
 
 @gang_of(2)
+def test_counts_and_lengths_are_in_the_arrays_own_elements(gang):
+    for dtype in ("c8", "U3", ">i2", [("key", "u8"), ("value", "f4")]):
+        values, got = np.arange(3).astype(dtype), np.zeros(3, dtype)
+        gang.all_gather(got, values[gang.rank :][: 1 + gang.rank], counts=[1, 2])
+        same(got, values)
+        assert gang.send_recv(values[:2], 1 - gang.rank, got, 1 - gang.rank).len == 2
+
+
+@gang_of(2)
+def test_ranks_must_agree_on_the_true_type(gang):
+    e4m3, e5m2 = (torch.ones(2).to(each) for each in (torch.float8_e4m3fn, torch.float8_e5m2))
+    unaligned = np.frombuffer(bytearray(25), "u8,f4", offset=1)
+    alike = [(np.ones(2, bool), torch.ones(2).bool()), (e4m3, OnlyDlpack(e4m3))]
+    alike += [(np.ones(2, "c8"), torch.ones(2).cfloat()), (np.ones(2, "u8,f4"), unaligned)]
+    for pair in alike:
+        gang.broadcast(pair[gang.rank])
+        gang.recv(pair[1], 0) if gang.rank else gang.send(pair[0], 1)
+    assert pair[gang.rank].tolist() == [(1, 1), (1, 1)]
+    records = [[("a", "u2"), ("b", "u2")], [("b", "u2"), ("a", "u2")]]
+    dtypes = [("?", "u1"), ("c8", "f4"), (">f4", ">i4"), (">u4", "u1"), ("U1", "U2"), records]
+    unlike = [[np.zeros(8, "u1").view(each) for each in pair] for pair in dtypes]
+    for pair in [*unlike, (e4m3, e5m2)]:
+        own = pair[gang.rank]
+        with pytest.raises(ValueError, match="stays queued"):
+            gang.create_gang([0, 1]).send_recv(own, 1 - gang.rank, own, 1 - gang.rank)
+        with pytest.raises(rallier.GangError) as raised:
+            gang.create_gang([0, 1]).all_gather_to_list([own[:0], own[:0]], own[:0])
+        assert raised.value.kind == "Mismatch"
+        with pytest.raises(rallier.GangError) as raised:
+            (other := gang.create_gang([0, 1])).broadcast(own)
+            other.barrier()
+        assert raised.value.kind == "Mismatch"
+
+
+@gang_of(2)
+def test_threads_may_wait_at_once_in_calls_that_cannot_be_confused(gang):
+    def at_once(*calls):
+        # Rank 0's threads all wait, in this order, until rank 1 makes the calls one by one.
+        if gang.rank == 1:
+            gang.recv(bytearray(1), 0)
+            return [call() for call in calls]
+        with ThreadPoolExecutor(len(calls)) as pool:
+            futures, before = [], gang._native.started_calls()
+            for call in calls:
+                futures.append(pool.submit(call))
+                while gang._native.started_calls() < before + len(futures):
+                    time.sleep(0.01)
+            gang.send(b"!", 1)
+            return [future.result() for future in futures]
+
+    a, b = np.ones(3), np.full(3, 10.0)
+    at_once(lambda: gang.all_reduce(a, label=0), lambda: gang.all_reduce(b, label=1))
+    at_once(gang.barrier, gang.barrier, *[lambda: gang.all_reduce(np.ones(0))] * 2)
+    time.sleep(0.4 * gang.rank)
+    pending = [gang.all_reduce(each, async_op=True) for each in (a, b)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(rallier.Pending.wait, pending))
+    same([a, b], [[4] * 3, [40] * 3])
+    with pytest.raises(rallier.GangError, match="label") as raised:
+        gang.all_reduce(a, label=gang.rank)
+    assert raised.value.kind == "Mismatch"
+
+
+@gang_of(2)
 def test_bad_arguments_are_refused_and_the_gang_goes_on(gang):
     ones, frozen = np.ones(2), np.ones(2)
     frozen.flags.writeable = False
+    freed = torch.ones(4)[1:]
+    freed.untyped_storage().resize_(0)
     for said, call in [
         ("read-only", lambda: gang.all_reduce(frozen)),
         ("read-only", lambda: gang.all_reduce(OnlyDlpack(frozen))),
@@ -100,6 +170,21 @@ def test_bad_arguments_are_refused_and_the_gang_goes_on(gang):
         ("expected one of", lambda: gang.all_reduce(ones, algorithm="magic")),
         ("not reduced", lambda: gang.all_reduce(ones.astype(">f8"))),
         ("Python objects", lambda: gang.broadcast(np.array([{}]))),
+        ("pointers", lambda: gang.broadcast((ctypes.c_void_p * 2)())),
+        ("mask", lambda: gang.all_reduce(np.ma.masked_equal([1, 2], 1))),
+        (
+            "quantized",
+            lambda: gang.broadcast(torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8)),
+        ),
+        (
+            "TwoTensor computes",
+            lambda: gang.all_reduce(TwoTensor(torch.ones(4), torch.ones(4))[1:]),
+        ),
+        ("has 0: its storage was freed", lambda: gang.all_reduce(freed)),
+        ("dense", lambda: gang.broadcast(torch.ones(2).to_sparse())),
+        ("on meta", lambda: gang.all_reduce(torch.ones(2, device="meta"))),
+        ("overlaps itself", lambda: gang.all_reduce(torch.ones(4).unfold(0, 2, 1))),
+        ("not <U1 and <U2", lambda: gang.all_gather(np.zeros(4, "U1"), np.zeros(1, "U2"))),
         ("from 0", lambda: gang.broadcast(ones, -1)),
         ("out of range", lambda: gang.send(ones, 2)),
         ("twice", lambda: gang.create_gang([0, 0])),
@@ -113,8 +198,10 @@ def test_bad_arguments_are_refused_and_the_gang_goes_on(gang):
     assert gang.all_sum(1) == 2
 
 
+@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
 @gang_of(4)
-def test_meshes_become_process_groups_and_come_back(gang):
+def test_meshes_become_process_groups_and_come_back(gang, debug):
+    dist.set_debug_level(getattr(dist.DebugLevel, debug))
     mesh = rallier.setup_parallel_gangs(gang, tp=2)
     assert (mesh.tp.job_ranks, mesh.dp.job_ranks) == (
         [gang.rank & 2, gang.rank | 1],
@@ -129,6 +216,10 @@ def test_meshes_become_process_groups_and_come_back(gang):
     dist.broadcast(total, gang.rank | 2, group)
     dist.all_reduce(total, group=dist.new_group([0, 1, 2, 3]))
     assert total.item() == 10
+    some = dist.new_group([1, 3])
+    if gang.rank % 2:
+        dist.all_reduce(total, group=some)
+        assert total.item() == 20
     assert rallier.Gang.from_process_group(group).all_sum(gang.rank) == 2 + 2 * (gang.rank & 1)
     dist.destroy_process_group()
     gang.close()

@@ -11,6 +11,7 @@ from jobs import LIMIT, group_of
 from torch import nn
 from torch.distributed import checkpoint, pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -36,7 +37,7 @@ def trained(model, share=lambda x: x, batch=batch):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
-@pytest.mark.parametrize("hook", [None, "allreduce", "bf16", "power"])
+@pytest.mark.parametrize("hook", [None, "allreduce", "bf16", "power", "ALLREDUCE", "FP16_COMPRESS"])
 @group_of(2)
 def test_ddp(rank, hook):
     model, tolerance = mlp(), {}
@@ -52,9 +53,30 @@ def test_ddp(rank, hook):
         state = powerSGD_hook.PowerSGDState(None, 8, start_powerSGD_iter=2, min_compression_rate=0)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         tolerance = {"atol": 1e-3, "rtol": 1e-3}
+    elif hook:
+        model._register_builtin_comm_hook(getattr(torch.distributed.BuiltinCommHookType, hook))
+        tolerance = {"atol": 1e-3, "rtol": 1e-3}
     alone = mlp()
     nn.init.zeros_(alone[0].bias)
     assert_close(trained(model, lambda x: x.chunk(2)[rank]), trained(alone), **tolerance)
+
+
+@group_of(2)
+def test_compiled_ddp(rank):
+    model = torch.compile(DistributedDataParallel(mlp()), backend="aot_eager")
+    assert_close(trained(model, lambda x: x.chunk(2)[rank]), trained(mlp()))
+
+
+@group_of(2)
+def test_ddp_goes_on_when_a_rank_has_run_out_of_inputs(rank):
+    model, alone = DistributedDataParallel(mlp()), mlp()
+    with Join([model], divide_by_initial_world_size=False):
+        for step in range(1 + 2 * rank):
+            model.zero_grad()
+            model(batch(step)).mean().backward()
+    alone(batch(2 * rank)).mean().backward()
+    if rank == 1:
+        assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
 
 
 @group_of(2)

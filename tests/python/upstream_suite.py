@@ -2,8 +2,8 @@
 
 usage: upstream_suite.py [PATTERN]
 
-Four of them demand the name "gloo", and are left out. The tests of sub-groups run on three ranks,
-where PyTorch waits for eight.
+With RALLIER_REPLACE_GLOO=1 they ask for Gloo, as they were written. Otherwise they are made to ask
+for "rallier". The tests of sub-groups run on three ranks, where PyTorch waits for eight.
 """
 
 import inspect
@@ -18,6 +18,7 @@ import unittest
 os.environ.update(BACKEND="gloo", WORLD_SIZE="3", OMP_NUM_THREADS="1", MASTER_ADDR="127.0.0.1")
 os.environ.update(GLOO_SOCKET_IFNAME="lo", DISTRIBUTED_TESTS_DEFAULT_TIMEOUT="120")
 
+import torch
 import torch.distributed as dist
 from torch.testing._internal import common_distributed
 
@@ -26,8 +27,10 @@ common_distributed.skip_if_small_worldsize = lambda test: test
 from torch.testing._internal.distributed import distributed_test
 
 # Fewer would mean that an upgrade has turned tests into skips.
-LEAST_PASSED = 107
-ONLY_GLOO = "monitored_barrier_(failure_order|gloo|gloo_subgroup|wait_all_ranks)$"
+LEAST_PASSED = 110
+NAME = "gloo" if os.getenv("RALLIER_REPLACE_GLOO") else "rallier"
+# In a group named "gloo", it expects Gloo's number of threads in DDP's log.
+LEFT_OUT = {"test_ddp_logging_data_cpu"} if NAME == "gloo" else set()
 
 
 def on_rallier(create):
@@ -40,8 +43,9 @@ def on_rallier(create):
     return wrapper
 
 
-dist.init_process_group = on_rallier(dist.init_process_group)
-dist.new_group = on_rallier(dist.new_group)
+if NAME == "rallier":
+    dist.init_process_group = on_rallier(dist.init_process_group)
+    dist.new_group = on_rallier(dist.new_group)
 
 
 class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._DistTestBase):
@@ -50,11 +54,11 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
         self._start_processes(multiprocessing.get_context("fork").Process)
 
     def run_test(self, *arguments):
-        assert dist.get_backend() == "rallier"
+        assert "rallier" in repr(dist.group.WORLD._get_backend(torch.device("cpu")))
         super().run_test(*arguments)
 
     def test_get_backend(self):
-        distributed_test.BACKEND = "rallier"
+        distributed_test.BACKEND = NAME
         super().test_get_backend()
 
 
@@ -78,7 +82,7 @@ def run(name):
 def main(pattern=""):
     passed = failed = 0
     for name in unittest.TestLoader().getTestCaseNames(Suite):
-        if re.search(pattern, name) and not re.search(ONLY_GLOO, name):
+        if re.search(pattern, name) and name not in LEFT_OUT:
             result, output = run(name)
             for _, trace in result.errors + result.failures:
                 print(f"FAILED {name}\n{output}{trace}", flush=True)

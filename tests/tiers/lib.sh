@@ -110,6 +110,15 @@ make_torch_venv() {
         { (($# == 1)) || "$1/bin/python" -m pip install --quiet "${@:2}"; }
 }
 
+# need_newest_torch: what `pip install torch` gives, with pytest and the frameworks that are tested
+# on it. Sets NEWEST_PYTHON.
+need_newest_torch() {
+    need_pip newest --no-compile torch numpy pytest expecttest transformers accelerate lightning
+    export NEWEST_PYTHON=$TOOLS/newest/bin/python
+    # Only the modules that get imported are compiled, and only once.
+    export PYTHONPYCACHEPREFIX=$TOOLS/pycache PYTHONDONTWRITEBYTECODE=
+}
+
 # need_mpi openmpi|mpich: that MPI, with mpirun and mpicc in $TOOLS/NAME/bin.
 need_mpi() {
     need_conda "$1" "$1=5"

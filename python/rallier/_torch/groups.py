@@ -1,10 +1,10 @@
-"""Makes process groups, and converts between them and gangs."""
+"""Makes the backend of a process group, and converts between groups and gangs."""
 
 import dataclasses
 import itertools
 import os
+import socket
 import threading
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,84 +12,58 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from .. import _native
+from .._arrays import OPERATION, tensor_memory
 from .._options import Options
 from . import register
-from .process_group import ProcessGroup
+from .backend import Backend, backend_of, join, with_timeout
 
-# While PyTorch makes a group for a gang that exists, this holds the group.
-_adopted = threading.local()
+# While PyTorch makes a group for a gang that exists, this holds the gang.
+_existing = threading.local()
 _conversions: dict[str, "itertools.count[int]"] = {}
 
 
-class _Table:
-    """PyTorch's store, with a `get` that never waits."""
-
-    def __init__(self, store: dist.Store) -> None:
-        self.store = store
-
-    def set(self, key: str, value: Any) -> None:
-        self.store.set(key, value)
-
-    def get(self, key: str) -> bytes | None:
-        return self.store.get(key) if self.store.check([key]) else None
-
-
-def _join(store: Any, rank: int, size: int, options: Options) -> _native.Gang:
-    innermost = store
-    while isinstance(innermost, dist.PrefixStore):
-        innermost = innermost.underlying_store
-    table = (_Table(store), getattr(innermost, "host", None), True)
-    return _native.Gang.join(dataclasses.astuple(options), rank=rank, size=size, store=table)
-
-
-def _options(given: object, timeout: timedelta) -> Options:
-    options = given if isinstance(given, Options) else Options()
-    # PyTorch passes its default as if the program had asked for it.
-    is_default = timeout == dist.constants.default_pg_timeout
-    if options.timeout is not None or (is_default and os.getenv("RALLIER_TIMEOUT", "").strip()):
-        return options
-    return dataclasses.replace(options, timeout=timeout.total_seconds())
-
-
-def create(given: Any, options: object) -> ProcessGroup:
-    """Each group has a rendezvous of its own, in which only its members take part."""
-    if group := getattr(_adopted, "group", None):
-        return group
-    options = _options(options, given.timeout)
-    return ProcessGroup(_join(given.store, given.group_rank, given.group_size, options), True)
+def create(name: str, given: Any, pg_options: object) -> Backend:
+    if given.enable_reconfigure:
+        raise ValueError("rallier cannot reconfigure a group: make a new one")
+    options = with_timeout(pg_options, given.timeout)
+    world = backend_of(dist.group.WORLD)
+    if gang := getattr(_existing, "gang", None):
+        backend = Backend(name, gang, False, Options(), owns_gang=False)
+    elif world is not None and not world.has_store:
+        ranks = given.global_ranks_in_group
+        gang = world.gang.create_gang_among(ranks, dataclasses.astuple(options))
+        backend = Backend(name, gang, False, options)
+    else:
+        gang = join(name, given.store, given.group_rank, given.group_size, options)
+        backend = Backend(name, gang, True, options)
+    backend.options.global_ranks_in_group = given.global_ranks_in_group
+    backend.options.group_name = given.group_id
+    return backend
 
 
 def gang_of(group: Any) -> _native.Gang:
     group = distributed_c10d._get_default_group() if group is None else group
-    if isinstance(group, ProcessGroup):
-        return group._gang
     if not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"expected a process group of which this rank is a member, not {group!r}")  # noqa: TRY004
+    if backend := backend_of(group):
+        return backend.gang
     number = next(_conversions.setdefault(group.group_name, itertools.count()))
     store = dist.PrefixStore(f"gang{number}", distributed_c10d._get_process_group_store(group))
-    return _join(store, group.rank(), group.size(), Options())
+    return join("rallier", store, group.rank(), group.size(), Options())
 
 
-class _World(ProcessGroup):
-    """A default group that came from a gang. It has no store, so it makes its own sub-groups."""
+def _store_for(root: _native.Gang) -> dist.Store:
+    """Sub-groups meet through the gang, so the ranks need share no store, and open no port for one.
 
-    def new_group(
-        self,
-        ranks: list[int],
-        timeout: timedelta,
-        pg_options: object,
-        group_name: str,
-        group_desc: str | None,
-    ) -> ProcessGroup | None:
-        group = getattr(_adopted, "group", None)
-        if group is None:
-            gang = self._gang.create_gang(ranks, dataclasses.astuple(_options(pg_options, timeout)))
-            if gang is None:
-                return None
-            group = ProcessGroup(gang, True)
-        group.setGroupName(group_name)
-        group.setGroupDesc(group_desc or "undefined")
-        return group
+    The exception is PyTorch's check of each call under DETAIL, which runs on Gloo.
+    """
+    if dist.get_debug_level() != dist.DebugLevel.DETAIL:
+        return dist.HashStore()
+    host = os.getenv("MASTER_ADDR") or socket.gethostname()
+    server = None if root.rank else dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
+    _, address = root.broadcast_object((True, f"{host} {server and server.port}".encode()), 0)
+    host, port = address.decode().split()
+    return server or dist.TCPStore(host, int(port))
 
 
 def group_of(gang: _native.Gang, root: _native.Gang, earlier: Any) -> Any:
@@ -98,21 +72,21 @@ def group_of(gang: _native.Gang, root: _native.Gang, earlier: Any) -> Any:
     register()
     try:
         if not dist.is_initialized():
-            _adopted.group = _World(root, False)
-            store = dist.HashStore()
+            _existing.gang, store = root, _store_for(root)
             dist.init_process_group("rallier", store=store, rank=root.rank, world_size=root.size)
-        world = distributed_c10d._get_default_group()
-        if getattr(world, "_gang", None) is gang:
-            return world
-        _adopted.group = ProcessGroup(gang, False)
-        if getattr(world, "_gang", None) is root:
+        world = backend_of(dist.group.WORLD)
+        if world is not None and world.gang is gang:
+            return dist.group.WORLD
+        if world is not None and world.gang is root:
             place = {job_rank: rank for rank, job_rank in enumerate(root.job_ranks())}
             ranks = [place[job_rank] for job_rank in gang.job_ranks()]
         else:
-            everyone = torch.empty(gang.size, dtype=torch.int64)
-            _adopted.group.all_gather_single(everyone, torch.tensor([world.rank()])).wait()
+            everyone = torch.full([gang.size], dist.get_rank())
+            gang.collective(OPERATION["all_gather"], False, tensor_memory(everyone))
             ranks = everyone.tolist()
-        order: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
-        return dist.new_group(ranks, backend="rallier", use_local_synchronization=True, **order)
+        _existing.gang = gang
+        return dist.new_group(
+            ranks, backend="rallier", use_local_synchronization=True, sort_ranks=False
+        )
     finally:
-        _adopted.group = None
+        _existing.gang = None

@@ -1,30 +1,36 @@
-"""The `Work` of a call, and the threads that resolve its future."""
+"""The `Work` of a call."""
 
-import atexit
-import itertools
-import math
-import os
-import signal
+import contextlib
+import functools
+import sys
 import threading
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.distributed import Work as TorchWork
+from torch.distributed import distributed_c10d
 
 from .. import _native
 from .._errors import GangError
+from .futures import Resolver
 
-# How often the threads look for Ctrl-C, and how long a callback may hold up other futures.
-_PATIENCE = 0.1
+
+class _Search(threading.local):
+    """While this holds a list, `Work.get_future` only puts its work there."""
+
+    found: list["Work"] | None = None
+
+
+_search = _Search()
 
 
 class Work(TorchWork):
     """Calls that go on by themselves, and the tensors that they fill."""
 
-    def __init__(self, handles: Sequence[_native.Handle | None], result: list[Any]) -> None:
+    def __init__(self, handles: Sequence[_native.Handle | None], result: Sequence[Any]) -> None:
         super().__init__()
         self._handles = [handle for handle in handles if handle]
         self._result = result
@@ -33,19 +39,24 @@ class Work(TorchWork):
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         seconds = timeout.total_seconds() if timeout else 0
-        for handle in self._handles:
-            try:
-                received = handle.wait(seconds if seconds > 0 else None)
-            except TimeoutError:
-                message = f"wait: the call did not finish in {seconds} s, and goes on"
-                raise GangError(message, "Timeout", "wait") from None
-            except KeyboardInterrupt:
-                # Otherwise an abandoned receive would take the next message.
-                for each in self._handles:
-                    each.cancel()
-                raise
-            if received:
-                self._source = received[0]
+        try:
+            for handle in self._handles:
+                if received := handle.wait(seconds if seconds > 0 else None):
+                    self._source = received[0]
+        except TimeoutError:
+            message = f"wait: the call did not finish in {seconds} s, and goes on"
+            raise GangError(message, "Timeout", "wait") from None
+        except BaseException as error:
+            # `dist.send` and `dist.recv` keep their work to themselves, so nobody can wait again.
+            # A receive that stayed posted would take the next message, and a send would still go.
+            caller = sys._getframe().f_back
+            is_blocking = caller is not None and caller.f_globals is vars(distributed_c10d)
+            if is_blocking or isinstance(error, KeyboardInterrupt):
+                for handle in self._handles:
+                    handle.cancel()
+                if isinstance(error, GangError) and self.is_success():
+                    return True  # The message came just in time.
+            raise
         return True
 
     def is_completed(self) -> bool:
@@ -64,18 +75,24 @@ class Work(TorchWork):
 
     def result(self) -> list[Any]:
         self.wait()
-        return self._result
+        return list(self._result)
 
     def synchronize(self) -> None:
         self.wait()
 
-    def _source_rank(self) -> int:
+    def source_rank(self) -> int:
         self.wait()
         return self._source
 
-    source_rank = _source_rank
+    _source_rank = source_rank
 
     def get_future(self) -> Any:
+        if _search.found is not None:
+            _search.found.append(self)
+            return torch.futures.Future()
+        if self._future is None and self._is_for_fp16_hook(sys._getframe().f_back):
+            # Python can make a future of a C++ list of tensors only when it has the list already.
+            self._future = torch._C.fork(self.result)
         if self._future is None:
             promise: Any = torch.futures.Future()
             # To C++, a future that was given an exception holds a value, and DDP crashes on it.
@@ -83,8 +100,13 @@ class Work(TorchWork):
             if self.is_completed():
                 self._resolve(promise)
             else:
-                _Resolver.watch(self, promise)
+                Resolver.watch(self, promise)
         return self._future
+
+    def _is_for_fp16_hook(self, caller: FrameType | None) -> bool:
+        """Whether C++ asks, for float16. DDP's built-in compression takes no Python object."""
+        is_float16 = len(self._result) == 1 and self._result[0].dtype is torch.float16
+        return is_float16 and (caller is None or "get_future" not in caller.f_code.co_names)
 
     def _resolve(self, promise: Any) -> None:
         try:
@@ -95,88 +117,38 @@ class Work(TorchWork):
             promise.set_result(result)
 
 
-# What synchronous calls return.
-DONE = Work([], [])
+def _inside(wrapper: Any) -> Work | None:
+    """Our work in PyTorch's wrapper, found through a method that every version passes on."""
+    found = _search.found = []
+    try:
+        # Other backends may have no future to give.
+        with contextlib.suppress(Exception):
+            TorchWork.get_future(wrapper)
+    finally:
+        _search.found = None
+    return found[0] if found else None
 
 
-class _Resolver(threading.Thread):
-    """Resolves futures in the order in which their calls end, which runs their callbacks.
+def _forwarded(name: str) -> Callable[[Any], Any]:
+    original = getattr(TorchWork, name)
 
-    A callback may wait for another future, so there is always a spare thread.
+    @functools.wraps(original)
+    def method(wrapper: Any) -> Any:
+        work = _inside(wrapper) if type(wrapper) is TorchWork else None
+        return original(wrapper) if work is None else getattr(work, name)()
+
+    return method
+
+
+@functools.cache
+def complete_the_wrapper() -> None:
+    """PyTorch hands out a wrapper of each `Work`, which answers some methods by itself.
+
+    It would call every failure a success. In 2.14 it would also never be complete, and a receive
+    from any rank would have no source.
     """
-
-    tokens = itertools.count(1)
-    # By token: the work, its promise, and the interrupts that came before it.
-    watched: dict[int, tuple[Work, Any, int]] = {}  # noqa: RUF012
-    threads: list["_Resolver"] = []  # noqa: RUF012
-    is_stopping = False
-
-    @classmethod
-    def watch(cls, work: Work, promise: Any) -> None:
-        if not cls.threads:
-            atexit.register(cls.stop, os.getpid())
-            cls().start()
-        token = next(cls.tokens)
-        cls.watched[token] = (work, promise, _native.count_interrupts())
-        work._handles[-1].announce(token)
-        if isinstance(caller := threading.current_thread(), _Resolver):
-            # This callback is likely to wait for the future, so a spare takes over at once.
-            caller.busy_since = -math.inf
-            for thread in cls.threads:
-                thread.nudge.set()
-
-    @classmethod
-    def stop(cls, owner: int) -> None:
-        # A thread that is inside PyTorch when the interpreter ends aborts the process.
-        if os.getpid() == owner:
-            _native.stop_announcing()
-            cls.is_stopping = True
-            deadline = time.monotonic() + 5
-            for thread in cls.threads:
-                thread.nudge.set()
-                thread.join(max(0, deadline - time.monotonic()))
-
-    def __init__(self) -> None:
-        super().__init__(name="rallier-futures", daemon=True)
-        self.ahead = list(self.threads)
-        # When it began the callbacks that it is running.
-        self.busy_since: float | None = None
-        self.nudge = threading.Event()
-        self.threads.append(self)
-
-    def is_held_up(self) -> bool:
-        since = self.busy_since
-        return since is not None and time.monotonic() - since > _PATIENCE
-
-    def run(self) -> None:
-        while not self.is_stopping:
-            if not all(thread.is_held_up() for thread in self.ahead):
-                self.nudge.wait(_PATIENCE)
-                self.nudge.clear()
-            elif token := _native.next_announcement(_PATIENCE):
-                self.resolve(token)
-            elif self.watched:
-                self.heed_interrupts()
-
-    def resolve(self, token: int) -> None:
-        if not (watched := self.watched.get(token)):
-            return
-        work, promise, _ = watched
-        unfinished = [handle for handle in work._handles if not handle.done()]
-        if unfinished:
-            return unfinished[-1].announce(token)
-        if self.threads[-1] is self:
-            _Resolver().start()
-        if self.watched.pop(token, None) is not None:
-            self.busy_since = time.monotonic()
-            work._resolve(promise)
-            self.busy_since = None
-
-    def heed_interrupts(self) -> None:
-        """PyTorch waits for futures where no signal handler runs, so Ctrl-C has to fail them."""
-        if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-            return
-        interrupts = _native.count_interrupts()
-        for token, (_, promise, before) in list(self.watched.items()):
-            if before < interrupts and self.watched.pop(token, None) is not None:
-                promise.set_exception(GangError("the wait was interrupted", "Cancelled", "wait"))
+    names = ["is_success", "exception"]
+    if not TorchWork.is_completed(Work([], [])):
+        names += ["is_completed", "result", "synchronize", "source_rank", "_source_rank"]
+    for name in names:
+        setattr(TorchWork, name, _forwarded(name))
