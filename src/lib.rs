@@ -42,7 +42,7 @@ mod error;
 mod gang;
 mod health;
 mod launch;
-mod link;
+pub mod link;
 mod logging;
 mod message;
 mod net;
@@ -72,6 +72,7 @@ pub use rallier_core::{
     Algorithm, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, ReduceOp, Stream,
     bf16, f16,
 };
+pub use rallier_core::{Call, Collective, Error as CollectiveError};
 pub use smol::future::block_on;
 
 /// The ways in for `cargo fuzz`, to decoders that are private.

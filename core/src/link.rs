@@ -57,7 +57,7 @@
 //! # io::Result::Ok(())
 //! ```
 
-use crate::LinkError;
+use crate::{LinkCost, LinkError};
 use std::boxed::Box;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -69,6 +69,11 @@ pub trait Backend: Send + Sync {
 
     /// Which peers it can reach, and so which kind of socket it is given.
     fn reach(&self) -> Reach;
+
+    /// What its links can do, and what they cost. It must never change.
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::default()
+    }
 
     /// Checks that this host can use it, before any link is made. [`io::ErrorKind::Unsupported`]
     /// says that the host lacks its library or device, which is no cause for a warning.
@@ -91,6 +96,32 @@ pub enum Reach {
     Network,
 }
 
+/// What the links of a [`Backend`] can do, and what they cost. The costs choose the algorithms.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Capabilities {
+    /// [`Link::peek`] lends bytes where the peer wrote them, at no cost of a copy.
+    pub lends_in_place: bool,
+    /// A link may hold what it has accepted until [`Link::try_flush`] is called.
+    pub needs_flush: bool,
+    /// The cost of a link between two ranks of one host.
+    pub local_cost: LinkCost,
+    /// The cost of a link between two hosts.
+    pub remote_cost: LinkCost,
+}
+
+impl Default for Capabilities {
+    /// Those of a plain socket, on a local network of 10 Gbit/s.
+    fn default() -> Self {
+        Self {
+            lends_in_place: false,
+            needs_flush: false,
+            local_cost: LinkCost::new(3_000.0, 0.25, 2_000.0),
+            remote_cost: LinkCost::new(5_000.0, 0.8, 20_000.0),
+        }
+    }
+}
+
 /// How to make one end of a link.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -102,7 +133,8 @@ pub struct LinkOptions {
 }
 
 /// One stream of a [`Transport`](crate::Transport), whose methods of the same names say what
-/// each must do. What `try_send` accepts must arrive with no further call.
+/// each must do. What `try_send` accepts must arrive with no further call, unless the backend
+/// declares [`Capabilities::needs_flush`].
 pub trait Link: Send {
     /// Accepts a prefix of `head` followed by `body`.
     fn try_send(&mut self, head: &[u8], body: &[u8]) -> Result<usize, LinkError>;
@@ -122,6 +154,13 @@ pub trait Link: Send {
         Ok(count)
     }
 
+    /// Pushes out what was accepted. True once all of it will arrive with no further call; until
+    /// then the library waits for room to send, and calls this again. It is called only if the
+    /// backend declares [`Capabilities::needs_flush`].
+    fn try_flush(&mut self) -> Result<bool, LinkError> {
+        Ok(true)
+    }
+
     /// Whether trying again is worth it. This is called in a spin loop, so a link that cannot
     /// tell without a system call says yes.
     fn looks_ready(&mut self, _wanted: Directions) -> bool {
@@ -135,9 +174,16 @@ pub trait Link: Send {
     /// The descriptor to sleep on. It is the same for the life of the link.
     fn descriptor(&self) -> BorrowedFd<'_>;
 
-    /// Whether dropping the link now would lose nothing that was sent.
+    /// Whether dropping the link now would lose nothing that was sent. A rank that leaves waits
+    /// for that.
     fn is_settled(&mut self) -> bool {
         true
+    }
+
+    /// How much of what was sent is still on its way, in any unit. A rank that leaves waits for as
+    /// long as this changes, and for its gang's timeout after that.
+    fn in_flight(&mut self) -> u64 {
+        0
     }
 
     /// What the last error means and what to do about it, if its [`LinkError`] does not say.

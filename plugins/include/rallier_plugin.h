@@ -85,6 +85,9 @@
 // A hint that this link's traffic should go ahead of others'.
 #define RALLIER_LINK_HIGH_PRIORITY 2
 
+// `peek` lends bytes where the peer wrote them, at no cost of a copy.
+#define RALLIER_TRANSPORT_LENDS_IN_PLACE 1
+
 // Why a call failed. The host lends one to each call that can fail, with `code` 0 and `text`
 // empty. The plugin fills it in only when it returns a negative status.
 typedef struct {
@@ -104,6 +107,17 @@ typedef struct {
   uint64_t flags;
 } RallierLinkOptions;
 
+// The cost of a link in nanoseconds, by which the host chooses algorithms. A message of `m` bytes
+// takes `per_message + m * per_byte + delay`. All zeros stand for the cost of a plain socket.
+typedef struct {
+  // How long each message occupies its sender.
+  float per_message;
+  // How long each byte occupies its sender.
+  float per_byte;
+  // How much later the receiver can go on.
+  float delay;
+} RallierLinkCost;
+
 // A maker of links. A link is an ordered, reliable, bounded byte stream in each direction.
 //
 // Only `probe` and `open` may block. Calls on one link never overlap, but may come from
@@ -116,7 +130,7 @@ typedef struct {
   uint32_t version;
   // `RALLIER_REACH_HOST` or `RALLIER_REACH_NETWORK`.
   uint32_t reach;
-  // Zero. A host ignores bits that it does not know.
+  // `RALLIER_TRANSPORT_` bits. A host ignores bits that it does not know.
   uint32_t flags;
   // The plugin's own, passed to `probe` and `open`.
   void *context;
@@ -137,7 +151,8 @@ typedef struct {
   // it, and `epoll` accepts it. The host only watches it.
   int32_t (*descriptor)(void *link);
   // Accepts a prefix of `head` followed by `body`, and returns its length: 0 if the link is
-  // full. What it accepts must arrive with no further call on this end.
+  // full. What it accepts must arrive with no further call on this end, unless there is a
+  // `try_flush`.
   ptrdiff_t (*try_send)(void *link,
                         const uint8_t *head,
                         size_t head_length,
@@ -162,8 +177,19 @@ typedef struct {
   // on it, so provide it if it needs no system call.
   uint32_t (*looks_ready)(void *link, uint32_t directions);
   // Optional; null means always. Nonzero if `close` would now lose nothing that was sent. The
-  // host waits a little for that.
+  // host waits for that before it closes the link, while the peer lives.
   uint32_t (*is_settled)(void *link);
+  // Optional. How much of what was sent is still on its way, in any unit. The host waits for
+  // `is_settled` for as long as this changes, and for the gang's timeout after that.
+  uint64_t (*in_flight)(void *link);
+  // Optional; providing it lets the link hold what it has accepted. Pushes that out, and returns
+  // 1 once all of it will arrive with no further call. After 0 the host waits for
+  // `RALLIER_SEND`, and calls it again.
+  ptrdiff_t (*try_flush)(void *link, RallierError *error);
+  // The cost of a link between two ranks of one host.
+  RallierLinkCost local_cost;
+  // The cost of a link between two hosts.
+  RallierLinkCost remote_cost;
 } RallierTransport;
 
 // How to make one rank's communicator.

@@ -19,4 +19,4 @@ mod status;
 #[doc(hidden)]
 pub use export::{Exported, Exports};
 pub use load::{LoadError, Plugin};
-pub use rallier_core::{LinkError, communicator, link, log};
+pub use rallier_core::{LinkCost, LinkError, communicator, link, log};

@@ -11,12 +11,13 @@ mod transport;
 mod turn;
 
 pub use pending::Pending;
+pub(crate) use pending::Run;
 pub use sequence::Sequence;
 pub(crate) use trace::Trace;
-pub(crate) use turn::Turn;
+pub(crate) use turn::{Place, Turn};
 
 use crate::health::GangHealth;
-use crate::link::{LinkTable, Port};
+use crate::link::{LinkTable, Port, drain::lock_briefly};
 use crate::sys::lock;
 use offload::Delegate;
 use order::Order;
@@ -62,12 +63,12 @@ impl Engine {
         self.health.members.size()
     }
 
-    /// Visits the open links, unless another thread is polling a call.
-    pub fn visit_ports(&self, visit: &mut dyn FnMut(&mut Port)) {
-        if let Ok(mut runners) = self.runners.try_lock()
+    /// Visits each open link, with its peer.
+    pub fn visit_ports(&self, visit: &mut dyn FnMut(usize, &mut Port)) {
+        if let Some(mut runners) = lock_briefly(&self.runners)
             && let Some(links) = runners.links()
         {
-            links.ports().for_each(visit);
+            links.ports().for_each(|(peer, port)| visit(peer, port));
         }
     }
 

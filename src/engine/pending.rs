@@ -20,7 +20,8 @@ use std::time::Duration;
 #[must_use = "dropping an unfinished collective fails the gang"]
 pub struct Pending<'a> {
     turn: Turn<'a>,
-    run: Run<'a>,
+    call: Call<'a>,
+    run: Run,
 }
 
 impl<'a> Pending<'a> {
@@ -29,7 +30,8 @@ impl<'a> Pending<'a> {
         let call = call.reproducible(gang.options.reproducible);
         Self {
             turn: Turn::take(gang, call.name()),
-            run: Run::new(call),
+            call,
+            run: Run::default(),
         }
     }
 
@@ -51,7 +53,7 @@ impl<'a> Pending<'a> {
     /// Every member must give the same, before the call is first polled. Ranks that make labelled
     /// calls in different orders get a mismatch, however alike the calls are otherwise.
     pub fn label(mut self, label: u64) -> Self {
-        self.turn.shape = Shape::Unique;
+        self.turn.place.shape = Shape::Unique;
         self.changed(|call| call.label(label))
     }
 
@@ -62,7 +64,7 @@ impl<'a> Pending<'a> {
     }
 
     fn changed(mut self, change: impl FnOnce(Call<'a>) -> Call<'a>) -> Self {
-        self.run.call = change(std::mem::replace(&mut self.run.call, Call::barrier()));
+        self.call = change(std::mem::replace(&mut self.call, Call::barrier()));
         self
     }
 }
@@ -72,56 +74,53 @@ impl Future for Pending<'_> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { turn, run } = self.get_mut();
-        let outcome = ready!(run.poll(turn, cx));
+        let Self { turn, call, run } = self.get_mut();
+        let outcome = ready!(run.poll(call, turn, cx));
         Poll::Ready(turn.finish(outcome))
     }
 }
 
 /// One call on its way through the engine.
-pub(super) struct Run<'a> {
-    call: Call<'a>,
+#[derive(Default)]
+pub(crate) struct Run {
     phase: Phase,
     pub timeout: Option<Duration>,
     fault: Option<(Box<FaultReport>, Box<Sleeper>)>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Phase {
+    #[default]
     New,
     Guarding,
     Running,
 }
 
-impl<'a> Run<'a> {
+impl Run {
     #[inline]
-    pub fn new(call: Call<'a>) -> Self {
-        Self {
-            call,
-            phase: Phase::New,
-            timeout: None,
-            fault: None,
-        }
-    }
-
-    #[inline]
-    pub fn poll(&mut self, turn: &mut Turn<'_>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let outcome = self.poll_in_turn(turn, cx);
+    pub fn poll(
+        &mut self,
+        call: &mut Call<'_>,
+        turn: &mut Turn<'_>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<()>> {
+        let outcome = self.poll_in_turn(call, turn, cx);
         // A call that never had to wait has raced too, if one was made behind it meanwhile.
         if outcome.is_pending()
-            || matches!(outcome, Poll::Ready(Ok(()))) && turn.gang.order.has_later(turn.ticket)
+            || matches!(outcome, Poll::Ready(Ok(())))
+                && turn.gang.order.has_later(turn.place.ticket)
         {
-            self.check_for_race(turn, cx)?;
+            Self::check_for_race(call, turn, cx)?;
         }
         outcome
     }
 
     #[cold]
-    fn check_for_race(&mut self, turn: &mut Turn<'_>, cx: &Context<'_>) -> Result<()> {
-        if turn.shape == Shape::Unknown {
-            let (output, input) = self.call.buffers();
+    fn check_for_race(call: &mut Call<'_>, turn: &mut Turn<'_>, cx: &Context<'_>) -> Result<()> {
+        if turn.place.shape == Shape::Unknown {
+            let (output, input) = call.buffers();
             let is_empty = output.is_empty() && input.is_none_or(<[u8]>::is_empty);
-            turn.shape = match self.call.signature(turn.gang.rank(), turn.gang.size()) {
+            turn.place.shape = match call.signature(turn.gang.rank(), turn.gang.size()) {
                 Ok(signature) if !is_empty => Shape::Digest(signature.digest()),
                 _ => Shape::Unique,
             };
@@ -130,7 +129,12 @@ impl<'a> Run<'a> {
     }
 
     #[inline]
-    fn poll_in_turn(&mut self, turn: &mut Turn<'_>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+    fn poll_in_turn(
+        &mut self,
+        call: &mut Call<'_>,
+        turn: &mut Turn<'_>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<()>> {
         let (gang, operation) = (turn.gang, turn.operation);
         let health = &gang.health;
         if health.has_peers() {
@@ -144,10 +148,13 @@ impl<'a> Run<'a> {
         }
         ready!(turn.poll_first(cx))?;
         if self.fault.is_none() {
-            if self.phase == Phase::New && health.failure.is_alarmed() && self.is_doomed(health) {
+            if self.phase == Phase::New
+                && health.failure.is_alarmed()
+                && Self::is_doomed(call, health)
+            {
                 return Poll::Ready(Err(health.error(operation)));
             }
-            if let outcome @ Poll::Ready(_) = self.drive(gang, operation, cx) {
+            if let outcome @ Poll::Ready(_) = self.drive(call, gang, operation, cx) {
                 return outcome;
             }
         }
@@ -162,9 +169,9 @@ impl<'a> Run<'a> {
     }
 
     #[cold]
-    fn is_doomed(&self, gang: &GangHealth) -> bool {
-        let is_root = self.call.root() == Some(gang.members.rank);
-        let receives = match self.call.operation() {
+    fn is_doomed(call: &Call<'_>, gang: &GangHealth) -> bool {
+        let is_root = call.root() == Some(gang.members.rank);
+        let receives = match call.operation() {
             Operation::Broadcast | Operation::Scatter => !is_root,
             Operation::Reduce | Operation::Gather => is_root,
             _ => true,
@@ -175,6 +182,7 @@ impl<'a> Run<'a> {
     #[inline]
     fn drive(
         &mut self,
+        call: &mut Call<'_>,
         gang: &Engine,
         operation: &'static str,
         cx: &mut Context<'_>,
@@ -182,23 +190,23 @@ impl<'a> Run<'a> {
         let Runners { runner, guard } = &mut *lock(&gang.runners);
         let real = match runner {
             Runner::Real(real) => real,
-            Runner::Offload(offload) if !offload.takes(&self.call) => &mut offload.host,
+            Runner::Offload(offload) if !offload.takes(call) => &mut offload.host,
             Runner::Offload(offload) => {
                 self.phase = Phase::Running;
-                match ready!(offload.poll(gang, operation, &mut self.call, cx))? {
+                match ready!(offload.poll(gang, operation, call, cx))? {
                     Ok(()) => return Poll::Ready(Ok(())),
                     Err(error) => self.report_fault(gang, &mut offload.host, operation, error)?,
                 }
                 return Poll::Pending;
             }
             Runner::Fake(fake) => {
-                fake.run(&mut self.call)
+                fake.run(call)
                     .map_err(|problem| invalid(operation, problem))?;
                 gang.health.recorder.complete();
                 return Poll::Ready(Ok(()));
             }
         };
-        match ready!(self.advance(gang, real, guard, cx)) {
+        match ready!(self.advance(call, gang, real, guard, cx)) {
             Ok(()) => Poll::Ready(Ok(())),
             Err(error) => {
                 self.report_fault(gang, real, operation, error)?;
@@ -210,31 +218,33 @@ impl<'a> Run<'a> {
     #[inline]
     fn advance(
         &mut self,
+        call: &mut Call<'_>,
         gang: &Engine,
         real: &mut Real,
         guard: &mut Call<'static>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), CoreError>> {
         if self.phase != Phase::Running {
-            if gang.options.monitored && self.call.operation() != Operation::Barrier {
-                ready!(self.guard(gang, real, guard, cx))?;
+            if gang.options.monitored && call.operation() != Operation::Barrier {
+                ready!(self.guard(call, gang, real, guard, cx))?;
             }
-            real.start(gang, &mut self.call, self.timeout)?;
+            real.start(gang, call, self.timeout)?;
             self.phase = Phase::Running;
         }
-        real.poll(gang, &mut self.call, cx)
+        real.poll(gang, call, cx)
     }
 
     #[cold]
     fn guard(
         &mut self,
+        call: &mut Call<'_>,
         gang: &Engine,
         real: &mut Real,
         guard: &mut Call<'static>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), CoreError>> {
         if self.phase == Phase::New {
-            self.call.check(real.driver.rank(), real.driver.size())?;
+            call.check(real.driver.rank(), real.driver.size())?;
             *guard = Call::barrier().serving(Purpose::MonitoredBarrier, 0);
             real.start(gang, guard, self.timeout)?;
             self.phase = Phase::Guarding;
@@ -272,11 +282,10 @@ impl<'a> Run<'a> {
                     fallback,
                 )
             }
-            CoreError::Link {
-                peer: Some(peer),
-                cause,
-                ..
-            } if cause != LinkError::Aborted => {
+            CoreError::Link { peer, cause, .. }
+                if cause != LinkError::Aborted
+                    && let Some(peer) = peer.or(real.driver.transport().failed_flush) =>
+            {
                 FaultReport::lost(gang, peer, real.driver.transport_mut().explain(peer, cause))
             }
             _ => return Err(gang.error(operation)),

@@ -31,11 +31,15 @@ impl Engine {
         let mut turn = Turn::take(self, operation);
         Sequence {
             order: &self.order,
-            ticket: turn.ticket,
+            ticket: turn.place.ticket,
             steps: async move {
-                turn.options = self.order.take_options(turn.ticket).map(Box::new);
-                let label = turn.options.as_ref().and_then(|options| options.label);
-                turn.shape = match shape.filter(|_| label.is_none()) {
+                turn.place.options = self.order.take_options(turn.place.ticket).map(Box::new);
+                let label = turn
+                    .place
+                    .options
+                    .as_ref()
+                    .and_then(|options| options.label);
+                turn.place.shape = match shape.filter(|_| label.is_none()) {
                     Some(shape) => Shape::Digest(mix(digest_name(operation), shape.into())),
                     None => Shape::Unique,
                 };

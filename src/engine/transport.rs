@@ -3,7 +3,7 @@
 use crate::health::{GangHealth, Stall};
 use crate::link::{Claim, Costs, Lane, LinkTable, Port};
 use crate::runtime::{Sleeper, Waiter, clock};
-use rallier_core::link::{Directions, Link};
+use rallier_core::link::Directions;
 use rallier_core::{Interest, LinkError, Topology, Transport};
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -12,6 +12,12 @@ use std::time::Duration;
 pub(super) struct Links {
     rank: usize,
     ports: Vec<Option<Port>>,
+    /// The peers whose links may hold bytes until they are flushed.
+    unflushed: Vec<usize>,
+    /// The peer whose link failed to flush, since the driver cannot tell.
+    pub failed_flush: Option<usize>,
+    /// Whether the links were tried again after the gang failed.
+    has_retried: bool,
     /// Whether bytes have moved since the last wait.
     moved: bool,
     waiter: Waiter,
@@ -57,6 +63,9 @@ impl Links {
         Self {
             rank: gang.rank,
             ports: (0..gang.size()).map(|_| None).collect(),
+            unflushed: Vec::new(),
+            failed_flush: None,
+            has_retried: false,
             moved: true,
             waiter: Waiter::new(gang.is_crowded()),
             stall: None,
@@ -72,8 +81,9 @@ impl Links {
         self.ports.fill_with(|| None);
     }
 
-    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
-        self.ports.iter_mut().flatten()
+    pub fn ports(&mut self) -> impl Iterator<Item = (usize, &mut Port)> {
+        let ports = self.ports.iter_mut().enumerate();
+        ports.filter_map(|(peer, port)| Some((peer, port.as_mut()?)))
     }
 
     /// Why the link to `peer` failed with `cause`.
@@ -84,11 +94,11 @@ impl Links {
 
     /// The link to `peer`, unless it is still being opened.
     #[inline]
-    fn link(&mut self, peer: usize) -> Result<Option<&mut dyn Link>, LinkError> {
+    fn port(&mut self, peer: usize) -> Result<Option<&mut Port>, LinkError> {
         if self.ports[peer].is_none() {
             self.claim(peer)?;
         }
-        Ok(self.ports[peer].as_mut().map(|port| port.link()))
+        Ok(self.ports[peer].as_mut())
     }
 
     #[cold]
@@ -102,9 +112,38 @@ impl Links {
     }
 
     #[cold]
+    fn flush(&mut self) -> Result<bool, LinkError> {
+        for index in (0..self.unflushed.len()).rev() {
+            let peer = self.unflushed[index];
+            let flushed = self.ports[peer].as_mut().map_or(Ok(true), Port::try_flush);
+            if flushed.inspect_err(|_| self.failed_flush = Some(peer))? {
+                self.unflushed.swap_remove(index);
+                self.moved = true;
+            }
+        }
+        Ok(self.unflushed.is_empty())
+    }
+
+    #[cold]
     fn sleep(&mut self, cx: &mut Context<'_>, interest: Interest) -> Poll<Result<(), LinkError>> {
         self.sleeper.arm(&self.health.failure.news, clock::TICK, cx);
+        for index in 0..self.unflushed.len() {
+            let peer = self.unflushed[index];
+            let directions = Directions {
+                send: true,
+                recv: interest.recv == Some(peer),
+            };
+            if self.ports[peer]
+                .as_mut()
+                .is_some_and(|port| !port.sleep(directions, cx.waker()))
+            {
+                return Poll::Ready(Ok(()));
+            }
+        }
         for (peer, directions) in wanted(interest).into_iter().flatten() {
+            if self.unflushed.contains(&peer) {
+                continue;
+            }
             let asleep = match &mut self.ports[peer] {
                 Some(port) => port.sleep(directions, cx.waker()),
                 None => self.claim(peer).is_ok() && self.ports[peer].is_none(),
@@ -115,9 +154,20 @@ impl Links {
         }
         let gang = &self.health;
         let stall = self.stall.get_or_insert_with(Stall::new);
-        stall.check(gang, self.timeout, interest.recv.or(interest.send));
+        stall.check(
+            gang,
+            self.timeout,
+            interest
+                .recv
+                .or(interest.send)
+                .or(self.unflushed.first().copied()),
+        );
         if gang.failure.is_alarmed() && (gang.failure.stops_waiting() || gang.misses_a_member()) {
-            return Poll::Ready(Err(LinkError::Aborted));
+            // What a peer sent before the failure may have arrived since the last look.
+            return Poll::Ready(match std::mem::replace(&mut self.has_retried, true) {
+                true => Err(LinkError::Aborted),
+                false => Ok(()),
+            });
         }
         Poll::Pending
     }
@@ -136,16 +186,21 @@ impl Transport for Links {
 
     #[inline]
     fn try_send(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
-        let sent = self
-            .link(peer)?
-            .map_or(Ok(0), |link| link.try_send(head, body))?;
+        let Some(port) = self.port(peer)? else {
+            return Ok(0);
+        };
+        let sent = port.link().try_send(head, body)?;
+        if port.capabilities.needs_flush && !self.unflushed.contains(&peer) {
+            self.unflushed.push(peer);
+        }
         self.moved |= sent > 0;
         Ok(sent)
     }
 
     #[inline]
     fn peek(&mut self, peer: usize, wanted: usize) -> Result<&[u8], LinkError> {
-        self.link(peer)?.map_or(Ok(&[]), |link| link.peek(wanted))
+        self.port(peer)?
+            .map_or(Ok(&[]), |port| port.link().peek(wanted))
     }
 
     #[inline(always)]
@@ -158,9 +213,19 @@ impl Transport for Links {
 
     #[inline]
     fn try_recv(&mut self, peer: usize, into: &mut [u8]) -> Result<usize, LinkError> {
-        let received = self.link(peer)?.map_or(Ok(0), |link| link.try_recv(into))?;
+        let received = self
+            .port(peer)?
+            .map_or(Ok(0), |port| port.link().try_recv(into))?;
         self.moved |= received > 0;
         Ok(received)
+    }
+
+    #[inline]
+    fn try_flush(&mut self) -> Result<bool, LinkError> {
+        match self.unflushed.is_empty() {
+            true => Ok(true),
+            false => self.flush(),
+        }
     }
 
     #[inline]
@@ -171,7 +236,7 @@ impl Transport for Links {
     ) -> Poll<Result<(), LinkError>> {
         if std::mem::take(&mut self.moved) {
             self.waiter.reset();
-            self.stall = None;
+            (self.stall, self.has_retried) = (None, false);
         }
         let (wanted, ports) = (wanted(interest), &mut self.ports);
         let ready = || {

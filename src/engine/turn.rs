@@ -17,6 +17,12 @@ const LONGEST_GAP: Duration = clock::LONGEST_GAP.saturating_mul(2);
 pub(crate) struct Turn<'a> {
     pub gang: &'a Engine,
     pub operation: &'static str,
+    pub(super) place: Place,
+}
+
+/// All that a turn knows apart from its gang, so that it can be kept between polls.
+#[derive(Default)]
+pub(crate) struct Place {
     pub(super) ticket: u64,
     /// What the caller set on a [`Sequence`](super::Sequence).
     pub(super) options: Option<Box<CallOptions>>,
@@ -24,7 +30,7 @@ pub(crate) struct Turn<'a> {
     /// The thread that made the call, and the task that waits in it, or zero.
     thread: usize,
     task: usize,
-    finished: bool,
+    is_open: bool,
     queued: Option<Box<Queued>>,
 }
 
@@ -36,9 +42,10 @@ pub(super) struct CallOptions {
 }
 
 /// Which other calls this one could be taken for, if ranks made them in different orders.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Shape {
     /// It is worked out only if the call has to wait.
+    #[default]
     Unknown,
     /// None: it has a label, or moves nothing.
     Unique,
@@ -63,28 +70,39 @@ fn this_thread() -> usize {
 impl<'a> Turn<'a> {
     #[inline]
     pub fn take(gang: &'a Engine, operation: &'static str) -> Self {
+        let place = Place {
+            ticket: gang.order.draw(),
+            thread: this_thread(),
+            is_open: true,
+            ..Place::default()
+        };
+        Self::resume(gang, operation, place)
+    }
+
+    /// Goes on with a turn that was suspended.
+    #[inline]
+    pub fn resume(gang: &'a Engine, operation: &'static str, place: Place) -> Self {
         Self {
             gang,
             operation,
-            ticket: gang.order.draw(),
-            options: None,
-            shape: Shape::Unknown,
-            thread: this_thread(),
-            task: 0,
-            finished: false,
-            queued: None,
+            place,
         }
+    }
+
+    /// Keeps the place, without borrowing the gang.
+    pub fn suspend(mut self) -> Place {
+        std::mem::take(&mut self.place)
     }
 
     #[inline]
     pub fn is_finished(&self) -> bool {
-        self.finished
+        !self.place.is_open
     }
 
     /// Ready when all earlier calls have finished, or the gang has failed.
     #[inline]
     pub fn poll_first(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        if self.gang.order.is_serving(self.ticket) {
+        if self.gang.order.is_serving(self.place.ticket) {
             return Poll::Ready(Ok(()));
         }
         self.poll_queued(cx)
@@ -94,10 +112,10 @@ impl<'a> Turn<'a> {
     fn poll_queued(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let (health, order) = (&self.gang.health, &self.gang.order);
         control::start(self.operation)?;
-        let queued = self.queued.get_or_insert_default();
-        order.enqueue(self.ticket, cx.waker(), health);
+        let queued = self.place.queued.get_or_insert_default();
+        order.enqueue(self.place.ticket, cx.waker(), health);
         let seen = order.activity();
-        if seen.0 == self.ticket {
+        if seen.0 == self.place.ticket {
             return Poll::Ready(Ok(()));
         }
         let gap = clock::now() - std::mem::replace(&mut queued.looked, clock::now());
@@ -128,7 +146,7 @@ impl<'a> Turn<'a> {
     /// Fails the gang if another caller waits in a call that this one could be taken for. Their
     /// order is then up to the scheduler, and may differ from rank to rank.
     pub(super) fn check_for_race(&mut self, cx: &Context<'_>) -> Result<()> {
-        let Shape::Digest(shape) = self.shape else {
+        let Shape::Digest(shape) = self.place.shape else {
             return Ok(());
         };
         // The progress thread is no caller, and neither is one that polls once with no waker.
@@ -136,8 +154,10 @@ impl<'a> Turn<'a> {
             true => 0,
             false => cx.waker().data().addr(),
         };
-        let is_new = std::mem::replace(&mut self.task, task) != task;
-        match is_new && (self.gang.order).note_waiting((shape, self.thread, self.ticket), task) {
+        let is_new = std::mem::replace(&mut self.place.task, task) != task;
+        match is_new
+            && (self.gang.order).note_waiting((shape, self.place.thread, self.place.ticket), task)
+        {
             true => Err(self.race()),
             false => Ok(()),
         }
@@ -170,14 +190,14 @@ impl<'a> Turn<'a> {
 
     /// Runs one call.
     pub async fn run(&mut self, call: Call<'_>) -> Result<()> {
-        let mut run = Run::new(self.apply_options(call));
+        let (mut call, mut run) = (self.apply_options(call), Run::default());
         run.timeout = self.timeout();
-        std::future::poll_fn(|cx| run.poll(self, cx)).await
+        std::future::poll_fn(|cx| run.poll(&mut call, self, cx)).await
     }
 
     /// `call`, with the label and the element type that the caller gave.
     pub fn apply_options<'b>(&self, mut call: Call<'b>) -> Call<'b> {
-        let Some(options) = &self.options else {
+        let Some(options) = &self.place.options else {
             return call;
         };
         if let Some(label) = options.label {
@@ -191,28 +211,28 @@ impl<'a> Turn<'a> {
 
     /// The timeout that the caller gave, in place of the gang's.
     pub fn timeout(&self) -> Option<Duration> {
-        self.options.as_ref()?.timeout
+        self.place.options.as_ref()?.timeout
     }
 
     /// Lets the next call run. A call that is not first ends only with the gang, or with an
     /// error that has waited for its turn.
     #[inline]
     pub fn finish<T>(&mut self, outcome: Result<T>) -> Result<T> {
-        self.finished = true;
-        if self.task != 0 || self.queued.is_some() {
+        self.place.is_open = false;
+        if self.place.task != 0 || self.place.queued.is_some() {
             self.stop_waiting();
         }
-        self.gang.order.advance(self.ticket);
+        self.gang.order.advance(self.place.ticket);
         outcome
     }
 
     #[cold]
     fn stop_waiting(&mut self) {
-        if let Shape::Digest(shape) = self.shape {
-            (self.gang.order).note_waiting((shape, self.thread, self.ticket), 0);
+        if let Shape::Digest(shape) = self.place.shape {
+            (self.gang.order).note_waiting((shape, self.place.thread, self.place.ticket), 0);
         }
-        if self.queued.is_some() {
-            self.gang.order.dequeue(self.ticket);
+        if self.place.queued.is_some() {
+            self.gang.order.dequeue(self.place.ticket);
         }
     }
 }
@@ -220,7 +240,7 @@ impl<'a> Turn<'a> {
 impl Drop for Turn<'_> {
     #[inline]
     fn drop(&mut self) {
-        if !self.finished {
+        if self.place.is_open {
             self.gang.health.abandon(self.operation);
         }
     }

@@ -5,7 +5,7 @@ use crate::engine::Options;
 use crate::engine::Trace;
 use crate::env::{Place, Settings, parse_address};
 use crate::health::{GangHealth, Members};
-use crate::link::{Connector, collective, select};
+use crate::link::{Backend, Connector, collective, offer, select};
 use crate::net::rendezvous::{Meeting, Rendezvous};
 use crate::net::{Exposure, PROTOCOL, Secret};
 use crate::{Device, Error, ErrorKind, Result, Store, logging};
@@ -32,6 +32,7 @@ pub struct Builder {
     address: Option<String>,
     store: Option<Arc<dyn Store>>,
     backend: Option<String>,
+    own_backends: Vec<Arc<dyn Backend>>,
     device: Option<Device>,
     secret: Option<String>,
     interfaces: Option<String>,
@@ -85,6 +86,16 @@ impl Builder {
             backend: Some(names.into()),
             ..self
         }
+    }
+
+    /// Uses a backend of your own, in place of the default ones and of `RALLIER_BACKEND`. Sub-gangs
+    /// and [`shrink`](Gang::shrink) inherit it. Two ranks are joined by a backend whose name they share.
+    ///
+    /// To fall back on others, name those with [`backend`](Self::backend). Yours comes first, unless
+    /// that list names it too.
+    pub fn with_backend(mut self, backend: impl Backend + 'static) -> Self {
+        self.own_backends.push(Arc::new(backend));
+        self
     }
 
     /// The network interfaces to use, by name or address, with commas between. By default, all.
@@ -145,9 +156,14 @@ impl Builder {
         let list = |names: &str| Vec::from_iter(names.split(',').map(|name| name.trim().into()));
         let names = self.backend.as_deref().map(list);
         let interfaces = self.interfaces.as_deref().map(list);
-        let names = names.or_else(|| settings.backend.clone());
-        let (delegate, names) = collective::select(names, self.device)?;
-        let backends = select::select(names.as_deref())?;
+        let names = names.or_else(|| {
+            settings
+                .backend
+                .clone()
+                .filter(|_| self.own_backends.is_empty())
+        });
+        let (delegate, names) = collective::select(names, self.device, &self.own_backends)?;
+        let backends = select::select(names.as_deref(), &self.own_backends)?;
         let finish = async |gang: Gang| {
             if let Some(backend) = delegate {
                 gang.engine()
@@ -177,6 +193,9 @@ impl Builder {
             let alone = GangHealth::alone(Members::new(0, 0, vec![0], None), timeout);
             return finish(Gang::assemble(alone, None, options, false, trace)).await;
         }
+        if backends.is_empty() {
+            return Err(select::no_backend());
+        }
         let meeting = meeting.ok_or_else(|| {
             config("the ranks have no place to meet: give an address, or set MASTER_ADDR and MASTER_PORT")
         })?;
@@ -196,7 +215,7 @@ impl Builder {
             version: PROTOCOL,
             place,
             meeting,
-            backends: select::names_of(&backends),
+            backends: backends.iter().map(|backend| offer(&**backend)).collect(),
             timeout,
             heartbeat_timeout,
         };

@@ -3,6 +3,7 @@
 mod background;
 mod builder;
 mod collectives;
+mod generic;
 mod mesh;
 mod messages;
 mod object_shape;
@@ -29,7 +30,7 @@ use crate::message::Messages;
 use crate::sys::process;
 use crate::{Device, Result};
 use rallier_core::fingerprint::Purpose;
-use rallier_core::{Call, MAX_RANKS};
+use rallier_core::{Call, Collective, MAX_RANKS};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -45,8 +46,13 @@ use std::time::Duration;
 /// the gang on every member; [`shrink`](Self::shrink) makes a new one from the survivors.
 ///
 /// Clones are handles to the same gang, which this rank leaves when the last one is dropped.
-#[derive(Clone)]
-pub struct Gang(Arc<Inner>);
+pub struct Gang(Arc<Inner>, Option<Box<generic::Slot>>);
+
+impl Clone for Gang {
+    fn clone(&self) -> Self {
+        Self(self.0.clone(), None)
+    }
+}
 
 struct Inner {
     engine: Engine,
@@ -112,7 +118,7 @@ impl Gang {
         if gang.engine.health.has_peers() {
             drain::at_exit(&gang);
         }
-        Self(gang)
+        Self(gang, None)
     }
 
     #[inline]
@@ -216,6 +222,7 @@ impl fmt::Debug for Gang {
 
 impl Drop for Gang {
     fn drop(&mut self) {
+        Collective::cancel(self);
         if process::is_forked() && self.health().has_peers() {
             // The links and the goodbyes belong to the parent.
             std::mem::forget(self.0.clone());
@@ -244,24 +251,21 @@ impl Inner {
             .delegate
             .get()
             .map(|delegate| delegate.leave(closed));
-        let failed = self.has_failed();
-        // The goodbye goes first, so that a peer never finds a link closed with no reason given.
+        drain::drain(self);
+        // The goodbye goes before the links close, so that a peer never finds a link closed with no reason given.
         self.engine.health.leave(closed);
         self.links.close();
-        if !failed {
-            drain::drain(self);
-        }
         self.engine.close_links();
         self.messages.close_links();
     }
 }
 
 impl PortOwner for Inner {
-    fn has_failed(&self) -> bool {
-        self.engine.health.failure.has_failed()
+    fn health(&self) -> &GangHealth {
+        &self.engine.health
     }
 
-    fn visit_ports(&self, visit: &mut dyn FnMut(&mut Port)) {
+    fn visit_ports(&self, visit: &mut dyn FnMut(usize, &mut Port)) {
         self.engine.visit_ports(visit);
         self.messages.visit_ports(visit);
     }

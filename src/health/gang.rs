@@ -2,7 +2,7 @@
 
 use super::failure::{FailureState, Scope};
 use super::job::JobControl;
-use super::messages::{Cause, ControlMessage, Departure};
+use super::messages::{Cause, ControlMessage, Departure, Urgency};
 use super::recorder::Recorder;
 use super::task::Event;
 use super::{Decision, Members, Suspicion};
@@ -156,6 +156,16 @@ impl GangHealth {
     /// Asks the hub to look into something.
     pub fn suspect(&self, suspicion: Suspicion) {
         self.tell_monitor(ControlMessage::Suspect(suspicion));
+    }
+
+    /// Has the hub compare the members' calls, since this rank has `waited` for no clear reason.
+    pub fn check_for_mismatch(&self, waited: Duration) {
+        let (call, urgency) = (self.recorder.completed(), Urgency::Check);
+        self.recorder.note_stall(Suspicion::Stalled {
+            call,
+            waited,
+            urgency,
+        });
     }
 
     /// Makes sure that some hub watches this rank, after the first one has left.

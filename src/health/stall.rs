@@ -55,14 +55,14 @@ impl Stall {
                     true => Urgency::Warn,
                     false => Urgency::Check,
                 };
-            let stall = Suspicion::Stalled {
-                call: gang.recorder.completed(),
-                waited,
-                urgency,
-            };
+            let call = gang.recorder.completed();
             match urgency {
-                Urgency::Check => gang.recorder.note_stall(stall),
-                _ => gang.suspect(stall),
+                Urgency::Check => gang.check_for_mismatch(waited),
+                _ => gang.suspect(Suspicion::Stalled {
+                    call,
+                    waited,
+                    urgency,
+                }),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! The backends that bring their own collectives.
 
-use super::select::config;
+use super::Backend;
+use super::select::{config, is_named};
 use crate::{Device, Result};
 use rallier_core::communicator::CollectiveBackend;
 use std::sync::Arc;
@@ -31,10 +32,12 @@ pub(crate) fn find(entry: &str) -> Result<Chosen> {
 pub(crate) fn select(
     names: Option<Vec<String>>,
     device: Option<Device>,
+    given: &[Arc<dyn Backend>],
 ) -> Result<(Chosen, Option<Vec<String>>)> {
     let (mut chosen, mut others): (Chosen, _) = (None, Vec::new());
     for name in names.into_iter().flatten() {
-        match (find(&name)?, &chosen) {
+        let is_given = given.iter().any(|backend| is_named(backend, &name));
+        match (if is_given { None } else { find(&name)? }, &chosen) {
             (None, _) => others.push(name),
             (Some(second), Some(first)) => {
                 let (first, second) = (first.name(), second.name());

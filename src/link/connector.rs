@@ -6,7 +6,7 @@ use crate::logging::{debug, warn};
 use crate::net::{Connection, DialError, Hello, Roster, Route};
 use crate::runtime::control;
 use crate::sys::lock;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, text};
 use rallier_core::link::{Backend, LinkOptions, Reach};
 use serde::{Deserialize, Serialize};
 use smol::Timer;
@@ -68,7 +68,14 @@ impl Connector {
         let Some(peer) = (0..members.len()).find(is_cut_off) else {
             return Ok(Arc::new(this));
         };
-        let [ours, theirs] = [rank, peer].map(|rank| members[rank].backends.join(", "));
+        let [ours, theirs] = [rank, peer].map(|rank| {
+            text::list(
+                members[rank]
+                    .backends
+                    .iter()
+                    .map(|offer| offer.name.clone()),
+            )
+        });
         let message = format!(
             "no backend joins this rank (which has: {ours}) to rank {peer} (which has: {theirs}); \
              shm needs one host, so leave RALLIER_BACKEND unset or give both tcp"
@@ -164,8 +171,7 @@ async fn open(
     let mut options = LinkOptions::default();
     (options.dialled, options.high_priority) = (dialled, table.high_priority);
     let (socket, own) = (connection.into_blocking(OPEN_LIMIT)?, backend.clone());
-    let in_memory = backend.name() == "shm";
-    let port = smol::unblock(move || Ok(Port::new(own.open(socket, options)?, in_memory)));
+    let port = smol::unblock(move || Ok(Port::new(own.open(socket, options)?, own.capabilities())));
     let port: io::Result<Port> = port.await;
     table.record_opened(key, port?, backend.name());
     Ok(())

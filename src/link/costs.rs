@@ -1,12 +1,11 @@
 //! What a gang's links cost, from the roster that every member holds.
 
 use crate::health::Members;
+use crate::net::Offer;
+use rallier_core::link::{Backend, Capabilities, Reach};
 use rallier_core::{Hosts, LinkCost, Topology};
 use std::collections::HashMap;
 
-const SHARED_MEMORY: LinkCost = LinkCost::new(60.0, 0.08, 120.0);
-const LOOPBACK: LinkCost = LinkCost::new(3_000.0, 0.25, 2_000.0);
-const NETWORK: LinkCost = LinkCost::new(5_000.0, 0.8, 20_000.0);
 /// Nanoseconds for a core to go from one rank to another.
 const SWITCH: f32 = 1_500.0;
 /// Each link takes a descriptor and up to a mebibyte, and too many push each other out of the cache.
@@ -15,6 +14,8 @@ const MOST_LINKS: usize = 16;
 pub(crate) struct Costs {
     /// Between the ranks of one host.
     near: LinkCost,
+    /// Between hosts.
+    far: LinkCost,
     shares_memory: bool,
     hosts: usize,
     size: usize,
@@ -22,10 +23,28 @@ pub(crate) struct Costs {
     table: Vec<u32>,
 }
 
+/// What the other ranks are told of `backend`.
+pub(crate) fn offer(backend: &dyn Backend) -> Offer {
+    let capabilities = backend.capabilities();
+    let fields = |cost: LinkCost| [cost.per_message, cost.per_byte, cost.delay];
+    Offer {
+        name: backend.name().into(),
+        lends_in_place: capabilities.lends_in_place,
+        local_cost: fields(capabilities.local_cost),
+        remote_cost: (backend.reach() != Reach::Host).then(|| fields(capabilities.remote_cost)),
+    }
+}
+
+/// The highest of each field.
+fn dearest(costs: impl Iterator<Item = [f32; 3]>) -> Option<LinkCost> {
+    let highest = costs.reduce(|one, other| [0, 1, 2].map(|field| one[field].max(other[field])));
+    highest.map(|[per_message, per_byte, delay]| LinkCost::new(per_message, per_byte, delay))
+}
+
 impl Costs {
     pub fn of(gang: &Members) -> Self {
         let (mut hosts, mut host_of) = (HashMap::new(), Vec::new());
-        let (mut shares_memory, mut crowding) = (true, 1f32);
+        let mut crowding = 1f32;
         for (job, &rank) in gang
             .roster
             .iter()
@@ -33,14 +52,17 @@ impl Costs {
         {
             let (member, next) = (&job.members[rank], hosts.len() as u32);
             host_of.push(*hosts.entry(member.contact.host).or_insert(next));
-            shares_memory &= member.backends.first().is_some_and(|name| name == "shm");
             crowding = crowding.max(job.crowding(rank));
         }
-        let mut near = if shares_memory {
-            SHARED_MEMORY
-        } else {
-            LOOPBACK
-        };
+        // Each member tries its first backend that reaches the peer.
+        let offers = || (0..gang.size()).filter_map(|rank| Some(&gang.member(rank)?.backends));
+        let firsts = || offers().filter_map(|offers| offers.first());
+        let remote =
+            offers().filter_map(|offers| offers.iter().find_map(|offer| offer.remote_cost));
+        let usual = Capabilities::default();
+        let shares_memory = firsts().all(|offer| offer.lends_in_place);
+        let mut near = dearest(firsts().map(|offer| offer.local_cost)).unwrap_or(usual.local_cost);
+        let far = dearest(remote).unwrap_or(usual.remote_cost);
         if crowding > 1.0 {
             // Ranks that share a core work in turn, and each wait costs a round of switches.
             let delay = near.delay + SWITCH * crowding;
@@ -54,6 +76,7 @@ impl Costs {
         }
         Self {
             near,
+            far,
             shares_memory,
             hosts: hosts.len(),
             size,
@@ -65,8 +88,8 @@ impl Costs {
         let topology = match self.hosts {
             ..=1 if self.shares_memory => Topology::shared_memory(self.near),
             ..=1 => Topology::uniform(self.near),
-            _ if self.table.is_empty() => Topology::uniform(NETWORK),
-            _ => Topology::two_level(Hosts::new(&self.table, self.size), self.near, NETWORK),
+            _ if self.table.is_empty() => Topology::uniform(self.far),
+            _ => Topology::two_level(Hosts::new(&self.table, self.size), self.near, self.far),
         };
         topology.most_links(MOST_LINKS)
     }

@@ -3,7 +3,8 @@
 #![allow(unsafe_code)]
 
 use crate::sys::process::Private;
-use rallier_core::link::{Directions, Link};
+use rallier_core::LinkError;
+use rallier_core::link::{Capabilities, Directions, Link};
 use smol::Async;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::task::{Context, Waker};
@@ -14,23 +15,30 @@ pub(crate) struct Port {
     watched: Option<Async<BorrowedFd<'static>>>,
     _private: Private,
     link: Box<dyn Link>,
-    /// Whether the link lends bytes where the peer wrote them.
-    pub in_memory: bool,
+    pub capabilities: Capabilities,
 }
 
 impl Port {
-    pub fn new(link: Box<dyn Link>, in_memory: bool) -> Self {
+    pub fn new(link: Box<dyn Link>, capabilities: Capabilities) -> Self {
         Self {
             watched: None,
             _private: Private::new(link.descriptor()),
             link,
-            in_memory,
+            capabilities,
         }
     }
 
     #[inline]
     pub fn link(&mut self) -> &mut dyn Link {
         &mut *self.link
+    }
+
+    /// True once all that the link has accepted will arrive with no further call.
+    pub fn try_flush(&mut self) -> Result<bool, LinkError> {
+        match self.capabilities.needs_flush {
+            true => self.link.try_flush(),
+            false => Ok(true),
+        }
     }
 
     /// Arranges for `waker` to be woken when `wanted` may be possible. False if it may be now.

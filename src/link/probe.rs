@@ -91,7 +91,8 @@ impl Probe {
             let rest = &pattern[self.sent..end];
             self.sent += link.try_send(&[], rest)?;
         }
-        Ok((self.sent.min(self.received) == pattern.len()).then_some(()))
+        let is_flushed = port.try_flush()?;
+        Ok((is_flushed && self.sent.min(self.received) == pattern.len()).then_some(()))
     }
 
     fn judge(self, links: &LinkTable, stillness: Duration) -> Outcome {

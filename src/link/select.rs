@@ -3,12 +3,14 @@
 use super::collective;
 use crate::logging::{self, debug, warn};
 use crate::{Error, ErrorKind, Result};
-use rallier_core::link::Backend;
+use rallier_core::link::{Backend, Capabilities};
 use std::io;
 use std::sync::Arc;
 
 /// The default choice, the best first. Each is named like its cargo feature.
 pub(crate) const KNOWN: [&str; 3] = ["shm", "rdma", "tcp"];
+/// The most nanoseconds in a field of a declared cost.
+const MAX_COST: f32 = 1e12;
 
 fn compiled_in() -> Vec<Arc<dyn Backend>> {
     vec![
@@ -27,7 +29,7 @@ pub fn backends() -> Vec<String> {
     names_of(&by_default())
 }
 
-pub(crate) fn names_of(backends: &[Arc<dyn Backend>]) -> Vec<String> {
+fn names_of(backends: &[Arc<dyn Backend>]) -> Vec<String> {
     backends.iter().map(|each| each.name().into()).collect()
 }
 
@@ -47,15 +49,27 @@ fn by_default() -> Vec<Arc<dyn Backend>> {
     KNOWN.into_iter().filter_map(usable).collect()
 }
 
-/// The backends that `choice` names, in that order. One that this host cannot use is left out,
-/// unless none would remain.
-pub(crate) fn select(choice: Option<&[String]>) -> Result<Vec<Arc<dyn Backend>>> {
-    let Some(choice) = choice else {
+/// The backends that `choice` names, in that order, behind those of `given` that it does not name.
+/// One that this host cannot use is left out, unless none would remain.
+pub(crate) fn select(
+    choice: Option<&[String]>,
+    given: &[Arc<dyn Backend>],
+) -> Result<Vec<Arc<dyn Backend>>> {
+    if choice.is_none() && given.is_empty() {
         return Ok(by_default());
-    };
+    }
+    let choice = choice.unwrap_or_default();
+    let is_unnamed =
+        |backend: &&Arc<dyn Backend>| !choice.iter().any(|entry| is_named(backend, entry));
+    let unnamed = given.iter().filter(is_unnamed).cloned().map(Ok);
+    let named = choice.iter().map(|entry| {
+        let own = given.iter().find(|backend| is_named(backend, entry));
+        own.cloned().map_or_else(|| find_backend(entry), Ok)
+    });
     let (mut usable, mut problems) = (Vec::new(), Vec::new());
-    for entry in choice {
-        let backend = find_backend(entry)?;
+    for backend in unnamed.chain(named) {
+        let backend = backend?;
+        check_costs(&*backend)?;
         match backend.probe() {
             Ok(()) => usable.push(backend),
             Err(error) => problems.push(format!("{} cannot be used: {error}", backend.name())),
@@ -67,6 +81,41 @@ pub(crate) fn select(choice: Option<&[String]>) -> Result<Vec<Arc<dyn Backend>>>
         problems => warn!("the backend {problems}"),
     }
     Ok(usable)
+}
+
+/// The error of a job of several ranks that has no backend to join them.
+pub(crate) fn no_backend() -> Error {
+    config(
+        "this build has no backend that works here: turn on the cargo feature \"tcp\", and \"shm\" \
+         for speed within a host; or turn on \"plugins\" and set RALLIER_PLUGIN_PATH; or give your \
+         own to Gang::builder().with_backend()"
+            .into(),
+    )
+}
+
+pub(crate) fn is_named(backend: &Arc<dyn Backend>, name: &str) -> bool {
+    backend.name().eq_ignore_ascii_case(name)
+}
+
+fn check_costs(backend: &dyn Backend) -> Result<()> {
+    let Capabilities {
+        local_cost,
+        remote_cost,
+        ..
+    } = backend.capabilities();
+    let fields =
+        [local_cost, remote_cost].map(|cost| [cost.per_message, cost.per_byte, cost.delay]);
+    match fields
+        .as_flattened()
+        .iter()
+        .find(|field| !(0.0..=MAX_COST).contains(*field))
+    {
+        None => Ok(()),
+        Some(field) => Err(config(format!(
+            "the backend {} declares a cost of {field}, but each must be from 0 to {MAX_COST} ns",
+            backend.name()
+        ))),
+    }
 }
 
 /// The backend that one entry of `RALLIER_BACKEND` stands for: a name, or a plugin's path.
@@ -97,8 +146,7 @@ pub(crate) fn find_backend(entry: &str) -> Result<Arc<dyn Backend>> {
 
 fn look_up(entry: &str) -> Result<Option<Arc<dyn Backend>>> {
     logging::init();
-    let named = |backend: &Arc<dyn Backend>| backend.name().eq_ignore_ascii_case(entry);
-    if let Some(backend) = compiled_in().into_iter().find(named) {
+    if let Some(backend) = compiled_in().into_iter().find(|each| is_named(each, entry)) {
         return Ok(Some(backend));
     }
     #[cfg(feature = "plugins")]

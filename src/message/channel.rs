@@ -108,13 +108,15 @@ impl Channel {
 
     /// Changes whenever something moves, or somebody else should poll.
     pub fn activity(&self) -> u64 {
-        self.read + self.outbox.sent + u64::from(self.deferrals) + u64::from(self.ended.is_some())
+        self.read
+            + self.outbox.sent
+            + self.outbox.flushed
+            + u64::from(self.deferrals)
+            + u64::from(self.ended.is_some())
     }
 
     fn post(&mut self, frame: Frame, payload: &[u8]) {
-        let link = self.port.as_mut().map(Port::link);
-        self.outbox
-            .post(link.map(|link| link as &mut dyn Link), frame, payload);
+        self.outbox.post(self.port.as_mut(), frame, payload);
     }
 
     pub fn has_credit_for(&self, bytes: usize) -> bool {
@@ -152,17 +154,14 @@ impl Channel {
         };
         let granted = &payload[..granted.min(payload.len() as u64) as usize];
         let rest = granted.get(*sent..).unwrap_or_default();
-        let most = if port.in_memory {
+        let most = if port.capabilities.lends_in_place {
             PIECE_IN_MEMORY
         } else {
             PIECE
         };
         for piece in rest.chunks(most).take(BYTES_PER_POLL / most) {
             let bytes = piece.len() as u64;
-            if !self
-                .outbox
-                .offer(port.link(), Frame::Data { id, bytes }, piece)
-            {
+            if !self.outbox.offer(port, Frame::Data { id, bytes }, piece) {
                 self.blocked.insert(id);
                 return false;
             }
@@ -216,7 +215,7 @@ impl Channel {
         let Some(mut port) = self.port.take() else {
             return;
         };
-        self.outbox.flush(port.link());
+        self.outbox.flush(&mut port);
         let enough = self.read + BYTES_PER_POLL as u64;
         while self.ended.is_none() && self.read < enough {
             match self.read_some(&mut port, matching, destination.as_deref_mut()) {
@@ -275,7 +274,7 @@ impl Channel {
         matching: &mut Matching,
         destination: Option<&mut Destination<'_>>,
     ) -> Result<usize, LinkError> {
-        let (in_memory, link) = (port.in_memory, port.link());
+        let (in_memory, link) = (port.capabilities.lends_in_place, port.link());
         let count = match &mut self.reading {
             Reading::Header(header, filled) => {
                 let arrived = link.peek(HEADER_BYTES - *filled)?;

@@ -6,7 +6,7 @@ use super::frame::{ElementType, MessageInfo};
 use super::matching::{Body, Matching, PostedRecv};
 use crate::Result;
 use crate::error::invalid;
-use crate::link::{Claim, Port};
+use crate::link::Claim;
 use crate::runtime::clock;
 use rallier_core::LinkError;
 use std::collections::BTreeMap;
@@ -146,7 +146,7 @@ impl<L: LinkSource> MessageEngine<L> {
     }
 
     pub fn is_sent(&mut self, to: usize, stage: &SendStage) -> bool {
-        matches!(*stage, SendStage::Posted(end) if self.channel(to).outbox.sent >= end)
+        matches!(*stage, SendStage::Posted(end) if self.channel(to).outbox.flushed >= end)
     }
 
     /// Gives a receive its place in the order.
@@ -236,7 +236,7 @@ impl<L: LinkSource> MessageEngine<L> {
         progress.note(Some(channel.data_read), now);
         // An empty message is complete at once, but its sender waits for the grant.
         let outbox = &mut channel.outbox;
-        let is_granted = bytes > 0 || outbox.notify_when_flushed(posted.id) <= outbox.sent;
+        let is_granted = bytes > 0 || outbox.notify_when_flushed(posted.id) <= outbox.flushed;
         self.report(source);
         (incoming.received == bytes && is_granted).then(|| received(source, bytes))?
     }
@@ -292,11 +292,6 @@ impl<L: LinkSource> MessageEngine<L> {
             }
         }
         channel
-    }
-
-    pub fn ports(&mut self) -> impl Iterator<Item = &mut Port> {
-        self.channels(None)
-            .filter_map(|channel| channel.port.as_mut())
     }
 
     pub fn close_links(&mut self) {

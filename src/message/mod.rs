@@ -26,7 +26,7 @@ pub use sending::Sending;
 
 use crate::engine::Trace;
 use crate::health::GangHealth;
-use crate::link::{Claim, Lane, LinkTable, Port};
+use crate::link::{Capabilities, Claim, Lane, LinkTable, Port, drain::lock_briefly};
 use crate::runtime::Waiter;
 use crate::sys::lock;
 use engine::{LinkSource, MessageEngine};
@@ -86,10 +86,18 @@ impl Messages {
         messages
     }
 
-    /// Visits the open links, unless another thread is moving a message.
-    pub fn visit_ports(&self, visit: &mut dyn FnMut(&mut Port)) {
-        if let Ok(mut state) = self.state.try_lock() {
-            state.engine.ports().for_each(visit);
+    /// Takes in what has arrived, since a peer may be leaving too, and visits each open link.
+    pub fn visit_ports(&self, visit: &mut dyn FnMut(usize, &mut Port)) {
+        let Some(mut state) = lock_briefly(&self.state) else {
+            return;
+        };
+        state.engine.pump_idle_links();
+        self.wake_ready(&mut state);
+        for channel in state.engine.channels(None) {
+            channel
+                .port
+                .iter_mut()
+                .for_each(|port| visit(channel.peer, port));
         }
     }
 
@@ -108,7 +116,7 @@ impl LinkSource for Arc<LinkTable> {
         if peer != self.members.rank {
             return LinkTable::claim(self, Lane::Messages, peer);
         }
-        let port = Loopback::new().map(|link| Port::new(Box::new(link), true));
+        let port = Loopback::new().map(|link| Port::new(Box::new(link), Capabilities::default()));
         port.map_or(Claim::Failed, Claim::Opened)
     }
 

@@ -38,6 +38,7 @@ struct Waiting {
     /// The clock's tick at which it last looked for a reason to give up.
     checked: Duration,
     warned: bool,
+    must_stop: bool,
     fault: Option<Box<FaultReport>>,
 }
 
@@ -104,6 +105,8 @@ impl<'a, S> Request<'a, S> {
         process::refuse_if_forked(self.operation)?;
         let (messages, peer, now) = (self.messages, progress.peer, clock::now());
         let mut state = lock(&messages.state);
+        // Asked first, since what a peer sent before the failure still counts.
+        self.waiting.must_stop = messages.health.failure.stops_waiting();
         let before = state.engine.activity(peer);
         let mut outcome = advance(&mut state.engine, &mut progress, &mut own, now);
         let moved = state.engine.activity(peer) != before;
@@ -200,7 +203,7 @@ impl<'a, S> Request<'a, S> {
         );
         let (gang, failure) = (&health.members, &health.failure);
         let mut failed =
-            failure.stops_waiting() && !progress.peer.is_some_and(|peer| links.has_incoming(peer));
+            self.waiting.must_stop && !progress.peer.is_some_and(|peer| links.has_incoming(peer));
         if let Some(peer) = progress.peer {
             let channel = engine.channel(peer);
             match (channel.ended).or(channel.outbox.broken.filter(|_| self.operation == "send")) {

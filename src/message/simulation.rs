@@ -5,7 +5,7 @@ use super::MAX_EAGER_BYTES;
 use super::engine::{LinkSource, MessageEngine, Progress, Ready, RecvState, SendStage};
 use super::frame::{ElementType, MessageInfo};
 use crate::DataType;
-use crate::link::{Claim, Port};
+use crate::link::{Capabilities, Claim, Port};
 use crate::runtime::clock::TICK;
 use crate::sys::lock;
 use fastrand::Rng;
@@ -67,7 +67,7 @@ impl LinkSource for Source {
         self.1 = self.1.saturating_sub(1);
         let end = self.0.take_if(|_| self.1 == 0);
         end.map_or(Claim::Opening, |end| {
-            Claim::Opened(Port::new(Box::new(end), false))
+            Claim::Opened(Port::new(Box::new(end), Capabilities::default()))
         })
     }
 

@@ -15,5 +15,5 @@ pub(crate) use contact::{Contact, DialError, Route, dial};
 pub(crate) use exposure::Exposure;
 pub(crate) use handshake::{Credentials, Inbound, PROTOCOL};
 pub(crate) use listener::Listener;
-pub(crate) use roster::{Hello, Member, Roster};
+pub(crate) use roster::{Hello, Member, Offer, Roster};
 pub(crate) use secret::{Key, Secret};

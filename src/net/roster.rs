@@ -13,7 +13,7 @@ use std::time::Duration;
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub contact: Contact,
-    pub backends: Vec<String>,
+    pub backends: Vec<Offer>,
     /// Tells processes apart.
     pub process: u64,
     /// "pid 12 on alpha".
@@ -26,10 +26,20 @@ pub(crate) struct Member {
     pub heartbeat_timeout: Duration,
 }
 
+/// A backend that a rank has. Every rank prices the links from these, so all choose alike.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Offer {
+    pub name: String,
+    pub lends_in_place: bool,
+    /// The fields of a `LinkCost`: within a host, and between hosts if it reaches that far.
+    pub local_cost: [f32; 3],
+    pub remote_cost: Option<[f32; 3]>,
+}
+
 impl Member {
     pub fn this_process(
         contact: Contact,
-        backends: Vec<String>,
+        backends: Vec<Offer>,
         heartbeat_timeout: Duration,
     ) -> Self {
         static PROCESS: LazyLock<u64> = LazyLock::new(|| digest(&[&random().unwrap_or_default()]));
@@ -49,7 +59,7 @@ impl Member {
 
     /// Whether this rank's `backend`, which may be for one host only, can reach `peer`.
     pub fn can_link(&self, peer: &Self, backend: &str, one_host_only: bool) -> bool {
-        peer.backends.iter().any(|name| name == backend)
+        peer.backends.iter().any(|offer| offer.name == backend)
             && (!one_host_only || self.contact.host == peer.contact.host)
     }
 }

@@ -26,11 +26,36 @@ impl Sleeper {
         let is_set =
             |(timer, due): &mut (Timer, Instant)| *due <= latest && timer.poll(cx).is_pending();
         if !self.timer.as_mut().is_some_and(is_set) {
-            let (timer, _) = self.timer.insert((Timer::at(latest), latest));
-            if timer.poll(cx).is_ready() {
+            let mut timer = Timer::at(latest);
+            // One that has fired never fires again, so it is not kept.
+            self.timer = timer.poll(cx).is_pending().then_some((timer, latest));
+            if self.timer.is_none() {
                 cx.waker().wake_by_ref();
             }
         }
         had_news
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::task::Poll;
+
+    #[test]
+    fn a_limit_that_has_passed_already_does_not_stop_the_later_ones() {
+        let (news, mut sleeper) = (Event::new(), Sleeper::default());
+        let mut limits = [0, 5, 0, 0, 5, 5].map(Duration::from_millis).into_iter();
+        let woken = std::future::poll_fn(|cx| {
+            let limit = limits
+                .next()
+                .inspect(|&limit| _ = sleeper.arm(&news, limit, cx));
+            limit.map_or(Poll::Ready(true), |_| Poll::Pending)
+        });
+        let late = async {
+            Timer::after(Duration::from_secs(20)).await;
+            false
+        };
+        assert!(smol::future::block_on(late.or(woken)));
     }
 }

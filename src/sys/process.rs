@@ -81,7 +81,7 @@ extern "C" fn in_child() {
     }
 }
 
-/// Runs `hook` when this process exits, unless it is a forked child.
+/// Runs `hook` when this process exits, unless it is a forked child. The latest runs first.
 pub(crate) fn on_exit(hook: fn()) {
     super::lock(&EXIT_HOOKS).push(hook);
 }
@@ -91,6 +91,7 @@ extern "C" fn at_exit() {
         let hooks = std::mem::take(&mut *super::lock(&EXIT_HOOKS));
         hooks
             .into_iter()
+            .rev()
             .for_each(|hook| drop(std::panic::catch_unwind(hook)));
     }
 }

@@ -3,12 +3,14 @@
 mod arguments;
 mod collectives;
 mod fake;
+mod leaving;
 mod memory;
 mod meshes;
 mod messages;
 mod objects;
 mod options;
 mod order;
+mod own_backend;
 mod reductions;
 mod subgangs;
 #[path = "../support/mod.rs"]

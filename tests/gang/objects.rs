@@ -1,7 +1,7 @@
 use crate::support::{Job, ranks};
 use rallier::ErrorKind;
 use serde::{Deserialize, Serialize, Serializer};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 struct State {
@@ -77,5 +77,47 @@ fn objects_of_different_types_are_a_mismatch() {
             _ => gang.all_gather_objects(&1i32).await.map(drop),
         };
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch);
+    });
+}
+
+/// Rank 0 broadcasts its `$ours`, and rank 1 has a type of the same name that is `$theirs`.
+macro_rules! differ {
+    ($($kind:ident $ours:tt $value:expr, $theirs:tt $other:expr;)*) => {$(
+        Job::new(2).run_owned(async |gang| {
+            let outcome = if gang.rank() == 0 {
+                #[derive(Serialize, Deserialize)]
+                $kind Config $ours
+                gang.broadcast_objects(&mut vec![$value], 0).await.and(gang.close().await)
+            } else {
+                #[derive(Serialize, Deserialize)]
+                $kind Config $theirs
+                gang.broadcast_objects(&mut vec![$other], 0).await
+            };
+            let error = outcome.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+            assert!(error.message().contains("other names or types"), "{error}");
+        });
+    )*};
+}
+
+#[test]
+fn objects_of_one_name_with_other_fields_are_a_mismatch() {
+    differ! {
+        struct { rate: f32, decay: f32 } Config { rate: 1.0, decay: 2.0 },
+            { decay: f32, rate: f32 } Config { rate: 0.0, decay: 0.0 };
+        struct { steps: u32 } Config { steps: 2 }, { steps: i32 } Config { steps: 0 };
+        struct { steps: Option<u8> } Config { steps: Some(2) }, { steps: Vec<u8> } Config { steps: vec![] };
+        enum { Sgd, Adam } Config::Sgd, { Adam, Sgd } Config::Sgd;
+    }
+}
+
+#[test]
+fn hash_tables_match_in_whatever_order_they_hold_their_entries() {
+    ranks(2, async |gang| {
+        let table: HashMap<_, _> = (0..100)
+            .map(|key| (key, (key % 3 > 0).then_some(key)))
+            .collect();
+        let all = gang.all_gather_objects(&table).await.unwrap();
+        assert_eq!(all, [table.clone(), table]);
     });
 }

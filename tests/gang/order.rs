@@ -3,7 +3,7 @@
 use crate::support::{Job, ranks};
 use futures::stream::FuturesUnordered;
 use futures::{TryFutureExt, TryStreamExt};
-use rallier::{ErrorKind, Gang, GangOptions, ReduceOp, block_on};
+use rallier::{ErrorKind, Gang, GangOptions, Pending, ReduceOp, block_on};
 use smol::future::{poll_once, zip};
 use std::cell::Cell;
 use std::pin::Pin;
@@ -187,4 +187,53 @@ fn a_queued_call_is_not_woken_by_those_before_it() {
             polls.get()
         );
     });
+}
+
+#[test]
+fn calls_with_other_labels_or_element_types_are_a_mismatch() {
+    type Mark = for<'a> fn(Pending<'a>, usize) -> Pending<'a>;
+    let marks: [(Mark, &str); 4] = [
+        (
+            |call, rank| call.label(rank as u64 * (1 << 40)),
+            "their labels",
+        ),
+        (
+            |call, rank| if rank == 0 { call.label(0) } else { call },
+            "whether they have a label",
+        ),
+        (
+            |call, rank| call.element_type(["bool", "float8_e5m2"][rank]),
+            "their element types",
+        ),
+        (
+            |call, rank| {
+                if rank == 0 {
+                    call.element_type("bool")
+                } else {
+                    call
+                }
+            },
+            "their element types",
+        ),
+    ];
+    for (mark, difference) in marks {
+        Job::new(2).run_owned(async |gang| {
+            let mut values = [1u8; 4];
+            mark(gang.all_reduce(&mut values, ReduceOp::Max), 0)
+                .await
+                .unwrap();
+            gang.send_recv(&[0u8], 1 - gang.rank(), &mut [0u8], 1 - gang.rank(), 0)
+                .await
+                .unwrap();
+            let call = mark(gang.all_reduce(&mut values, ReduceOp::Max), gang.rank());
+            let error = call.await.unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+            assert!(
+                error
+                    .message()
+                    .contains(&format!("they differ in {difference};")),
+                "{error}"
+            );
+        });
+    }
 }

@@ -299,6 +299,10 @@ impl Link for RdmaLink {
         is_over || self.completed == self.posted
     }
 
+    fn in_flight(&mut self) -> u64 {
+        self.posted - self.completed
+    }
+
     fn failure(&self) -> Option<&str> {
         let broken = self.broken.as_ref().filter(|_| self.goodbye.is_none());
         broken.map(|(_, text)| text.as_str())

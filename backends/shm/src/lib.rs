@@ -12,8 +12,8 @@ mod stores;
 mod tests;
 
 use memory::Mapped;
-use rallier_core::LinkError;
-use rallier_core::link::{Backend, Directions, Link, LinkOptions, Reach};
+use rallier_core::link::{Backend, Capabilities, Directions, Link, LinkOptions, Reach};
+use rallier_core::{LinkCost, LinkError};
 use ring::{Reader, Writer};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
@@ -31,6 +31,13 @@ impl Backend for Shm {
 
     fn reach(&self) -> Reach {
         Reach::Host
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let mut capabilities = Capabilities::default();
+        capabilities.lends_in_place = true;
+        capabilities.local_cost = LinkCost::new(60.0, 0.08, 120.0);
+        capabilities
     }
 
     fn open(&self, socket: OwnedFd, options: LinkOptions) -> io::Result<Box<dyn Link>> {

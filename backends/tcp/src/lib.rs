@@ -131,6 +131,10 @@ impl Link for TcpLink {
     /// Closing a socket that has unread bytes resets it, and drops what is not acknowledged.
     fn is_settled(&mut self) -> bool {
         let reset = self.stream.peer_addr().is_err();
-        reset || queue::unacknowledged(&self.stream) == 0
+        reset || self.in_flight() == 0
+    }
+
+    fn in_flight(&mut self) -> u64 {
+        queue::unacknowledged(&self.stream) as u64
     }
 }

@@ -8,10 +8,20 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-type Verdict<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+pub type Verdict<T = ()> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const STREAM_BYTES: usize = 12 << 20;
+/// How long a message may take to arrive, within one host, before it counts as held back.
+const DELIVERY_LIMIT: Duration = Duration::from_secs(2);
+const SEND: Directions = Directions {
+    send: true,
+    recv: false,
+};
+const RECV: Directions = Directions {
+    send: false,
+    recv: true,
+};
 
 fn sockets(reach: Reach) -> std::io::Result<[OwnedFd; 2]> {
     let ends: [OwnedFd; 2] = if reach == Reach::Host {
@@ -58,7 +68,27 @@ fn length(turn: usize) -> usize {
     1 + turn.wrapping_mul(0x9e37_79b9) % [7, 100, 5000, 300_000][turn % 4]
 }
 
-fn write(mut link: Box<dyn Link>, mut rest: &[u8]) -> Verdict {
+/// Flushes as the library would: only a link whose backend asks for that.
+fn flush(link: &mut dyn Link, backend: &dyn Backend) -> Verdict {
+    let began = Instant::now();
+    while backend.capabilities().needs_flush
+        && !link.try_flush().map_err(|error| explain(link, error))?
+    {
+        if began.elapsed() > PATIENCE {
+            return Err("`try_flush` never says that it is done".into());
+        }
+        sleep(link, SEND)?;
+    }
+    Ok(())
+}
+
+fn open(backend: &dyn Backend, socket: OwnedFd, dialled: bool) -> std::io::Result<Box<dyn Link>> {
+    let mut options = LinkOptions::default();
+    options.dialled = dialled;
+    backend.open(socket, options)
+}
+
+fn write(mut link: Box<dyn Link>, backend: &dyn Backend, mut rest: &[u8]) -> Verdict {
     let (mut turn, mut moved) = (0, Instant::now());
     while !rest.is_empty() {
         turn += 1;
@@ -69,13 +99,10 @@ fn write(mut link: Box<dyn Link>, mut rest: &[u8]) -> Verdict {
             .map_err(|error| explain(&*link, error))?
         {
             0 if moved.elapsed() > PATIENCE => return Err("the link stays full".into()),
-            0 => sleep(
-                &mut *link,
-                Directions {
-                    send: true,
-                    recv: false,
-                },
-            )?,
+            0 => {
+                flush(&mut *link, backend)?;
+                sleep(&mut *link, SEND)?;
+            }
             sent => {
                 (rest, moved) = (
                     rest.get(sent..).ok_or("it took more than it was given")?,
@@ -84,7 +111,11 @@ fn write(mut link: Box<dyn Link>, mut rest: &[u8]) -> Verdict {
             }
         }
     }
-    while !link.is_settled() && moved.elapsed() < PATIENCE {
+    flush(&mut *link, backend)?;
+    while !link.is_settled() {
+        if moved.elapsed() > PATIENCE {
+            return Err("the link never says that it is settled, so a rank could not leave".into());
+        }
         std::thread::sleep(Duration::from_millis(1));
     }
     Ok(())
@@ -121,13 +152,7 @@ fn read(mut link: Box<dyn Link>, mut due: &[u8]) -> Verdict {
             Ok(0) if moved.elapsed() > PATIENCE => {
                 return Err("neither bytes nor the end arrive".into());
             }
-            Ok(0) => sleep(
-                &mut *link,
-                Directions {
-                    send: false,
-                    recv: true,
-                },
-            )?,
+            Ok(0) => sleep(&mut *link, RECV)?,
             Ok(count) => {
                 due = due
                     .strip_prefix(&copy[..count])
@@ -141,15 +166,10 @@ fn read(mut link: Box<dyn Link>, mut due: &[u8]) -> Verdict {
 /// Sends a long stream one way in pieces of all lengths, and closes the link behind it.
 pub fn stream(backend: &dyn Backend, from_dialler: bool) -> Verdict {
     let bytes = Vec::from_iter((0..STREAM_BYTES).map(|at| (at ^ at >> 8 ^ at >> 16) as u8));
-    let open = |socket, dialled| {
-        let mut options = LinkOptions::default();
-        options.dialled = dialled;
-        backend.open(socket, options)
-    };
     let [one, other] = sockets(backend.reach())?;
     std::thread::scope(|scope| {
-        let writer = scope.spawn(|| write(open(one, from_dialler)?, &bytes));
-        let read = open(other, !from_dialler)
+        let writer = scope.spawn(|| write(open(backend, one, from_dialler)?, backend, &bytes));
+        let read = open(backend, other, !from_dialler)
             .map_err(Into::into)
             .and_then(|link| read(link, &bytes));
         let written = writer.join().unwrap_or(Err("the sender panicked".into()));
@@ -160,4 +180,45 @@ pub fn stream(backend: &dyn Backend, from_dialler: bool) -> Verdict {
             (written, read) => written.and(read),
         }
     })
+}
+
+/// Sends messages each way, and makes no further call on the sending end until they have arrived.
+pub fn lone_messages(backend: &dyn Backend) -> Verdict {
+    let [one, other] = sockets(backend.reach())?;
+    let (one, other) = std::thread::scope(|scope| {
+        let dialler = scope.spawn(|| open(backend, one, true));
+        let other = open(backend, other, false);
+        (dialler.join(), other)
+    });
+    let mut ends = [one.or(Err("`open` panicked"))??, other?];
+    for length in [1, 40, 33, 1000, 5000, 70_001, 1, 300_007] {
+        let ([from, to], message) = (&mut ends, vec![7; length]);
+        let (head, body) = message.split_at(length.min(32));
+        let mut due = from
+            .try_send(head, body)
+            .map_err(|error| explain(&**from, error))?;
+        let (sent, mut is_flushed, began) =
+            (due, !backend.capabilities().needs_flush, Instant::now());
+        while due > 0 {
+            is_flushed = is_flushed || from.try_flush().map_err(|error| explain(&**from, error))?;
+            let arrived = to.peek(due).map(|lent| lent.len().min(due));
+            let arrived = arrived.map_err(|error| explain(&**to, error))?;
+            to.consume(arrived);
+            due -= arrived;
+            if due > 0 && began.elapsed() > DELIVERY_LIMIT {
+                let remedy = match backend.capabilities().needs_flush {
+                    true => "`try_flush` must push out all of them, and say so only then",
+                    false => {
+                        "send them at once, or provide `try_flush` (in Rust, also declare `needs_flush`)"
+                    }
+                };
+                return Err(format!(
+                    "the link holds back {due} of the {sent} bytes that it accepted: {remedy}"
+                )
+                .into());
+            }
+        }
+        ends.swap(0, 1);
+    }
+    Ok(())
 }

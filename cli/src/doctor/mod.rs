@@ -47,11 +47,15 @@ impl Doctor {
 
     fn check_conformance(entry: &str, again: &[OsString]) -> Result<u8> {
         if let Some(backend) = transport(entry)? {
-            for (from_dialler, what) in [
-                (true, "a stream from the dialler"),
-                (false, "a stream to it"),
-            ] {
-                if let Err(problem) = links::stream(&*backend, from_dialler) {
+            let checks: [(&str, &dyn Fn() -> links::Verdict); 3] = [
+                ("lone messages", &|| links::lone_messages(&*backend)),
+                ("a stream from the dialler", &|| {
+                    links::stream(&*backend, true)
+                }),
+                ("a stream to it", &|| links::stream(&*backend, false)),
+            ];
+            for (what, check) in checks {
+                if let Err(problem) = check() {
                     print("FAILED", &format!("{what}: {problem}"));
                     return Ok(1);
                 }

@@ -1,8 +1,8 @@
 //! One rank's part of the conformance suite, on the backend that `RALLIER_BACKEND` names.
 
 use super::print;
-use futures_lite::future::try_zip;
 use rallier::{Error, ErrorKind, Gang, ReduceOp, Result};
+use smol::future::try_zip;
 use std::time::Duration;
 
 pub const RANKS: usize = 3;

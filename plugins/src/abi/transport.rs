@@ -18,6 +18,22 @@ pub const RALLIER_LINK_DIALLED: u64 = 1;
 /// A hint that this link's traffic should go ahead of others'.
 pub const RALLIER_LINK_HIGH_PRIORITY: u64 = 2;
 
+/// `peek` lends bytes where the peer wrote them, at no cost of a copy.
+pub const RALLIER_TRANSPORT_LENDS_IN_PLACE: u32 = 1;
+
+/// The cost of a link in nanoseconds, by which the host chooses algorithms. A message of `m` bytes
+/// takes `per_message + m * per_byte + delay`. All zeros stand for the cost of a plain socket.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct RallierLinkCost {
+    /// How long each message occupies its sender.
+    pub per_message: f32,
+    /// How long each byte occupies its sender.
+    pub per_byte: f32,
+    /// How much later the receiver can go on.
+    pub delay: f32,
+}
+
 /// How to make one end of a link.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -46,7 +62,7 @@ pub struct RallierTransport {
     pub version: u32,
     /// `RALLIER_REACH_HOST` or `RALLIER_REACH_NETWORK`.
     pub reach: u32,
-    /// Zero. A host ignores bits that it does not know.
+    /// `RALLIER_TRANSPORT_` bits. A host ignores bits that it does not know.
     pub flags: u32,
     /// The plugin's own, passed to `probe` and `open`.
     pub context: *mut c_void,
@@ -71,7 +87,8 @@ pub struct RallierTransport {
     /// it, and `epoll` accepts it. The host only watches it.
     pub descriptor: Option<unsafe extern "C" fn(link: *mut c_void) -> i32>,
     /// Accepts a prefix of `head` followed by `body`, and returns its length: 0 if the link is
-    /// full. What it accepts must arrive with no further call on this end.
+    /// full. What it accepts must arrive with no further call on this end, unless there is a
+    /// `try_flush`.
     pub try_send: Option<
         unsafe extern "C" fn(
             link: *mut c_void,
@@ -114,6 +131,18 @@ pub struct RallierTransport {
     /// on it, so provide it if it needs no system call.
     pub looks_ready: Option<unsafe extern "C" fn(link: *mut c_void, directions: u32) -> u32>,
     /// Optional; null means always. Nonzero if `close` would now lose nothing that was sent. The
-    /// host waits a little for that.
+    /// host waits for that before it closes the link, while the peer lives.
     pub is_settled: Option<unsafe extern "C" fn(link: *mut c_void) -> u32>,
+    /// Optional. How much of what was sent is still on its way, in any unit. The host waits for
+    /// `is_settled` for as long as this changes, and for the gang's timeout after that.
+    pub in_flight: Option<unsafe extern "C" fn(link: *mut c_void) -> u64>,
+    /// Optional; providing it lets the link hold what it has accepted. Pushes that out, and returns
+    /// 1 once all of it will arrive with no further call. After 0 the host waits for
+    /// `RALLIER_SEND`, and calls it again.
+    pub try_flush:
+        Option<unsafe extern "C" fn(link: *mut c_void, error: *mut RallierError) -> isize>,
+    /// The cost of a link between two ranks of one host.
+    pub local_cost: RallierLinkCost,
+    /// The cost of a link between two hosts.
+    pub remote_cost: RallierLinkCost,
 }

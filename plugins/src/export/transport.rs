@@ -6,9 +6,9 @@
 use super::{Exports, guard, report};
 use crate::abi::*;
 use crate::status::{bits, directions};
-use rallier_core::LinkError;
 use rallier_core::link::{Backend, Directions, Link, LinkOptions, Reach};
 use rallier_core::log::{self, Level};
+use rallier_core::{LinkCost, LinkError};
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr::NonNull;
@@ -19,6 +19,17 @@ impl Exports {
     pub fn transport<B: Backend + 'static>(mut self, backend: B) -> Self {
         let backend = Box::leak(Box::new(backend));
         self = self.named(backend.name());
+        let capabilities = backend.capabilities();
+        let cost = |LinkCost {
+                        per_message,
+                        per_byte,
+                        delay,
+                        ..
+                    }| RallierLinkCost {
+            per_message,
+            per_byte,
+            delay,
+        };
         self.0.transport = Box::leak(Box::new(RallierTransport {
             size: size_of_table::<RallierTransport>(),
             version: RALLIER_ABI_VERSION,
@@ -26,7 +37,7 @@ impl Exports {
                 Reach::Host => RALLIER_REACH_HOST,
                 _ => RALLIER_REACH_NETWORK,
             },
-            flags: 0,
+            flags: u32::from(capabilities.lends_in_place) * RALLIER_TRANSPORT_LENDS_IN_PLACE,
             context: std::ptr::from_mut(backend).cast(),
             probe: Some(probe::<B>),
             open: Some(open::<B>),
@@ -39,6 +50,10 @@ impl Exports {
             try_recv: Some(try_recv),
             looks_ready: Some(looks_ready),
             is_settled: Some(is_settled),
+            in_flight: Some(in_flight),
+            try_flush: capabilities.needs_flush.then_some(try_flush),
+            local_cost: cost(capabilities.local_cost),
+            remote_cost: cost(capabilities.remote_cost),
         }));
         self
     }
@@ -237,4 +252,14 @@ unsafe extern "C" fn looks_ready(link: *mut c_void, wanted: u32) -> u32 {
 unsafe extern "C" fn is_settled(link: *mut c_void) -> u32 {
     // SAFETY: the host's promise.
     unsafe { on(link, true, |link| link.is_settled()) }.into()
+}
+
+unsafe extern "C" fn in_flight(link: *mut c_void) -> u64 {
+    // SAFETY: the host's promise.
+    unsafe { on(link, 0, |link| link.in_flight()) }
+}
+
+unsafe extern "C" fn try_flush(link: *mut c_void, error: *mut RallierError) -> isize {
+    // SAFETY: the host's promise.
+    unsafe { transfer(link, error, |link| link.try_flush().map(usize::from)) }
 }

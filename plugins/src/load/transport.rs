@@ -3,8 +3,8 @@
 use super::table::{self, call};
 use crate::abi::*;
 use crate::status::{bits, directions};
-use rallier_core::LinkError;
-use rallier_core::link::{Backend, Directions, Link, LinkOptions, Reach};
+use rallier_core::link::{Backend, Capabilities, Directions, Link, LinkOptions, Reach};
+use rallier_core::{LinkCost, LinkError};
 use std::ffi::c_void;
 use std::io;
 use std::mem::offset_of;
@@ -55,6 +55,24 @@ impl Backend for Transport {
 
     fn reach(&self) -> Reach {
         self.reach
+    }
+
+    fn capabilities(&self) -> Capabilities {
+        let cost = |RallierLinkCost {
+                        per_message,
+                        per_byte,
+                        delay,
+                    },
+                    usual| match [per_message, per_byte, delay] {
+            [0.0, 0.0, 0.0] => usual,
+            _ => LinkCost::new(per_message, per_byte, delay),
+        };
+        let (table, mut own) = (&self.table, Capabilities::default());
+        own.lends_in_place = table.flags & RALLIER_TRANSPORT_LENDS_IN_PLACE != 0;
+        own.needs_flush = table.try_flush.is_some();
+        own.local_cost = cost(table.local_cost, own.local_cost);
+        own.remote_cost = cost(table.remote_cost, own.remote_cost);
+        own
     }
 
     fn probe(&self) -> io::Result<()> {
@@ -203,6 +221,13 @@ impl Link for PluginLink {
         self.count("try_recv", got, into.len())
     }
 
+    fn try_flush(&mut self) -> Result<bool, LinkError> {
+        // SAFETY: see above.
+        let done = (self.table.try_flush)
+            .map_or(1, |flush| unsafe { flush(self.handle, &mut self.error) });
+        Ok(self.count("try_flush", done, isize::MAX as usize)? != 0)
+    }
+
     fn looks_ready(&mut self, wanted: Directions) -> bool {
         // SAFETY: see above.
         (self.table.looks_ready)
@@ -223,6 +248,11 @@ impl Link for PluginLink {
     fn is_settled(&mut self) -> bool {
         // SAFETY: see above.
         (self.table.is_settled).is_none_or(|settled| unsafe { settled(self.handle) } != 0)
+    }
+
+    fn in_flight(&mut self) -> u64 {
+        // SAFETY: see above.
+        (self.table.in_flight).map_or(0, |in_flight| unsafe { in_flight(self.handle) })
     }
 
     fn failure(&self) -> Option<&str> {

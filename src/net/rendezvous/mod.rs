@@ -77,7 +77,7 @@ pub(crate) struct Rendezvous {
     pub meeting: Meeting,
     pub secret: Secret,
     pub exposure: Exposure,
-    pub backends: Vec<String>,
+    pub backends: Vec<super::Offer>,
     pub timeout: Duration,
     pub heartbeat_timeout: Duration,
     /// The protocol that an applicant speaks.

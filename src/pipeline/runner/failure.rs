@@ -45,10 +45,10 @@ impl Pipeline {
         let doing = doing(action);
         let late = format!("it took more than {:?}", self.patience);
         let late = self.stage_failure(action.stage, &doing, late);
-        let (gang, limit) = (self.everyone.clone(), self.patience);
+        let (health, limit) = (self.everyone.health().clone(), self.patience);
         let _watchdog = control::spawn(async move {
             Timer::after(limit).await;
-            gang.health().fail(late);
+            health.fail(late);
         });
         self.blame(action.stage, doing, method.await)
     }
