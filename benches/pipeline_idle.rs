@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 const RANKS: usize = 4;
 const MICRO_BATCHES: usize = 8;
 const STEPS: usize = 5;
-/// The elements that cross each edge. The formulas count no transfers, so only the first is judged.
+/// The elements that cross each edge.
 const ELEMENTS: [usize; 2] = [1 << 12, 1 << 18];
 /// F, B and W for all the stages of one rank together.
 const COSTS: [Duration; 3] = [
@@ -151,7 +151,7 @@ fn main() -> StageResult<()> {
             let costs = COSTS.map(|cost| cost / chunks as u32);
             let (idle, held) = measure(&mesh, &schedule, costs, elements).await?;
             let excess = 100.0 * (idle / formula - 1.0);
-            missed |= elements == ELEMENTS[0] && excess.abs() > 10.0;
+            missed |= excess.abs() > 10.0;
             if gang.rank() == 0 {
                 println!(
                     "{kind:?}, v = {chunks}, {elements} f32: idle {idle:.1} ms, formula {formula} ms ({excess:+.1}%), activations {held:?}"

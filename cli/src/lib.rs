@@ -33,7 +33,6 @@ enum Command {
 
 /// Runs the command line `args`, whose first word is the program's name, and returns the status
 /// to exit with. The running executable must be the `rallier` command: see [`main_embedded`].
-#[doc(hidden)]
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
     let executable = std::env::current_exe().unwrap_or_else(|_| "rallier".into());
     main_embedded(&[executable.into()], args)
@@ -41,7 +40,6 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
 
 /// Like [`main`], inside another program. `own_command` is what a shell would have to run in
 /// place of the word `rallier`, such as `python -m rallier`: some subcommands start ranks with it.
-#[doc(hidden)]
 pub fn main_embedded(
     own_command: &[OsString],
     args: impl IntoIterator<Item = impl Into<OsString>>,

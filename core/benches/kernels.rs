@@ -5,7 +5,7 @@
 use std::hint::black_box;
 use std::time::Instant;
 
-use rallier_core::kernels::{Kernel, Scale};
+use rallier_core::testing::{Kernel, Scale};
 use rallier_core::{DataType, ReduceOp};
 
 /// The best of many short runs, in seconds a call.

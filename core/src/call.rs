@@ -235,7 +235,6 @@ impl<'a> Call<'a> {
     }
 
     /// Marks the call as part of `purpose`, with a digest of what else the ranks must agree on.
-    #[doc(hidden)]
     pub fn serving(self, purpose: Purpose, detail: u32) -> Self {
         Self {
             purpose,
@@ -254,7 +253,6 @@ impl<'a> Call<'a> {
     }
 
     /// Whether the caller made it as it is, and not as a part of something else.
-    #[doc(hidden)]
     pub fn is_plain(&self) -> bool {
         self.purpose == Purpose::Plain
     }

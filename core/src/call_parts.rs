@@ -4,7 +4,7 @@ use crate::fingerprint::Signature;
 use crate::{Call, Collective, DataType, Error, Operation, ReduceOp, bf16, f16};
 use core::task::{Context, Poll};
 
-#[doc(hidden)]
+/// For code that passes calls on to another [`Collective`].
 impl<'a> Call<'a> {
     /// Checks the arguments, and returns what the ranks must agree on.
     pub fn signature(&self, rank: usize, size: usize) -> Result<Signature, Error> {

@@ -107,7 +107,6 @@ impl<T: Element> DeviceBuffer<T> {
     }
 
     /// The addresses of the first `length` elements.
-    #[doc(hidden)]
     pub fn bytes(self, length: usize) -> Range<u64> {
         let bytes = (length as u64).saturating_mul(size_of::<T>() as u64);
         self.address..self.address.saturating_add(bytes)
@@ -128,7 +127,6 @@ impl<'a> DeviceCall<'a> {
     ///
     /// # Safety
     /// That of [`DeviceBuffer::new`], for both.
-    #[doc(hidden)]
     pub unsafe fn new(call: Call<'a>, output: Range<u64>, input: Range<u64>, on: Stream) -> Self {
         Self {
             call,
@@ -139,7 +137,6 @@ impl<'a> DeviceCall<'a> {
     }
 
     /// `call`, on these buffers in place of its own.
-    #[doc(hidden)]
     pub fn on<T: Element>(call: Call<'a>, buffers: [DeviceBuffer<T>; 2], stream: Stream) -> Self {
         let [output, input] = buffers.map(|buffer| buffer.bytes(buffer.length));
         // SAFETY: whoever made the buffers has promised it.
@@ -188,7 +185,6 @@ impl<'a> DeviceCall<'a> {
     }
 
     /// [`check`](Self::check), and what the ranks must agree on.
-    #[doc(hidden)]
     pub fn signature(&self, rank: usize, size: usize) -> Result<Signature, Error> {
         let (output, input, element) = (&self.output, &self.input, self.data_type().size() as u64);
         let bytes = |buffer: &Range<u64>| buffer.end.saturating_sub(buffer.start) as usize;

@@ -41,7 +41,6 @@ impl Mismatch {
     }
 
     /// What this rank expected, and what arrived.
-    #[doc(hidden)]
     pub fn fingerprints(&self) -> (Fingerprint, Fingerprint) {
         (self.ours, self.theirs)
     }

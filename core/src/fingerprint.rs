@@ -1,4 +1,5 @@
-//! The bytes that say which call a message belongs to.
+//! The bytes that say which call a message belongs to. A [`Collective`](crate::Collective) of your
+//! own can compare them too. Their layout may change with the protocol's version.
 
 use crate::{Algorithm, DataType, Operation, ReduceOp};
 use core::fmt;
@@ -9,7 +10,8 @@ pub const HEADER_BYTES: usize = 32;
 /// What a call is for, where it is a part of something that the caller knows by another name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-#[allow(missing_docs)]
+#[allow(missing_docs, reason = "each is named after a method of a gang")]
+#[non_exhaustive]
 pub enum Purpose {
     Plain,
     Close,

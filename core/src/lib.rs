@@ -21,8 +21,6 @@
 //!     driver.run(Call::barrier()).await
 //! }
 //! ```
-//!
-//! Hidden items serve the `rallier` crate and the tests, and may change in any release.
 
 #![no_std]
 
@@ -39,10 +37,8 @@ mod device;
 mod driver;
 mod element;
 mod error;
-#[doc(hidden)]
 pub mod fingerprint;
-#[doc(hidden)]
-pub mod kernels;
+mod kernels;
 #[cfg(all(feature = "std", unix))]
 pub mod link;
 #[cfg(feature = "std")]
@@ -50,8 +46,7 @@ pub mod log;
 #[cfg(feature = "memory")]
 pub mod memory;
 mod names;
-#[doc(hidden)]
-pub mod schedule;
+mod schedule;
 mod topology;
 mod transport;
 
@@ -63,11 +58,17 @@ pub use self::device::{Device, DeviceBuffer, DeviceCall, Stream};
 pub use self::driver::{Driver, MIN_SCRATCH};
 pub use self::element::{DataType, Element, ReduceOp};
 pub use self::error::{Error, Invalid, Mismatch};
+pub use self::kernels::stream_copy;
 pub use self::names::{Algorithm, Operation, UnknownName};
-#[doc(hidden)]
-pub use self::topology::Hosts;
-pub use self::topology::{LinkCost, Topology};
+pub use self::topology::{Hosts, LinkCost, Topology};
 pub use self::transport::{Interest, LinkError, Transport};
+
+/// What the simulator, the fuzzers and the benchmarks look into. It may change in any release.
+#[doc(hidden)]
+pub mod testing {
+    pub use crate::kernels::Kernel;
+    pub use crate::schedule::*;
+}
 
 /// The most ranks that a gang can have.
 pub const MAX_RANKS: usize = 1 << 16;

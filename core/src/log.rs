@@ -25,7 +25,6 @@ pub fn write(level: Level, message: Arguments) {
 }
 
 /// Says where lines go. The first call wins.
-#[doc(hidden)]
 pub fn set_sink(sink: fn(Level, Arguments)) {
     SINK.get_or_init(|| sink);
 }

@@ -58,7 +58,6 @@ impl<'a> Topology<'a> {
     }
 
     /// The ranks of a host are `near` each other, and share its `far` link to the other hosts.
-    #[doc(hidden)]
     pub const fn two_level(hosts: Hosts<'a>, near: LinkCost, far: LinkCost) -> Self {
         Self {
             near,
@@ -70,7 +69,6 @@ impl<'a> Topology<'a> {
     }
 
     /// For links that take time to open and memory to keep.
-    #[doc(hidden)]
     pub const fn most_links(self, most_links: usize) -> Self {
         Self { most_links, ..self }
     }

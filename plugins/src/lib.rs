@@ -16,7 +16,6 @@ mod export;
 mod load;
 mod status;
 
-#[doc(hidden)]
 pub use export::{Exported, Exports};
 pub use load::{LoadError, Plugin};
 pub use rallier_core::{LinkCost, LinkError, communicator, link, log};

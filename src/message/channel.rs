@@ -11,8 +11,8 @@ use super::matching::{Body, Envelope, Matching};
 use super::outbox::Outbox;
 use crate::link::Port;
 use rallier_core::LinkError;
-use rallier_core::kernels::stream_copy;
 use rallier_core::link::{Directions, Link};
+use rallier_core::stream_copy;
 use std::collections::{BTreeMap, BTreeSet};
 use std::task::Waker;
 

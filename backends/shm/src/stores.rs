@@ -4,7 +4,7 @@
 //! as on most AMD processors, taking each line back from the reader costs more than going through
 //! memory. A virtual machine hides which holds, and moves its cores, so both ways are timed.
 
-use rallier_core::kernels::stream_copy;
+use rallier_core::stream_copy;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 

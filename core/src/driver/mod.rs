@@ -77,7 +77,6 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
     }
 
     /// The call that was started last.
-    #[doc(hidden)]
     #[inline]
     pub fn signature(&self) -> Signature {
         self.fingerprint.signature

@@ -34,7 +34,7 @@ type TablesByOp = [Option<Tables>; ReduceOp::ALL.len()];
 
 /// An element type's kernels. No other crate can name this trait, so it seals `Element`.
 pub trait Reducible {
-    #[doc(hidden)]
+    /// Its kernels, for each reduction.
     fn tables() -> &'static TablesByOp;
 }
 

@@ -1,6 +1,6 @@
 //! One collective call as the whole gang makes it, and what it must produce.
 
-use rallier_core::schedule::Shape;
+use rallier_core::testing::Shape;
 use rallier_core::{Algorithm, DataType, Hosts, Operation, ReduceOp};
 
 /// How the buffers of a call are laid out.

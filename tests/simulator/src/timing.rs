@@ -47,7 +47,7 @@ pub fn time(cluster: &Cluster, case: &Case, deadline: u64) -> Option<u64> {
 
 /// The algorithm that the model chooses for `case`.
 pub fn chosen(cluster: &Cluster, case: &Case) -> Algorithm {
-    use rallier_core::schedule::{Plan, Sizes};
+    use rallier_core::testing::{Plan, Sizes};
     let shape = case.shape(0, &[None, None], cluster.hosts());
     let sizes = Sizes {
         element: 1,

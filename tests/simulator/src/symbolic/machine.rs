@@ -4,7 +4,7 @@
 //! no send runs ahead. Whatever finishes here also finishes over real links, which only allow more.
 
 use rallier_core::Operation;
-use rallier_core::schedule::{Sizes, Source, Step};
+use rallier_core::testing::{Sizes, Source, Step};
 
 use super::clock::{Clock, Cost};
 use super::memory::Memory;

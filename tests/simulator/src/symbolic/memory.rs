@@ -1,6 +1,6 @@
 //! One rank's buffers, holding terms, and the rules that a step must keep.
 
-use rallier_core::schedule::{Action, Buffer, Sizes, Source, Span, Step, Work};
+use rallier_core::testing::{Action, Buffer, Sizes, Source, Span, Step, Work};
 
 use super::term::{Algebra, Term};
 use super::{Verdict, ensure};

@@ -1,7 +1,7 @@
 //! Puts every plan that the model can make for a gang through the symbolic check.
 
 use fastrand::Rng;
-use rallier_core::schedule::{Plan, Schedule, Sizes};
+use rallier_core::testing::{Plan, Schedule, Sizes};
 use rallier_core::{Algorithm, LinkCost, Operation};
 
 use super::clock::Cost;

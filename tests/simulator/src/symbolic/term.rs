@@ -1,6 +1,6 @@
 //! An element as a formula: whose contributions it holds, and how they were combined.
 
-use rallier_core::schedule::Scale;
+use rallier_core::testing::Scale;
 
 use super::{Verdict, ensure};
 use crate::case::Origin;

@@ -1,5 +1,5 @@
 use fastrand::Rng;
-use rallier_core::schedule::{Action, Plan, Schedule, Sizes, Source, Step};
+use rallier_core::testing::{Action, Plan, Schedule, Sizes, Source, Step};
 use rallier_core::{Algorithm, Operation};
 
 use super::machine::check_steps;
