@@ -36,8 +36,8 @@ pub struct Run {
     #[arg(long)]
     replace_gloo: bool,
 
-    /// How long a rank that was told to end has before it is killed [default: 10]
-    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    /// How long a rank that was told to end has before it is killed, such as 0, 30s or 2m [default: 10s]
+    #[arg(long, value_name = "TIME", value_parser = grace)]
     grace: Option<Duration>,
 
     /// The program, and its arguments
@@ -77,9 +77,10 @@ impl Run {
     }
 }
 
-pub fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let number = text.trim().trim_end_matches('s').parse().ok();
-    number
-        .and_then(|number| Duration::try_from_secs_f64(number).ok())
-        .ok_or("give a number of seconds, such as 30 or 0.5")
+/// Unlike a timeout, it may be zero.
+fn grace(text: &str) -> Result<Duration, String> {
+    match text.trim().trim_end_matches(char::is_alphabetic).parse() {
+        Ok(0.0) => Ok(Duration::ZERO),
+        _ => rallier::parse_duration(text).map_err(|error| format!("{}, or 0", error.message())),
+    }
 }

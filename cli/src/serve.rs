@@ -44,7 +44,7 @@ pub struct ServerOptions {
     checkpoint_dir: Option<PathBuf>,
 
     /// Take a checkpoint this often
-    #[arg(long, value_name = "SECONDS", value_parser = crate::run::seconds, requires = "checkpoint_dir")]
+    #[arg(long, value_name = "SECONDS", value_parser = rallier::parse_duration, requires = "checkpoint_dir")]
     checkpoint_every: Option<Duration>,
 
     /// Refuse weights past this size on a server, such as 8G [default: the machine's memory]

@@ -132,7 +132,7 @@ class Gang:
             rank=rank and natural(rank, "the rank"),
             size=size and natural(size, "the size"),
             address=address,
-            store=None if store is None else (store, None, False),
+            store=None if store is None else (store, None),
             backend=backend,
             interfaces=interfaces,
             secret=secret,

@@ -54,7 +54,7 @@ class Gang:
         rank: int | None = None,
         size: int | None = None,
         address: str | None = None,
-        store: tuple[object, str | None, bool] | None = None,
+        store: tuple[object, str | None] | None = None,
         backend: str | None = None,
         interfaces: str | None = None,
         secret: str | None = None,

@@ -194,7 +194,7 @@ impl Gang {
         rank: Option<usize>,
         size: Option<usize>,
         address: Option<String>,
-        store: Option<(Py<PyAny>, Option<String>, bool)>,
+        store: Option<(Py<PyAny>, Option<String>)>,
         backend: Option<String>,
         interfaces: Option<String>,
         secret: Option<String>,
@@ -211,12 +211,8 @@ impl Gang {
         if let Some(seconds) = heartbeat_timeout {
             builder = builder.heartbeat_timeout(duration(seconds)?);
         }
-        if let Some((store, host, is_torchs)) = store {
-            builder = builder.store(Arc::new(PythonStore {
-                store,
-                host,
-                is_torchs,
-            }));
+        if let Some((store, host)) = store {
+            builder = builder.store(Arc::new(PythonStore { store, host }));
         }
         call(py, builder.build()).map(Self::from)
     }

@@ -8,7 +8,6 @@ use rallier::{Error, ErrorKind, Result};
 pub struct PythonStore {
     pub store: Py<PyAny>,
     pub host: Option<String>,
-    pub is_torchs: bool,
 }
 
 fn failure(error: PyErr) -> Error {
@@ -36,9 +35,5 @@ impl rallier::Store for PythonStore {
 
     fn host(&self) -> Option<String> {
         self.host.clone()
-    }
-
-    fn may_carry_secret(&self) -> bool {
-        self.is_torchs
     }
 }

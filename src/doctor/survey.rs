@@ -1,6 +1,6 @@
 //! What this process finds on its own host.
 
-use crate::env::{MeetingPlace, Settings};
+use crate::env::{JobId, MeetingPlace, Settings};
 use crate::net::{Exposure, Secret};
 use crate::{Error, ErrorKind, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, MAX_RANKS, Result, link};
 use rallier_core::link::Backend;
@@ -32,6 +32,8 @@ pub fn survey() -> Result<Survey> {
         ("version", env!("CARGO_PKG_VERSION").into()),
         ("launcher", launcher(&settings)),
     ];
+    let job = |size| ("job", JobId::from_env(0..size, size).to_string());
+    lines.extend(settings.place.map(|place| job(place.size)));
     lines.extend(settings.meeting.as_ref().map(|at| ("meeting", meeting(at))));
     lines.extend([("addresses", addresses(&exposure)), ("secret", secret)]);
     lines.extend(backend_lines(&settings).map(|line| ("backend", line)));

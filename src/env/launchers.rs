@@ -1,12 +1,103 @@
-//! Which launcher started this process, and where its ranks meet.
+//! Which launcher started this process, and as which rank.
 
 use super::variables::{Variables, config_error};
-use super::{MeetingPlace, Place, slurm, values};
+use super::{Place, slurm};
 use crate::Result;
-use sha2::{Digest, Sha256};
+use crate::sys::{blame, random::digest};
 
-/// PyTorch's default, which firewalls and job templates already know.
-const DEFAULT_PORT: u16 = 29_500;
+/// The variables that one launcher sets.
+pub(super) struct Launcher {
+    pub name: &'static str,
+    /// Whether it set `rank`, as far as another launcher sets that too.
+    applies: fn(Variables) -> bool,
+    rank: &'static str,
+    /// Where it tells no size, the user gives `WORLD_SIZE`.
+    size: Option<&'static str>,
+    pub local_rank: Option<&'static str>,
+    local_size: Option<&'static str>,
+    /// Together they tell its jobs apart, and are the same on every host.
+    job: &'static [&'static str],
+}
+
+pub(super) const TORCHRUN: &str = "torchrun";
+const RALLIER_RUN: &str = "rallier run";
+const BY_HAND: &str = "environment";
+const MPICH: &str = "MPICH";
+const SLURM: &str = "Slurm";
+const KUBERNETES: &str = "Kubernetes";
+
+const STANDARD: Launcher = Launcher::new(BY_HAND, "RANK")
+    .size("WORLD_SIZE")
+    .local("LOCAL_RANK", Some("LOCAL_WORLD_SIZE"));
+
+/// The innermost comes first: `torchrun` may run under `mpirun`, `mpirun` under Slurm, and any of
+/// them in a pod.
+pub(super) const LAUNCHERS: [Launcher; 14] = [
+    // The run id is "none" unless the user gives one. The restart count differs between nodes.
+    Launcher {
+        name: TORCHRUN,
+        ..STANDARD
+    }
+    .when(|variables| variables.is_set("TORCHELASTIC_RUN_ID"))
+    .job(&["TORCHELASTIC_RUN_ID", "MASTER_PORT"]),
+    Launcher {
+        name: RALLIER_RUN,
+        ..STANDARD
+    }
+    .when(|variables| variables.is_set(blame::VARIABLE)),
+    STANDARD,
+    Launcher::new("Open MPI", "OMPI_COMM_WORLD_RANK")
+        .size("OMPI_COMM_WORLD_SIZE")
+        .local(
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        )
+        .job(&["PMIX_NAMESPACE"]),
+    Launcher::new(MPICH, "PMI_RANK")
+        .when(|variables| variables.is_set("MPI_LOCALRANKID"))
+        .size("PMI_SIZE")
+        .local("MPI_LOCALRANKID", Some("MPI_LOCALNRANKS")),
+    // With `mpirun -pmi-port`.
+    Launcher::new(MPICH, "PMI_ID").local("MPI_LOCALRANKID", Some("MPI_LOCALNRANKS")),
+    Launcher::new("LSF", "JSM_NAMESPACE_RANK")
+        .size("JSM_NAMESPACE_SIZE")
+        .local("JSM_NAMESPACE_LOCAL_RANK", Some("JSM_NAMESPACE_LOCAL_SIZE"))
+        .job(&["LSB_JOBID", "PMIX_NAMESPACE"]),
+    Launcher::new("Flux", "FLUX_TASK_RANK")
+        .size("FLUX_JOB_SIZE")
+        .local("FLUX_TASK_LOCAL_ID", None)
+        .job(&["FLUX_JOB_ID", "FLUX_JOB_ID_PATH"]),
+    // `srun` can set the variables of the next two, but only its own give the size and a host.
+    Launcher::new("PALS", "PALS_RANKID")
+        .when(|variables| !slurm::is_step(variables))
+        .local("PALS_LOCAL_RANKID", Some("PALS_LOCAL_SIZE"))
+        .job(&["PALS_APID"]),
+    Launcher::new("PMIx", "PMIX_RANK")
+        .when(|variables| !slurm::serves_pmix(variables))
+        .job(&["PMIX_NAMESPACE"]),
+    Launcher::new(SLURM, "SLURM_PROCID")
+        .when(slurm::is_step)
+        .size("SLURM_STEP_NUM_TASKS")
+        .local("SLURM_LOCALID", None)
+        .job(&["SLURM_JOB_ID", "SLURM_STEP_ID"]),
+    Launcher::new("MVAPICH", "MV2_COMM_WORLD_RANK")
+        .size("MV2_COMM_WORLD_SIZE")
+        .local(
+            "MV2_COMM_WORLD_LOCAL_RANK",
+            Some("MV2_COMM_WORLD_LOCAL_SIZE"),
+        ),
+    Launcher::new("PMI", "PMI_RANK")
+        .size("PMI_SIZE")
+        .job(&["PMI_JOBID"]),
+    // An indexed job whose pods are independent gives no size.
+    Launcher::new(KUBERNETES, "JOB_COMPLETION_INDEX")
+        .when(|variables| variables.is_set("WORLD_SIZE") || variables.is_set("MASTER_ADDR"))
+        .size("WORLD_SIZE"),
+];
+
+/// LSF's `blaunch` numbers its tasks in this, from 1, and tells nobody how many there are.
+const BLAUNCH_TASK: &str = "LSF_PM_TASKID";
+const TO_RUN_ALONE: &str = "to run it alone, start it with `rallier run -n 1`";
 
 /// What one launcher's variables say.
 pub(super) struct Launched {
@@ -19,119 +110,163 @@ pub(super) struct Launched {
     pub port: Option<u16>,
 }
 
-/// Reads one family of variables whole. The innermost launcher comes first: `torchrun` may run
-/// under `mpirun`, `mpirun` under Slurm, and any of them in a pod.
+/// The launchers whose variables are set, the innermost first.
+pub(super) fn present(variables: Variables) -> impl Iterator<Item = &'static Launcher> {
+    let is_present =
+        move |each: &&Launcher| variables.is_set(each.rank) && (each.applies)(variables);
+    LAUNCHERS.iter().filter(is_present)
+}
+
+/// Reads the variables of the innermost launcher, and no other's.
 pub(super) fn detect(variables: Variables) -> Result<Option<Launched>> {
-    for family in [standard, open_mpi, mpich, slurm::detect, kubernetes] {
-        if let Some(job) = family(variables)? {
-            return Ok(Some(job));
+    let innermost = present(variables).next();
+    let launched = innermost.map(|each| each.read(variables)).transpose()?;
+    match &launched {
+        Some(job) if job.launcher != BY_HAND || job.place.size > 1 => {}
+        _ => check_is_alone(variables)?,
+    }
+    Ok(launched)
+}
+
+/// `RANK=0 WORLD_SIZE=1` may be meant, or be inherited from a pod. Either guess can be wrong.
+fn check_is_alone(variables: Variables) -> Result<()> {
+    let is_of_many = |each: &&Launcher| each.place(variables).map_or(true, |at| at.size > 1);
+    let mut outer = present(variables).filter(|each| each.name != KUBERNETES);
+    let message = if let Some(Launcher { name, rank, .. }) = outer.find(is_of_many) {
+        format!(
+            "RANK is 0 and WORLD_SIZE is 1, but {rank} says that {name} started this process as \
+             one of several: unset RANK and WORLD_SIZE so that they meet, or {TO_RUN_ALONE}"
+        )
+    } else if variables.is_set(BLAUNCH_TASK) {
+        format!(
+            "LSF started this process as one of several: set RANK to {BLAUNCH_TASK} minus 1, \
+             WORLD_SIZE and MASTER_ADDR, or {TO_RUN_ALONE}"
+        )
+    } else if let Some(size) = variables.number("WORLD_SIZE")?.filter(|&size| size != 1) {
+        format!("WORLD_SIZE is {size}, but RANK is not set: set both, or neither for a gang of one")
+    } else {
+        return Ok(());
+    };
+    Err(config_error(message))
+}
+
+impl Launcher {
+    const fn new(name: &'static str, rank: &'static str) -> Self {
+        Self {
+            name,
+            applies: |_| true,
+            rank,
+            size: None,
+            local_rank: None,
+            local_size: None,
+            job: &[],
         }
     }
-    match variables.number("WORLD_SIZE")? {
-        None | Some(1) => Ok(None),
-        Some(size) => Err(config_error(format!(
-            "WORLD_SIZE is {size}, but RANK is not set: set both, or neither for a gang of one"
-        ))),
+
+    const fn when(self, applies: fn(Variables) -> bool) -> Self {
+        Self { applies, ..self }
+    }
+
+    const fn size(self, size: &'static str) -> Self {
+        Self {
+            size: Some(size),
+            ..self
+        }
+    }
+
+    const fn local(self, rank: &'static str, local_size: Option<&'static str>) -> Self {
+        Self {
+            local_rank: Some(rank),
+            local_size,
+            ..self
+        }
+    }
+
+    const fn job(self, job: &'static [&'static str]) -> Self {
+        Self { job, ..self }
+    }
+
+    pub fn place(&self, variables: Variables) -> Result<Place> {
+        let Self { name, rank, .. } = self;
+        // PALS tells the size only where it serves PMI.
+        let pmi = Some("PMI_SIZE").filter(|size| *name == "PALS" && variables.is_set(size));
+        if let Some(size) = self.size.or(pmi) {
+            return variables.place(rank, size)?.ok_or_else(|| {
+                config_error(format!(
+                    "{rank} is set, but {size} is not: set it to the number of ranks"
+                ))
+            });
+        }
+        // A size of 1 may be inherited.
+        let is_given = variables.number("WORLD_SIZE")?.is_some_and(|size| size > 1);
+        let place = is_given.then(|| variables.place(rank, "WORLD_SIZE"));
+        place.transpose()?.flatten().ok_or_else(|| {
+            config_error(format!(
+                "{name} started this process ({rank} is set), but does not say among how many: \
+                 set WORLD_SIZE to the number of ranks, or {TO_RUN_ALONE}"
+            ))
+        })
+    }
+
+    /// What tells this launch from any other, if anything does.
+    pub fn job_name(&self, variables: Variables) -> Option<String> {
+        let name = match self.name {
+            // The variable holds a token, which no message may show.
+            RALLIER_RUN => format!(
+                "{:x}",
+                digest(&[variables.text(blame::VARIABLE).ok()??.as_bytes()])
+            ),
+            MPICH => hydra_proxy()?.1?,
+            _ => variables.quote(self.job)?,
+        };
+        Some(format!("{} {name}", self.name))
+    }
+
+    fn read(&self, variables: Variables) -> Result<Launched> {
+        let mut job = Launched::by_hand(self.place(variables)?);
+        job.launcher = self.name;
+        if let Some((rank, size)) = self.local_rank.zip(self.local_size) {
+            job.local = variables.place(rank, size)?;
+        }
+        let named = || Some(digest(&[self.job_name(variables)?.as_bytes()]));
+        match self.name {
+            TORCHRUN | RALLIER_RUN => {}
+            SLURM => slurm::complete(&mut job, variables)?,
+            MPICH if job.is_on_one_host() => {
+                job.port = hydra_proxy().map(|(pid, _)| derived_port(pid.into()))
+            }
+            _ => job.port = named().map(derived_port),
+        }
+        Ok(job)
     }
 }
 
-fn standard(variables: Variables) -> Result<Option<Launched>> {
-    let launcher = if variables.is_set("TORCHELASTIC_RUN_ID") {
-        "torchrun"
-    } else if variables.is_set("RALLIER_LAUNCHER") {
-        "rallier run"
-    } else {
-        "environment"
-    };
-    let Some(mut job) = Launched::read(variables, launcher, "RANK", "WORLD_SIZE")? else {
-        return Ok(None);
-    };
-    job.local = variables.place("LOCAL_RANK", "LOCAL_WORLD_SIZE")?;
-    Ok(Some(job))
-}
-
-fn open_mpi(variables: Variables) -> Result<Option<Launched>> {
-    let (rank, size) = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-    let Some(mut job) = Launched::read(variables, "Open MPI", rank, size)? else {
-        return Ok(None);
-    };
-    job.local = variables.place("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")?;
-    job.port = variables.text("PMIX_NAMESPACE")?.map(|name| {
-        let digest = Sha256::digest(name);
-        derived_port(u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]]).into())
-    });
-    Ok(Some(job))
-}
-
-fn mpich(variables: Variables) -> Result<Option<Launched>> {
-    // `srun --mpi=pmi2` sets PMI_RANK as well, but only Slurm's own variables say where to meet.
-    if !variables.is_set("MPI_LOCALRANKID") && slurm::is_step(variables) {
-        return Ok(None);
-    }
-    let Some(mut job) = Launched::read(variables, "MPICH", "PMI_RANK", "PMI_SIZE")? else {
-        return Ok(None);
-    };
-    job.local = variables.place("MPI_LOCALRANKID", "MPI_LOCALNRANKS")?;
-    if job.is_on_one_host() {
-        job.port = hydra_proxy().map(|pid| derived_port(pid.into()));
-    }
-    Ok(Some(job))
-}
-
-fn kubernetes(variables: Variables) -> Result<Option<Launched>> {
-    // An indexed job whose pods are independent gives no size.
-    if !variables.is_set("WORLD_SIZE") && !variables.is_set("MASTER_ADDR") {
-        return Ok(None);
-    }
-    Launched::read(
-        variables,
-        "Kubernetes",
-        "JOB_COMPLETION_INDEX",
-        "WORLD_SIZE",
-    )
-}
-
-/// MPICH puts no job name in the environment, but one host's ranks descend from one proxy.
-fn hydra_proxy() -> Option<u32> {
+/// MPICH puts no job name in the environment. But one host's ranks descend from one proxy, and
+/// every proxy is told where `mpirun` listens. Returns the proxy's process id, and that address.
+fn hydra_proxy() -> Option<(u32, Option<String>)> {
     let mut pid = std::process::id();
     while pid > 1 {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        let read = |file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok();
+        let status = read("status")?;
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
         if field("Name:")?.trim() == "hydra_pmi_proxy" {
-            return Some(pid);
+            let line = read("cmdline").unwrap_or_default();
+            let mut from_flag = line
+                .split('\0')
+                .skip_while(|&word| word != "--control-port");
+            return Some((pid, from_flag.nth(1).map(String::from)));
         }
         pid = field("PPid:")?.trim().parse().ok()?;
     }
     None
 }
 
-/// A port below both [`DEFAULT_PORT`] and the range that Linux gives to outgoing connections.
+/// A port below both PyTorch's default and the range that Linux gives to outgoing connections.
 pub(super) fn derived_port(job_number: u64) -> u16 {
     20_000 + (job_number % 8_999) as u16
 }
 
 impl Launched {
-    /// The job, if the variable `rank` is set. Then `size` must be set too.
-    pub fn read(
-        variables: Variables,
-        launcher: &'static str,
-        rank: &str,
-        size: &str,
-    ) -> Result<Option<Self>> {
-        if !variables.is_set(rank) {
-            return Ok(None);
-        }
-        let place = variables.place(rank, size)?.ok_or_else(|| {
-            config_error(format!(
-                "{rank} is set, but {size} is not: set it to the number of ranks"
-            ))
-        })?;
-        Ok(Some(Self {
-            launcher,
-            ..Self::by_hand(place)
-        }))
-    }
-
     /// A job that no launcher has started.
     pub fn by_hand(place: Place) -> Self {
         Self {
@@ -143,64 +278,17 @@ impl Launched {
         }
     }
 
-    fn is_on_one_host(&self) -> bool {
+    pub fn is_on_one_host(&self) -> bool {
         self.local
             .is_some_and(|local| local.size == self.place.size)
     }
 
-    /// What the user set comes before what the launcher implies.
-    pub fn meeting(&self, variables: Variables) -> Result<Option<MeetingPlace>> {
-        let (given_host, given_port) = master(variables)?;
-        if let Some(path) = variables.path("RALLIER_STORE") {
-            return Ok(Some(MeetingPlace::Folder {
-                path,
-                host: given_host,
-            }));
-        }
-        let implied_host = if self.is_on_one_host() {
-            Some("127.0.0.1".to_owned())
-        } else {
-            self.host.clone()
-        };
-        let Some(host) = given_host.or(implied_host) else {
-            return match self.place.size {
-                1 => Ok(None),
-                size => Err(config_error(format!(
-                    "the job has {size} ranks, but MASTER_ADDR is not set: {}, \
-                     or set RALLIER_STORE to a folder that all ranks share",
-                    self.how_to_give_the_host()
-                ))),
-            };
-        };
-        let port = given_port.or(self.port).unwrap_or(DEFAULT_PORT);
-        let agent_store = variables.parse("TORCHELASTIC_USE_AGENT_STORE", values::flag)?;
-        if agent_store != Some(true) {
-            return Ok(Some(MeetingPlace::Address { host, port }));
-        }
-        // The restart count is left out of the keys: only the agent whose worker failed raises it,
-        // so it differs between nodes. What an earlier attempt left in the store does no harm.
-        let run = variables.text("TORCHELASTIC_RUN_ID")?.unwrap_or_default();
-        let prefix = format!("/rallier/{run}/");
-        Ok(Some(MeetingPlace::TorchStore { host, port, prefix }))
-    }
-
-    fn how_to_give_the_host(&self) -> &'static str {
+    pub fn how_to_give_the_host(&self) -> &'static str {
         match self.launcher {
             "Open MPI" => "name rank 0's host with `mpirun -x MASTER_ADDR=HOST`",
-            "MPICH" => "name rank 0's host with `mpirun -genv MASTER_ADDR HOST`",
-            "Kubernetes" => "set it to the name of pod 0, which is JOB-0.SERVICE",
+            MPICH => "name rank 0's host with `mpirun -genv MASTER_ADDR HOST`",
+            KUBERNETES => "set it to the name of pod 0, which is JOB-0.SERVICE",
             _ => "set it to rank 0's host",
         }
-    }
-}
-
-fn master(variables: Variables) -> Result<(Option<String>, Option<u16>)> {
-    let port = variables.parse("MASTER_PORT", values::port)?;
-    match (variables.parse("MASTER_ADDR", values::host_and_port)?, port) {
-        (Some((_, Some(attached))), Some(port)) if attached != port => Err(config_error(format!(
-            "MASTER_ADDR ends in port {attached}, but MASTER_PORT is {port}: give one of them"
-        ))),
-        (Some((host, attached)), _) => Ok((Some(host), attached.or(port))),
-        (None, _) => Ok((None, port)),
     }
 }

@@ -1,7 +1,9 @@
 //! What the environment says: who launched this process, where the ranks meet, and the
 //! `RALLIER_*` options.
 
+mod identity;
 mod launchers;
+mod meeting;
 pub(crate) mod roles;
 mod slurm;
 #[cfg(test)]
@@ -10,6 +12,8 @@ mod values;
 mod variables;
 
 use crate::Result;
+pub(crate) use identity::{JobId, SAME_JOB_ADVICE};
+pub(crate) use meeting::MeetingPlace;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
@@ -21,8 +25,7 @@ use variables::Variables;
 /// Everything read from the environment. Not `Debug`, because it holds the secret.
 #[derive(Clone)]
 pub(crate) struct Settings {
-    /// Whose variables gave `place`: "none", "environment", "rallier run", "torchrun",
-    /// "Open MPI", "MPICH", "Slurm" or "Kubernetes".
+    /// Whose variables gave `place`, or "none".
     pub launcher: &'static str,
     pub place: Option<Place>,
     /// The place among this host's ranks. A hint only: never decide who shares a host by it.
@@ -45,41 +48,13 @@ pub(crate) struct Place {
     pub size: usize,
 }
 
-/// Where the ranks find each other.
-#[derive(Clone)]
-pub(crate) enum MeetingPlace {
-    /// Rank 0 listens here. An IPv6 `host` has no brackets.
-    Address { host: String, port: u16 },
-    /// Rank 0 publishes its address in this folder. `host` is `MASTER_ADDR`, if that is set.
-    Folder { path: PathBuf, host: Option<String> },
-    /// Rank 0 publishes its address in torchrun's store, under keys that start with `prefix`.
-    TorchStore {
-        host: String,
-        port: u16,
-        prefix: String,
-    },
-}
-
-impl MeetingPlace {
-    /// Rank 0's host, as far as it is known.
-    pub fn host(&self) -> Option<&str> {
-        match self {
-            Self::Address { host, .. } | Self::TorchStore { host, .. } => Some(host),
-            Self::Folder { host, .. } => host.as_deref(),
-        }
-    }
-}
-
 /// This process's rank on its host, if a launcher gave it.
 pub(crate) fn local_rank() -> Result<Option<usize>> {
     let variables = Variables(&|name| std::env::var_os(name));
-    let names = [
-        "LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "MPI_LOCALRANKID",
-        "SLURM_LOCALID",
-    ];
-    let given = names.into_iter().find(|name| variables.is_set(name));
+    let mut names = launchers::LAUNCHERS
+        .iter()
+        .filter_map(|launcher| launcher.local_rank);
+    let given = names.find(|name| variables.is_set(name));
     given.map_or(Ok(None), |name| variables.number(name))
 }
 

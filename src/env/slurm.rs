@@ -11,14 +11,14 @@ pub(super) fn is_step(variables: Variables) -> bool {
     variables.is_set("SLURM_STEP_NUM_TASKS")
 }
 
-pub(super) fn detect(variables: Variables) -> Result<Option<Launched>> {
-    if !is_step(variables) {
-        return Ok(None);
-    }
-    let Some(mut job) = Launched::read(variables, "Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS")?
-    else {
-        return Ok(None);
-    };
+/// Whether the PMIx variables are those of `srun --mpi=pmix`.
+pub(super) fn serves_pmix(variables: Variables) -> bool {
+    let namespace = variables.text("PMIX_NAMESPACE").ok().flatten();
+    is_step(variables) && namespace.is_none_or(|name| name.starts_with("slurm."))
+}
+
+/// Adds the local place, and where the step's ranks meet.
+pub(super) fn complete(job: &mut Launched, variables: Variables) -> Result<()> {
     job.host = variables.parse("SLURM_STEP_NODELIST", first_host)?;
     job.local = local_place(variables)?;
     if let Some(id) = variables.number("SLURM_JOB_ID")? {
@@ -27,7 +27,7 @@ pub(super) fn detect(variables: Variables) -> Result<Option<Launched>> {
         let number = (id as u64).wrapping_mul(101).wrapping_add(step as u64);
         job.port = Some(derived_port(number));
     }
-    Ok(Some(job))
+    Ok(())
 }
 
 fn local_place(variables: Variables) -> Result<Option<Place>> {

@@ -10,11 +10,14 @@ fn read(variables: &str) -> Result<Settings> {
 }
 
 fn read_beside(variables: &str, place: Option<Place>, knows_where: bool) -> Result<Settings> {
-    let lookup = |name: &str| {
+    Settings::from_lookup(&lookup(variables), place, knows_where)
+}
+
+fn lookup(variables: &str) -> impl Fn(&str) -> Option<OsString> {
+    |name| {
         let mut pairs = variables.rsplit(';').filter_map(|p| p.split_once('='));
         pairs.find(|pair| pair.0 == name).map(|pair| pair.1.into())
-    };
-    Settings::from_lookup(&lookup, place, knows_where)
+    }
 }
 
 #[test]
@@ -90,6 +93,124 @@ fn the_innermost_family_is_read_whole() {
         job(&format!("{nested};{STANDARD}")),
         "environment 1/2 - head 7"
     );
+}
+
+const FLUX: &str = "FLUX_TASK_RANK=1;FLUX_JOB_SIZE=2;FLUX_JOB_ID=f1;PMI_RANK=1;PMI_SIZE=2";
+const JSRUN: &str = "JSM_NAMESPACE_RANK=1;JSM_NAMESPACE_SIZE=2;LSB_JOBID=1;PMIX_RANK=1";
+const PALS: &str = "PALS_RANKID=1;PALS_LOCAL_RANKID=0;PALS_LOCAL_SIZE=1;PALS_APID=a;PMIX_RANK=1";
+const PMIX: &str = "PMIX_RANK=1;PMIX_NAMESPACE=prterun-a-1@1";
+
+#[test]
+fn other_launchers_are_read_or_ask_for_what_they_leave_out() {
+    let at_head = |variables: &str| job(&format!("{variables};MASTER_ADDR=head:7"));
+    assert_eq!(at_head(&format!("{SLURM};{FLUX}")), "Flux 1/2 - head 7");
+    assert_eq!(at_head(JSRUN), "LSF 1/2 - head 7");
+    assert_eq!(
+        at_head(&format!("{PALS};PMI_SIZE=2")),
+        "PALS 1/2 0/1 head 7"
+    );
+    assert_eq!(
+        at_head(&format!("{PALS};WORLD_SIZE=3")),
+        "PALS 1/3 0/1 head 7"
+    );
+    assert_eq!(
+        at_head(&format!("{SLURM};{PMIX};WORLD_SIZE=2")),
+        "PMIx 1/2 - head 7"
+    );
+    for variables in [PALS, PMIX, "PMI_ID=0", "PMIX_RANK=0;WORLD_SIZE=1"] {
+        assert_refused(variables, "set WORLD_SIZE to the number of ranks");
+    }
+    assert_refused("LSF_PM_TASKID=1", "set RANK to LSF_PM_TASKID minus 1");
+    let by_srun = format!("{SLURM};{PALS};PMIX_NAMESPACE=slurm.pmix.1.2");
+    assert_eq!(job(&by_srun), job(SLURM));
+}
+
+#[test]
+fn one_of_many_is_alone_only_if_an_inner_launcher_says_so() {
+    for outer in [
+        OPEN_MPI,
+        MPICH,
+        SLURM,
+        FLUX,
+        JSRUN,
+        PALS,
+        PMIX,
+        "LSF_PM_TASKID=2",
+    ] {
+        let alone = format!("{outer};RANK=0;WORLD_SIZE=1");
+        assert_refused(&alone, "as one of several");
+        assert_eq!(
+            job(&format!("{alone};TORCHELASTIC_RUN_ID=x")),
+            "torchrun 0/1 - -"
+        );
+        assert_eq!(
+            job(&format!("{alone};RALLIER_LAUNCHER=1:x")),
+            "rallier run 0/1 - -"
+        );
+    }
+    let one_task = "SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=1;RANK=0;WORLD_SIZE=1";
+    assert_eq!(job(one_task), "environment 0/1 - -");
+}
+
+fn id(variables: &str, ranks: std::ops::Range<usize>) -> JobId {
+    JobId::read(Variables(&lookup(variables)), ranks, 9)
+}
+
+#[test]
+fn ranks_meet_unless_their_launchers_name_different_jobs() {
+    let torchrun = format!("{STANDARD};TORCHELASTIC_RUN_ID=x;SLURM_JOB_ID=1");
+    let unnamed = format!("{torchrun};TORCHELASTIC_RUN_ID=none");
+    let exported = format!("{SLURM};RANK=6;WORLD_SIZE=7");
+    let step_for_each = format!("{SLURM};SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=1;{STANDARD}");
+    let named = format!("{SLURM};RALLIER_JOB_ID=a");
+    let launched = format!("{STANDARD};RALLIER_LAUNCHER=1:a");
+    for (one, change, size, meet) in [
+        (SLURM, "SLURM_PROCID=0", 7, true),
+        (SLURM, "SLURM_JOB_ID=2", 7, false),
+        (SLURM, "SLURM_STEP_ID=3", 7, false),
+        (SLURM, "SLURM_STEP_NUM_TASKS=;SLURM_JOB_ID=", 7, false),
+        // A gang of some of the ranks, as PyTorch's sub-groups are.
+        (SLURM, "SLURM_PROCID=0", 2, true),
+        (SLURM, "SLURM_STEP_ID=3", 2, false),
+        (&exported, "SLURM_STEP_ID=3", 7, false),
+        (&step_for_each, "SLURM_STEP_ID=3", 2, true),
+        (&step_for_each, "SLURM_JOB_ID=2", 2, false),
+        // As when `ssh` starts the other.
+        (
+            &step_for_each,
+            "SLURM_STEP_NUM_TASKS=;SLURM_JOB_ID=",
+            2,
+            true,
+        ),
+        (
+            &torchrun,
+            "TORCHELASTIC_RESTART_COUNT=1;SLURM_JOB_ID=2",
+            2,
+            true,
+        ),
+        (&torchrun, "TORCHELASTIC_RUN_ID=y", 2, false),
+        (&unnamed, "MASTER_PORT=8", 2, false),
+        (&unnamed, "SLURM_JOB_ID=2", 2, false),
+        (&launched, "RALLIER_LAUNCHER=1:b", 2, false),
+        (OPEN_MPI, "PMIX_NAMESPACE=b", 3, false),
+        (FLUX, "FLUX_JOB_ID=f2", 2, false),
+        (JSRUN, "LSB_JOBID=2", 2, false),
+        (&format!("{PALS};{STANDARD}"), "PALS_APID=b", 2, false),
+        (&named, "SLURM_JOB_ID=2", 7, true),
+        (&named, "RALLIER_JOB_ID=b", 7, false),
+    ] {
+        let (ours, theirs) = (id(one, 0..size), id(&format!("{one};{change}"), 0..size));
+        let excluded = [ours.excludes(&theirs), theirs.excludes(&ours)];
+        assert_eq!(excluded, [!meet; 2], "{ours} and {theirs}, of {size}");
+    }
+}
+
+#[test]
+fn servers_and_clients_may_have_a_launcher_each() {
+    let (server, client) = (id(FLUX, 0..2), id(SLURM, 2..9));
+    assert!(!server.excludes(&client));
+    assert!(client.excludes(&id(&format!("{SLURM};SLURM_JOB_ID=2"), 2..9)));
+    assert!(id("RALLIER_JOB_ID=a", 0..2).excludes(&client));
 }
 
 #[test]

@@ -37,6 +37,13 @@ impl Variables<'_> {
         text.map_err(|_| config_error(format!("{name} is not UTF-8 text")))
     }
 
+    /// Those of `names` that are set, as `NAME=VALUE` words.
+    pub fn quote(self, names: &[&str]) -> Option<String> {
+        let word = |name: &&str| Some(format!("{name}={}", self.trimmed(name)?.display()));
+        let words: Vec<_> = names.iter().filter_map(word).collect();
+        (!words.is_empty()).then(|| words.join(" "))
+    }
+
     pub fn parse<T>(
         self,
         name: &str,

@@ -3,7 +3,7 @@
 use super::{Gang, GangOptions, check_place, invalid};
 use crate::engine::Options;
 use crate::engine::Trace;
-use crate::env::{Place, Settings, parse_address};
+use crate::env::{JobId, Place, Settings, parse_address};
 use crate::health::{GangHealth, Members};
 use crate::link::{Backend, Connector, collective, offer, select};
 use crate::net::rendezvous::{Meeting, Rendezvous};
@@ -29,6 +29,7 @@ const LEAST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
 pub struct Builder {
     rank: Option<usize>,
     size: Option<usize>,
+    launched_together: Option<std::ops::Range<usize>>,
     address: Option<String>,
     store: Option<Arc<dyn Store>>,
     backend: Option<String>,
@@ -54,6 +55,15 @@ impl Builder {
     pub fn size(self, size: usize) -> Self {
         Self {
             size: Some(size),
+            ..self
+        }
+    }
+
+    /// This process's launcher counts only `ranks`, and another may start the rest.
+    #[cfg(feature = "params")]
+    pub(crate) fn launched_together(self, ranks: std::ops::Range<usize>) -> Self {
+        Self {
+            launched_together: Some(ranks),
             ..self
         }
     }
@@ -213,6 +223,7 @@ impl Builder {
             )?,
             secret: Secret::load(given)?,
             version: PROTOCOL,
+            job: JobId::from_env(self.launched_together.unwrap_or(0..place.size), place.size),
             place,
             meeting,
             backends: backends.iter().map(|backend| offer(&**backend)).collect(),

@@ -147,7 +147,7 @@ impl Gang {
         let is_unknown = |rank: &usize| !ended.contains(rank) && !survivors.contains(rank);
         let unknown: Vec<_> = (0..self.size()).filter(is_unknown).collect();
         let (names, count) = (text::ranks(&unknown), survivors.len());
-        if decision.overslept {
+        if decision.all_stood_still {
             let what = format!("was removed: while it stood still, {names} may have gone on");
             return self
                 .health()

@@ -161,6 +161,7 @@ impl GangMonitor {
         let ballots = || survivors.iter().map(|rank| votes[rank]);
         let has_ended = |&(rank, absence): &(&usize, &Absence)| match absence {
             Absence::Exited | Absence::Vanished => true,
+            Absence::Unreachable => false,
             Absence::Left(departure) => !departure.moved_on,
             // One that ran again before it exited may have gone on elsewhere.
             Absence::Silent(_) => {
@@ -168,11 +169,11 @@ impl GangMonitor {
             }
         };
         // So may all that ended while every survivor stood still.
-        let overslept = ballots().all(|ballot| ballot.stood_still);
+        let all_stood_still = ballots().all(|ballot| ballot.stood_still);
         let ended = self
             .gone
             .iter()
-            .filter(|each| !overslept && has_ended(each));
+            .filter(|each| !all_stood_still && has_ended(each));
         let ended: Vec<_> = ended.map(|(&rank, _)| rank).collect();
         let left_out = (self.members.size() - survivors.len() - ended.len()) as u32;
         // A member that got through the last shrink has seen that it needs no earlier majority.
@@ -180,7 +181,7 @@ impl GangMonitor {
         Some(Decision {
             completed: ballots().map(|ballot| ballot.completed).min()?,
             outsiders: earlier.saturating_add(left_out),
-            overslept,
+            all_stood_still,
             ended,
             survivors,
         })

@@ -1,17 +1,24 @@
 //! A job's control connections. Ranks here are the job's.
+//!
+//! A firewall can reset connections and refuse new ones, so neither proves that a peer has exited.
+//! A refusal does when it comes from this host's kernel, or after the peer has closed a connection
+//! in order. The kernel resets a killed process's connection if it holds unread bytes, so ranks on
+//! two hosts also keep one that carries nothing.
 
+use super::dialling::{dial, read};
 use super::failure::{FailureState, Scope};
 use super::io::ControlIo;
 use super::job::JobControl;
 use super::messages::{ControlMessage, Frame};
 use super::task::Event;
-use crate::net::{Connection, Hello, Route, frame};
+use crate::net::{Connection, Contact, frame};
 use crate::runtime::{clock, control};
 use smol::Task;
 use smol::Timer;
+use socket2::SockAddr;
 use std::collections::{HashMap, VecDeque};
-use std::io::ErrorKind::{ConnectionRefused, UnexpectedEof, WouldBlock};
-use std::net::SocketAddr;
+use std::io::ErrorKind::WouldBlock;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,28 +27,48 @@ const MAX_UNSENT: usize = 16 << 20;
 /// After a death, running calls have this long to finish with what the dead rank sent. So a rank
 /// that is killed just after its last call seldom fails those who are a moment behind.
 const LAST_CALLS: Duration = Duration::from_millis(20);
-const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// After one connection has closed, an exited peer's frames can arrive on another for this long.
+const LAST_FRAMES: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Control,
+    Idle,
+}
+
+/// A connection, and the task that reads it.
+type Open = (Arc<Connection>, Task<()>);
 
 pub(super) struct Connections {
     job: Arc<JobControl>,
     peers: HashMap<usize, PeerState>,
     /// Messages from this rank to itself.
     pub own: VecDeque<(u64, ControlMessage)>,
-    heartbeat: Vec<u8>,
 }
 
 /// Two ranks that dial each other at once have two connections. Each reads both and writes to its
 /// first, so messages stay in order. Neither is ever closed for silence, which would look like an exit.
 #[derive(Default)]
 struct PeerState {
-    connections: Vec<(Arc<Connection>, Task<()>)>,
+    connections: Vec<Open>,
+    dialling: Option<Task<()>>,
+    idle: Vec<Open>,
+    dialling_idle: Option<Task<()>>,
     unsent: Vec<u8>,
     awaiting_room: Option<Task<()>>,
-    dialling: Option<Task<()>>,
+    /// The last frames of those `sent`, which the next connection repeats.
+    unacknowledged: VecDeque<Vec<u8>>,
+    sent: u64,
+    received: u64,
     /// Where it listens, at an address that has reached it.
-    listener: Option<SocketAddr>,
-    hung_up: bool,
+    listener: Option<SockAddr>,
+    /// Whether a connection has come from another host, whatever its host key says. Virtual
+    /// machines that were cloned while running have the same.
+    is_remote: bool,
+    /// When it closed a connection in order, unless it has been heard long after.
+    closed_at: Option<Duration>,
+    refuses: bool,
+    has_exited: bool,
     heard: Duration,
 }
 
@@ -53,7 +80,7 @@ impl ControlIo for Connections {
     fn connect(&mut self, rank: usize) {
         let job = &self.job;
         self.peers.entry(rank).or_insert_with(|| PeerState {
-            dialling: Some(control::spawn(dial(job.clone(), rank, None))),
+            dialling: Some(control::spawn(dial(job.clone(), rank, Kind::Control, None))),
             heard: clock::now(),
             ..PeerState::default()
         });
@@ -64,8 +91,14 @@ impl ControlIo for Connections {
     }
 
     fn has_exited(&self, rank: usize) -> bool {
-        let exited = |peer: &PeerState| peer.hung_up && peer.connections.is_empty();
+        let exited = |peer: &PeerState| peer.has_exited && peer.connections.is_empty();
         self.peers.get(&rank).is_some_and(exited)
+    }
+
+    fn refuses(&self, rank: usize) -> bool {
+        self.peers
+            .get(&rank)
+            .is_some_and(|peer| peer.refuses && peer.connections.is_empty())
     }
 
     fn silence(&self, rank: usize) -> Duration {
@@ -81,8 +114,16 @@ impl ControlIo for Connections {
         }
         self.connect(rank);
         let peer = self.peers.entry(rank).or_default();
-        if peer.unsent.len() < MAX_UNSENT && !peer.hung_up {
-            peer.unsent.extend(frame(&Frame::Some((gang, message))));
+        if peer.unsent.len() < MAX_UNSENT && !peer.has_exited {
+            let number = peer.sent;
+            let bytes = frame(&Frame::Message {
+                number,
+                gang,
+                message,
+            });
+            peer.sent += 1;
+            peer.unsent.extend(&bytes);
+            peer.unacknowledged.push_back(bytes);
             self.flush(rank);
         }
     }
@@ -102,72 +143,136 @@ impl Connections {
             job,
             peers: HashMap::new(),
             own: VecDeque::new(),
-            heartbeat: frame(&Frame::None),
         }
     }
 
-    /// The outcome of this rank's dial: no connection if nobody listens any more.
-    pub fn dialled(&mut self, rank: usize, connection: Option<Connection>) {
+    fn is_on_this_host(&self, rank: usize) -> bool {
+        let roster = &self.job.roster;
+        roster.members[rank].contact.host == roster.own().contact.host
+            && self.peers.get(&rank).is_none_or(|peer| !peer.is_remote)
+    }
+
+    pub fn dialled(&mut self, rank: usize, kind: Kind, connection: Connection) {
         let peer = self.peers.entry(rank).or_default();
-        peer.dialling = None;
-        match connection {
-            Some(connection) => self.add(rank, connection),
-            None => peer.hung_up = true,
+        match kind {
+            Kind::Control => peer.dialling = None,
+            Kind::Idle => peer.dialling_idle = None,
+        }
+        self.add(rank, kind, connection);
+    }
+
+    pub fn refused(&mut self, rank: usize) {
+        let is_local = self.is_on_this_host(rank);
+        let peer = self.peers.entry(rank).or_default();
+        peer.refuses = true;
+        if is_local || peer.closed_at.is_some() {
+            (peer.has_exited, peer.dialling, peer.dialling_idle) = (true, None, None);
         }
     }
 
-    pub fn add(&mut self, rank: usize, connection: Connection) {
-        let (peer, connection) = (self.peers.entry(rank).or_default(), Arc::new(connection));
+    pub fn add(&mut self, rank: usize, kind: Kind, connection: Connection) {
+        let crosses_hosts = |(own, peer): (IpAddr, IpAddr)| own != peer && !peer.is_loopback();
+        self.peers.entry(rank).or_default().is_remote =
+            connection.addresses().is_some_and(crosses_hosts);
+        let (is_local, connection) = (self.is_on_this_host(rank), Arc::new(connection));
+        let peer = self.peers.entry(rank).or_default();
+        let reader = control::spawn(read(self.job.clone(), rank, connection.clone()));
+        (peer.heard, peer.refuses) = (clock::now(), false);
         let contact = &self.job.roster.members[rank].contact;
         // It may have dialled from an address on which it does not listen.
         let reached = connection
             .addresses()
             .filter(|(_, ip)| contact.addresses.contains(ip));
-        peer.listener = reached.map(|(_, ip)| (ip, contact.port).into());
-        let reader = control::spawn(read(self.job.clone(), rank, connection.clone()));
-        peer.connections.push((connection, reader));
-        peer.heard = clock::now();
-        self.job.roster.set_connected(rank, true);
-        self.flush(rank);
+        peer.listener = match is_local {
+            true => Contact::unix_address(&contact.identity).ok(),
+            false => reached.map(|(_, ip)| SocketAddr::new(ip, contact.port).into()),
+        };
+        if kind == Kind::Idle {
+            connection.keep_alive();
+            peer.idle.push((connection, reader));
+        } else {
+            peer.connections.push((connection, reader));
+            self.job.roster.set_connected(rank, true);
+            self.flush(rank);
+        }
+        self.dial_what_is_missing(rank);
     }
 
-    /// Only the peer itself hangs up. A reset may come from the network, and so proves no exit
-    /// until a new connection is refused.
-    pub fn ended(&mut self, rank: usize, connection: &Arc<Connection>, hung_up: bool) {
+    pub fn ended(&mut self, rank: usize, connection: &Arc<Connection>, closed_by_peer: bool) {
         let Some(peer) = self.peers.get_mut(&rank) else {
             return;
         };
-        let is_it = |(each, _): &(Arc<Connection>, Task<()>)| Arc::ptr_eq(each, connection);
+        let is_it = |(each, _): &Open| Arc::ptr_eq(each, connection);
         if peer.connections.first().is_some_and(is_it) {
-            // The rest of a frame would only confuse the next connection.
-            (peer.unsent, peer.awaiting_room) = (Vec::new(), None);
+            peer.unsent = peer.unacknowledged.make_contiguous().concat();
+            peer.awaiting_room = None;
         }
         peer.connections.retain(|each| !is_it(each));
-        peer.hung_up |= hung_up;
+        peer.idle.retain(|each| !is_it(each));
+        if closed_by_peer && peer.closed_at.replace(clock::now()).is_none() {
+            // The refusal that must follow is asked for now, not after a pause.
+            peer.dialling = None;
+        }
+        self.job
+            .roster
+            .set_connected(rank, !peer.connections.is_empty());
+        self.flush(rank);
+        self.dial_what_is_missing(rank);
+    }
+
+    fn dial_what_is_missing(&mut self, rank: usize) {
+        let dials_idle = !self.is_on_this_host(rank) && rank < self.job.roster.rank;
+        let Some(peer) = self.peers.get_mut(&rank).filter(|peer| !peer.has_exited) else {
+            return;
+        };
+        let start = |kind, listener| control::spawn(dial(self.job.clone(), rank, kind, listener));
         if peer.connections.is_empty() {
-            self.job.roster.set_connected(rank, false);
-            let dial = || control::spawn(dial(self.job.clone(), rank, peer.listener));
-            peer.dialling = (!peer.hung_up).then(dial);
+            peer.dialling
+                .get_or_insert_with(|| start(Kind::Control, peer.listener.clone()));
+        } else if dials_idle && peer.idle.is_empty() {
+            peer.dialling_idle
+                .get_or_insert_with(|| start(Kind::Idle, None));
         }
     }
 
-    pub fn heard(&mut self, rank: usize) {
-        if let Some(peer) = self.peers.get_mut(&rank) {
-            peer.heard = clock::now();
+    /// The gang and the message in `frame`, unless it has none or is a repeat.
+    pub fn receive(&mut self, rank: usize, frame: Frame) -> Option<(u64, ControlMessage)> {
+        let peer = self.peers.get_mut(&rank)?;
+        peer.heard = clock::now();
+        peer.closed_at.take_if(|at| clock::since(*at) > LAST_FRAMES);
+        match frame {
+            Frame::Heartbeat { received } => {
+                let kept = peer.sent.saturating_sub(received) as usize;
+                let done = peer.unacknowledged.len().saturating_sub(kept);
+                peer.unacknowledged.drain(..done);
+                None
+            }
+            Frame::Message {
+                number,
+                gang,
+                message,
+            } => (number == peer.received).then(|| {
+                peer.received += 1;
+                (gang, message)
+            }),
         }
     }
 
-    /// Whether the kernel has all the messages for `rank`, or it will never read them.
+    /// Whether the kernel has all the messages for `rank`, or they cannot be delivered.
     pub fn is_flushed(&self, rank: usize) -> bool {
-        self.peers
-            .get(&rank)
-            .is_none_or(|peer| peer.unsent.is_empty() || peer.hung_up)
+        self.refuses(rank)
+            || self
+                .peers
+                .get(&rank)
+                .is_none_or(|peer| peer.unsent.is_empty())
     }
 
     pub fn send_heartbeats(&mut self) {
         for (&rank, peer) in &mut self.peers {
             if !peer.connections.is_empty() && peer.unsent.is_empty() {
-                peer.unsent.extend_from_slice(&self.heartbeat);
+                peer.unsent = frame(&Frame::Heartbeat {
+                    received: peer.received,
+                });
                 peer.flush(&self.job, rank);
             }
         }
@@ -182,8 +287,13 @@ impl Connections {
     /// Returns once every connection is closed.
     pub async fn close(self) {
         for peer in self.peers.into_values() {
-            let readers = peer.connections.into_iter().map(|(_, reader)| reader);
-            for task in readers.chain(peer.dialling).chain(peer.awaiting_room) {
+            let readers = peer
+                .connections
+                .into_iter()
+                .chain(peer.idle)
+                .map(|(_, reader)| reader);
+            let others = [peer.dialling, peer.dialling_idle, peer.awaiting_room];
+            for task in readers.chain(others.into_iter().flatten()) {
                 task.cancel().await;
             }
         }
@@ -210,43 +320,4 @@ impl PeerState {
             })
         });
     }
-}
-
-/// Dials until it is through or nobody listens. Meanwhile the peer counts as silent.
-async fn dial(job: Arc<JobControl>, rank: usize, listener: Option<SocketAddr>) {
-    let mut pause = FIRST_PAUSE;
-    loop {
-        // A whole dial would first wait for every address that leads nowhere.
-        if let Some(listener) = listener
-            && let Some(Err(error)) =
-                clock::within(LONGEST_PAUSE, Connection::connect(&listener.into())).await
-            && error.kind() == ConnectionRefused
-        {
-            return job.notify(Event::Dialled(rank, None));
-        }
-        match job.roster.dial(rank, Route::Best, Hello::Control).await {
-            Ok(connection) => return job.notify(Event::Dialled(rank, Some(connection))),
-            Err(error) if error.is_absence() => return job.notify(Event::Dialled(rank, None)),
-            Err(_) => Timer::after(pause).await,
-        };
-        pause = LONGEST_PAUSE.min(pause * 2);
-    }
-}
-
-async fn read(job: Arc<JobControl>, rank: usize, connection: Arc<Connection>) {
-    let error = loop {
-        match connection.recv::<Frame>().await {
-            Ok(Some((gang, message))) => job.notify(Event::Message(rank, gang, message)),
-            Ok(None) => job.notify(Event::Heartbeat(rank)),
-            Err(error) => break error,
-        }
-        // The events are handled before more are read, which bounds their queue.
-        smol::future::yield_now().await;
-    };
-    let hung_up = error.kind() == UnexpectedEof;
-    job.notify(Event::Ended {
-        rank,
-        connection,
-        hung_up,
-    });
 }

@@ -185,7 +185,7 @@ impl GangHealth {
                 ended: Vec::new(),
                 completed: self.recorder.completed(),
                 outsiders,
-                overslept: false,
+                all_stood_still: false,
             });
         };
         let (answer, decision) = smol::channel::bounded(1);
@@ -233,7 +233,7 @@ impl GangHealth {
 
     fn tell_monitor(&self, message: ControlMessage) {
         if let Some(job) = &self.job {
-            job.notify(Event::Message(job.roster.rank, self.members.id, message));
+            job.notify(Event::Message(self.members.id, message));
         }
     }
 }

@@ -24,10 +24,15 @@ pub(super) trait ControlIo {
     /// Whether its process was seen to end, and all that it wrote has been read.
     fn has_exited(&self, rank: usize) -> bool;
 
+    /// Whether the last attempt to connect to it was refused, as a firewall can do too.
+    fn refuses(&self, rank: usize) -> bool {
+        self.has_exited(rank)
+    }
+
     /// How long nothing has come from `rank`, since the first attempt to connect.
     fn silence(&self, rank: usize) -> Duration;
 
-    /// Messages arrive in order. Some are lost if a connection is reset.
+    /// Messages arrive once and in order, also if a connection is reset.
     fn send(&mut self, rank: usize, gang: u64, message: ControlMessage);
 
     /// Fails the calls that wait in `gang`, a moment from now.

@@ -5,8 +5,17 @@ use rallier_core::fingerprint::{Fingerprint, HEADER_BYTES, Signature};
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// A message about a gang, or a heartbeat.
-pub(crate) type Frame = Option<(u64, ControlMessage)>;
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Frame {
+    /// Messages to one peer are numbered from 0, so that they can be sent again after a reset.
+    Message {
+        number: u64,
+        gang: u64,
+        message: ControlMessage,
+    },
+    /// It also acknowledges that many messages.
+    Heartbeat { received: u64 },
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum ControlMessage {
@@ -38,6 +47,8 @@ pub(crate) enum Absence {
     Exited,
     /// So was this one's, but it may have said its goodbye to a hub that has left.
     Vanished,
+    /// Like `Vanished`, but it was only seen to refuse connections, so it may be running.
+    Unreachable,
     /// Nothing came from it for this long.
     Silent(Duration),
     Left(Departure),
@@ -177,7 +188,7 @@ pub(crate) struct Decision {
     /// How many are left out but may go on, by this attempt and those before.
     pub outsiders: u32,
     /// Every survivor stood still, so no rank counts as ended.
-    pub overslept: bool,
+    pub all_stood_still: bool,
 }
 
 impl Decision {

@@ -11,6 +11,7 @@
 mod agreement;
 mod connections;
 mod diagnosis;
+mod dialling;
 mod failure;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;

@@ -301,7 +301,7 @@ impl GangMonitor {
                 let what = format!("has been silent for {silence}: it is frozen or cut off");
                 self.adopt(self.members.blame(ErrorKind::Unresponsive, rank, &what), io);
             }
-            Absence::Vanished => self.state.note_departure(rank, None),
+            Absence::Vanished | Absence::Unreachable => self.state.note_departure(rank, None),
             Absence::Left(departure) => self.state.note_departure(rank, Some(departure)),
         }
         if rank == self.hub {
@@ -340,13 +340,16 @@ impl GangMonitor {
     /// Whether `rank` turns out to be gone.
     fn examine(&mut self, rank: usize, io: &mut dyn ControlIo) -> bool {
         let in_job = self.members.job_ranks[rank];
+        let may_have_left = self.first_hub_has_left() && !self.heard_from.contains(&rank);
         let absence = if rank == self.members.rank || self.gone.contains_key(&rank) {
             return false;
         } else if io.has_exited(in_job) {
-            match self.first_hub_has_left() && !self.heard_from.contains(&rank) {
+            match may_have_left {
                 true => Absence::Vanished,
                 false => Absence::Exited,
             }
+        } else if may_have_left && io.refuses(in_job) {
+            Absence::Unreachable
         } else if io.silence(in_job) >= self.heartbeat_timeout {
             Absence::Silent(self.heartbeat_timeout)
         } else {
@@ -362,7 +365,7 @@ impl GangMonitor {
         let successors = self.present().take_while(|&rank| rank < self.members.rank);
         let successors = successors.map(|rank| self.members.job_ranks[rank]);
         let is_quiet =
-            |&rank: &usize| io.silence(rank) >= self.heartbeat_timeout / 4 || io.has_exited(rank);
+            |&rank: &usize| io.silence(rank) >= self.heartbeat_timeout / 4 || io.refuses(rank);
         let quiet = successors.clone().take_while(is_quiet).count();
         successors
             .take(SUCCESSORS * quiet)

@@ -102,8 +102,8 @@ impl FaultReport {
             return true;
         }
         // If the hub or the peer is frozen, that is the first cause, and heartbeats will show it.
-        let patience = gang.heartbeat_timeout().saturating_mul(2).min(gang.timeout);
-        if waited >= patience.saturating_add(VERDICT_LIMIT) {
+        let limit = gang.heartbeat_timeout().saturating_mul(2).min(gang.timeout);
+        if waited >= limit.saturating_add(VERDICT_LIMIT) {
             gang.fail(self.fallback.clone());
             return true;
         }

@@ -1,9 +1,8 @@
 //! The one task that owns a job's control state. Ranks here are the job's.
 
-use super::connections::Connections;
-use super::io::ControlIo;
+use super::connections::{Connections, Kind};
 use super::job::{JobControl, LINGER};
-use super::messages::ControlMessage;
+use super::messages::{ControlMessage, Frame};
 use super::monitors::Monitors;
 use super::{Decision, GangHealth};
 use crate::Result;
@@ -19,8 +18,9 @@ const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub(super) enum Event {
     Enter(GangHealth),
-    /// From a peer, or from this rank's own calls.
-    Message(usize, u64, ControlMessage),
+    /// From this rank's own calls.
+    Message(u64, ControlMessage),
+    Frame(usize, Frame),
     Vote {
         gang: u64,
         outsiders: u32,
@@ -32,14 +32,14 @@ pub(super) enum Event {
         closed: bool,
         done: mpsc::Sender<()>,
     },
-    Accepted(usize, Connection),
-    Dialled(usize, Option<Connection>),
+    Accepted(usize, Kind, Connection),
+    Dialled(usize, Kind, Connection),
+    Refused(usize),
     Ended {
         rank: usize,
         connection: Arc<Connection>,
-        hung_up: bool,
+        closed_by_peer: bool,
     },
-    Heartbeat(usize),
     Room(usize),
     Tick,
 }
@@ -77,10 +77,10 @@ pub(super) async fn run(
         ..
     } = joined;
     let inbound = listener.inbound.clone();
-    let host = job.clone();
-    let greeting = control::spawn(async move {
-        while let Ok(dialler) = inbound.recv().await {
-            control::spawn(greet(host.clone(), dialler, links.clone())).detach();
+    let control_job = job.clone();
+    let accepting = control::spawn(async move {
+        while let Ok(accepted) = inbound.recv().await {
+            control::spawn(read_hello(control_job.clone(), accepted, links.clone())).detach();
         }
     });
     let timeouts = job
@@ -102,7 +102,7 @@ pub(super) async fn run(
     };
     connections
         .into_iter()
-        .for_each(|(rank, connection)| task.peers.add(rank, connection));
+        .for_each(|(rank, connection)| task.peers.add(rank, Kind::Control, connection));
     let mut ticks = Timer::after(clock::TICK);
     let done = loop {
         let tick = async {
@@ -129,7 +129,7 @@ pub(super) async fn run(
         }
     };
     events.close();
-    greeting.cancel().await;
+    accepting.cancel().await;
     listener.close().await;
     if let Some(listener) = meeting_listener {
         listener.close().await;
@@ -139,21 +139,22 @@ pub(super) async fn run(
     drop(done);
 }
 
-async fn greet(
+async fn read_hello(
     job: Arc<JobControl>,
-    dialler: Inbound,
+    accepted: Inbound,
     links: Sender<(usize, Connection)>,
 ) -> std::io::Result<()> {
     let Inbound {
         connection,
         rank,
         version,
-    } = dialler;
+    } = accepted;
     if version != PROTOCOL || rank >= job.roster.members.len() || rank == job.roster.rank {
         return Ok(());
     }
     match connection.recv().await? {
-        Hello::Control => job.notify(Event::Accepted(rank, connection)),
+        Hello::Control => job.notify(Event::Accepted(rank, Kind::Control, connection)),
+        Hello::Idle => job.notify(Event::Accepted(rank, Kind::Idle, connection)),
         Hello::Link => drop(links.try_send((rank, connection))),
     }
     Ok(())
@@ -170,14 +171,15 @@ impl ControlTask {
         }
         match event {
             Event::Enter(gang) => monitors.enter(&gang, peers),
-            Event::Message(from, gang, message) if from == self.job.roster.rank => {
+            Event::Message(gang, message) => {
                 if let Some(monitor) = monitors.get(gang) {
                     monitor.originate(message, peers);
                 }
             }
-            Event::Message(from, gang, message) => {
-                peers.heard(from);
-                monitors.deliver(from, gang, message, peers);
+            Event::Frame(from, frame) => {
+                if let Some((gang, message)) = peers.receive(from, frame) {
+                    monitors.deliver(from, gang, message, peers);
+                }
             }
             Event::Vote {
                 gang,
@@ -189,22 +191,20 @@ impl ControlTask {
                 }
             }
             Event::Leave { gang, closed, done } => self.leave(gang, closed, done),
-            Event::Accepted(rank, connection) => peers.add(rank, connection),
-            Event::Dialled(rank, connection) => {
-                peers.dialled(rank, connection);
-                if peers.has_exited(rank) {
-                    monitors.review(peers);
-                }
+            Event::Accepted(rank, kind, connection) => peers.add(rank, kind, connection),
+            Event::Dialled(rank, kind, connection) => peers.dialled(rank, kind, connection),
+            Event::Refused(rank) => {
+                peers.refused(rank);
+                monitors.review(peers);
             }
             Event::Ended {
                 rank,
                 connection,
-                hung_up,
+                closed_by_peer,
             } => {
-                peers.ended(rank, &connection, hung_up);
+                peers.ended(rank, &connection, closed_by_peer);
                 monitors.review(peers);
             }
-            Event::Heartbeat(rank) => peers.heard(rank),
             Event::Room(rank) => peers.flush(rank),
             Event::Tick => {
                 if clock::now() - self.last_heartbeat >= self.heartbeat {

@@ -119,7 +119,7 @@ impl Launch {
         if Self::is_rank()? {
             return Ok(());
         }
-        let program = std::env::current_exe().map_err(refused("find this program's file"))?;
+        let program = std::env::current_exe().map_err(cannot("find this program's file"))?;
         let outcome = self.run(|_| {
             let mut command = Command::new(&program);
             let mut arguments = std::env::args_os();
@@ -133,14 +133,15 @@ impl Launch {
     /// Runs `command_of(rank)` as each rank, and blocks until all of them have ended.
     ///
     /// A failed job is an [`Outcome`], and is explained on standard error. An error means that
-    /// the job could not start. The process's signal handlers are replaced until this returns.
+    /// the job could not start. Until this returns, the signals that it passes on do not end this
+    /// process. A program that handles them itself must install its handlers before the first call.
     pub fn run(&self, mut command_of: impl FnMut(usize) -> Command) -> Result<Outcome> {
         self.check()?;
-        let host = loopback_address().map_err(refused("listen on loopback"))?;
-        let inbox = blame::Inbox::on_free_port(host).map_err(refused("find a free port"))?;
+        let host = loopback_address().map_err(cannot("listen on loopback"))?;
+        let inbox = blame::Inbox::on_free_port(host).map_err(cannot("find a free port"))?;
         let secret = match Settings::options_from_env()?.secret {
             Some(secret) => secret,
-            None => random_text().map_err(refused("make a secret"))?,
+            None => random_text().map_err(cannot("make a secret"))?,
         };
         let shared = [
             ("WORLD_SIZE", self.ranks.to_string()),
@@ -150,7 +151,7 @@ impl Launch {
             ("RALLIER_SECRET", secret),
             (blame::VARIABLE, inbox.address()),
         ];
-        let roles = servers::Roles::new(self, host).map_err(refused("find a free port"))?;
+        let roles = servers::Roles::new(self, host).map_err(cannot("find a free port"))?;
         let topology = cores::Topology::of_this_thread();
         let commands = (0..self.processes()).map(|rank| {
             let share = topology.share(rank, self.processes());
@@ -191,7 +192,7 @@ impl Launch {
     }
 }
 
-fn refused(action: &str) -> impl Fn(io::Error) -> Error {
+fn cannot(action: &str) -> impl Fn(io::Error) -> Error {
     move |error| Error::new(ErrorKind::Io, "launch", format!("cannot {action}: {error}"))
 }
 

@@ -52,6 +52,8 @@ fn code_of(status: ExitStatus) -> u8 {
 pub struct Outcome {
     statuses: Vec<ExitStatus>,
     failure: Option<Failure>,
+    /// Why some of the output could not be written.
+    lost_output: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -90,19 +92,31 @@ impl Outcome {
             }
         });
         let statuses = by_rank.iter().map(|exit| exit.status).collect();
-        Self { statuses, failure }
+        Self {
+            statuses,
+            failure,
+            lost_output: None,
+        }
     }
 
-    /// Whether enough ranks exited with status 0: all of them, unless a minimum was set.
+    pub(super) fn with_lost_output(self, error: Option<std::io::Error>) -> Self {
+        Self {
+            lost_output: error.map(|error| error.to_string()),
+            ..self
+        }
+    }
+
+    /// Whether all output was written, and enough ranks exited with status 0: all of them, unless
+    /// a minimum was set.
     pub fn success(&self) -> bool {
-        self.failure.is_none()
+        self.failure.is_none() && self.lost_output.is_none()
     }
 
     /// The status for the launcher to exit with: 0, or that of the rank that failed first.
-    /// As in a shell, a signal gives 128 plus its number.
+    /// As in a shell, a signal gives 128 plus its number. Lost output alone gives 1.
     pub fn code(&self) -> u8 {
         match self.failure {
-            None => 0,
+            None => self.lost_output.is_some().into(),
             Some(Failure::Failed(exit) | Failure::Blamed { victim: exit, .. }) => {
                 code_of(exit.status)
             }
@@ -141,7 +155,11 @@ fn first_cause(mut exit: Exit, by_rank: &[Exit], mut blames: &[Blame]) -> Exit {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(error) = &self.lost_output {
+            write!(f, "cannot write the job's output: {error}; ")?;
+        }
         match &self.failure {
+            None if self.lost_output.is_some() => write!(f, "the job failed"),
             None => write!(f, "the job succeeded"),
             Some(Failure::Signalled(signal)) => {
                 write!(f, "the job was ended by {}", signals::name(*signal))

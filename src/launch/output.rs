@@ -1,12 +1,12 @@
-//! Passing the ranks' output on in whole lines.
+//! Passing the ranks' output on in whole lines. That of a lone writer stays as it is.
 //!
 //! It has a thread of its own, so that a reader who stalls cannot delay signals or failures.
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, ioctl_fionread};
 use std::fmt::Display;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,63 @@ fn write_all(mut file: impl Write + AsFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// A [`Sink`], and what has been written to it.
+struct Writer {
+    sink: Sink,
+    /// The pipe that wrote last.
+    last: Option<RawFd>,
+    in_mid_line: bool,
+    /// Whether it holds labels, or the lines of several pipes.
+    is_mixed: bool,
+    outcome: io::Result<()>,
+}
+
+impl Writer {
+    fn new(sink: Sink) -> Self {
+        Self {
+            sink,
+            last: None,
+            in_mid_line: false,
+            is_mixed: false,
+            outcome: Ok(()),
+        }
+    }
+
+    /// Writes the first `length` bytes that `stream` holds. After a failure it writes nothing more.
+    fn pass_on(&mut self, stream: &mut Stream, length: usize) {
+        if length == 0 || self.outcome.is_err() {
+            return;
+        }
+        let (mut text, pipe) = (Vec::with_capacity(length), stream.pipe.as_raw_fd());
+        let interrupts = self.last.replace(pipe).is_some_and(|last| last != pipe);
+        self.is_mixed |= interrupts || !stream.label.is_empty();
+        if interrupts && std::mem::take(&mut self.in_mid_line) {
+            text.push(b'\n');
+        }
+        for line in stream.pending[..length].split_inclusive(|&byte| byte == b'\n') {
+            if !self.in_mid_line {
+                text.extend(stream.label.as_bytes());
+            }
+            text.extend(line);
+            self.in_mid_line = !matches!(line.last(), Some(b'\n' | b'\r'));
+        }
+        stream.pending.drain(..length);
+        self.outcome = self.sink.write(&text);
+    }
+
+    fn finish(self) -> io::Result<()> {
+        self.outcome?;
+        let is_terminal = match self.sink {
+            Sink::Stdout => io::stdout().is_terminal(),
+            Sink::Stderr => io::stderr().is_terminal(),
+        };
+        match self.in_mid_line && (self.is_mixed || is_terminal) {
+            true => self.sink.write(b"\n"),
+            false => Ok(()),
+        }
+    }
+}
+
 /// One pipe, and the start of a line that has not ended yet.
 pub(super) struct Stream {
     pipe: PipeReader,
@@ -64,10 +121,10 @@ impl Stream {
     }
 
     /// Passes on the lines that have arrived, and says whether any bytes had.
-    fn pump(&mut self) -> io::Result<bool> {
-        let (old, arrived) = (self.pending.len(), ioctl_fionread(&self.pipe)? as usize);
-        self.pending.resize(old + arrived, 0);
-        self.pipe.read_exact(&mut self.pending[old..])?;
+    fn pump(&mut self, writer: &mut Writer) -> bool {
+        let old = self.pending.len();
+        let waiting = ioctl_fionread(&self.pipe).unwrap_or(0);
+        let arrived = (&self.pipe).take(waiting).read_to_end(&mut self.pending);
         // A carriage return ends a line too, or progress bars would never show. One that comes
         // last is held, as it may be the first half of CR LF.
         let ends_line = |&index: &usize| match self.pending[index] {
@@ -75,36 +132,23 @@ impl Stream {
             byte => byte == b'\n',
         };
         match (old.saturating_sub(1)..self.pending.len()).rfind(ends_line) {
-            Some(last) => self.pass_on(last + 1)?,
-            None if self.pending.len() > LONGEST_LINE => self.pass_on(self.pending.len())?,
+            Some(last) => writer.pass_on(self, last + 1),
+            None if self.pending.len() > LONGEST_LINE => writer.pass_on(self, self.pending.len()),
             None => {}
         }
-        Ok(arrived > 0)
+        arrived.is_ok_and(|bytes| bytes > 0)
     }
 
-    fn pass_on(&mut self, length: usize) -> io::Result<()> {
-        let mut text = Vec::with_capacity(length);
-        for line in self.pending[..length].split_inclusive(|&byte| byte == b'\n') {
-            text.extend(self.label.as_bytes());
-            text.extend(line);
-        }
-        self.pending.drain(..length);
-        self.sink.write(&text)
-    }
-
-    fn finish(&mut self) -> io::Result<()> {
-        self.pump()?;
-        if !self.pending.is_empty() {
-            self.pending.push(b'\n');
-        }
-        self.pass_on(self.pending.len())
+    fn finish(&mut self, writer: &mut Writer) {
+        self.pump(writer);
+        writer.pass_on(self, self.pending.len());
     }
 }
 
 pub(super) struct Output {
     /// The launcher's own lines take the ranks' way out. Closing this pipe ends the thread.
     notices: PipeWriter,
-    thread: JoinHandle<()>,
+    thread: JoinHandle<io::Result<()>>,
 }
 
 impl Output {
@@ -112,7 +156,8 @@ impl Output {
         let (pipe, notices) = io::pipe()?;
         rustix::io::ioctl_fionbio(&notices, true)?;
         let own = Stream::new(pipe, Sink::Stderr, "");
-        let thread = super::supervisor::helper("rallier-output", move || forward(streams, own))?;
+        let thread =
+            super::supervisor::spawn_thread("rallier-output", move || forward(streams, own))?;
         Ok(Self { notices, thread })
     }
 
@@ -120,10 +165,11 @@ impl Output {
         let _ = self.notices.write_all(notice_line(text).as_bytes());
     }
 
-    /// Returns once everything that the ranks wrote has been passed on.
-    pub fn finish(self) {
+    /// Returns once everything that the ranks wrote has been passed on, or with the reason why not.
+    pub fn finish(self) -> io::Result<()> {
         drop(self.notices);
-        let _ = self.thread.join();
+        let panicked = |_| Err(io::Error::other("the thread that writes it panicked"));
+        self.thread.join().unwrap_or_else(panicked)
     }
 }
 
@@ -136,7 +182,8 @@ pub(super) fn print_notice(text: impl Display) {
     let _ = Sink::Stderr.write(notice_line(text).as_bytes());
 }
 
-fn forward(mut streams: Vec<Stream>, mut notices: Stream) {
+fn forward(mut streams: Vec<Stream>, mut notices: Stream) -> io::Result<()> {
+    let mut writers = [Sink::Stdout, Sink::Stderr].map(Writer::new);
     let mut job_ended = None::<Instant>;
     while job_ended.is_none_or(|at| !streams.is_empty() && at.elapsed() < LINGER) {
         let watched = streams
@@ -153,19 +200,21 @@ fn forward(mut streams: Vec<Stream>, mut notices: Stream) {
             if ready.next() != Some(true) {
                 return true;
             }
-            match stream.pump() {
-                Ok(true) => return true,
-                Ok(false) => drop(stream.finish()),
-                // Closing the pipe hands the failure to the rank, as in any pipeline.
-                Err(_) => {}
+            let writer = &mut writers[stream.sink as usize];
+            let is_open = stream.pump(writer);
+            if !is_open {
+                stream.finish(writer);
             }
-            false
+            // Closing the pipe hands a failure to the rank, as in any pipeline.
+            is_open && writer.outcome.is_ok()
         });
-        if ready.next() == Some(true) && matches!(notices.pump(), Ok(false)) {
+        if ready.next() == Some(true) && !notices.pump(&mut writers[Sink::Stderr as usize]) {
             job_ended = Some(Instant::now());
         }
     }
     for stream in &mut streams {
-        let _ = stream.finish();
+        stream.finish(&mut writers[stream.sink as usize]);
     }
+    let [output, errors] = writers.map(Writer::finish);
+    output.and(errors)
 }

@@ -3,7 +3,7 @@
 use super::outcome::{Exit, Outcome};
 use super::output::{Output, Sink, Stream};
 use super::process::{self, Processes};
-use super::{Launch, refused};
+use super::{Launch, cannot};
 use crate::sys::blame::{Blame, Inbox};
 use crate::sys::signals::{self, Signals};
 use crate::{Error, ErrorKind, Result};
@@ -47,7 +47,7 @@ struct Supervisor<'a> {
     blames: Vec<Blame>,
     /// The signal that the job is ending for, if that is why it is ending.
     signal: Option<Signal>,
-    servers_dismissed: bool,
+    servers_told_to_end: bool,
 }
 
 /// Starts each command on its processors, and returns when all have ended.
@@ -56,9 +56,9 @@ pub(super) fn run(
     commands: impl Iterator<Item = (Command, Vec<usize>)>,
     inbox: Inbox,
 ) -> Result<Outcome> {
-    let mut signals = Signals::catch();
+    let mut signals = Signals::catch("launch")?;
     let (sender, events) = mpsc::channel();
-    let listener = Listener::start(inbox, sender.clone()).map_err(refused("start a thread"))?;
+    let listener = Listener::start(inbox, sender.clone()).map_err(cannot("start a thread"))?;
     let mut supervisor = Supervisor::start(launch, commands, sender)?;
     while supervisor.exits.len() < launch.processes() {
         let event = events.recv_timeout(TICK);
@@ -77,10 +77,10 @@ pub(super) fn run(
     Ok(supervisor.finish())
 }
 
-pub(super) fn helper(
+pub(super) fn spawn_thread<T: Send + 'static>(
     name: &str,
-    work: impl FnOnce() + Send + 'static,
-) -> io::Result<JoinHandle<()>> {
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<JoinHandle<T>> {
     let builder = thread::Builder::new().name(name.into());
     builder.stack_size(256 << 10).spawn(work)
 }
@@ -92,7 +92,7 @@ impl Listener {
     fn start(inbox: Inbox, events: Sender<Event>) -> io::Result<Self> {
         let inbox = Arc::new(inbox);
         let reader = Arc::clone(&inbox);
-        let thread = helper("rallier-blame", move || {
+        let thread = spawn_thread("rallier-blame", move || {
             while let Some(blame) = reader.receive() {
                 let _ = events.send(Event::Blamed(blame));
             }
@@ -153,17 +153,17 @@ impl<'a> Supervisor<'a> {
             );
             let (pid, events) = (Pid::from_child(child), events.clone());
             let wait = move || drop(events.send(Event::Exited(rank, process::wait_for(pid))));
-            helper("rallier-wait", wait).map_err(refused("start a thread"))?;
+            spawn_thread("rallier-wait", wait).map_err(cannot("start a thread"))?;
         }
         Ok(Self {
             launch,
             processes,
-            output: Output::start(streams).map_err(refused("pass output on"))?,
+            output: Output::start(streams).map_err(cannot("pass output on"))?,
             phase: Phase::Running,
             exits: Vec::new(),
             blames: Vec::new(),
             signal: None,
-            servers_dismissed: false,
+            servers_told_to_end: false,
         })
     }
 
@@ -183,7 +183,7 @@ impl<'a> Supervisor<'a> {
     }
 
     fn on_exit(&mut self, rank: usize, mut status: ExitStatus) {
-        if self.servers_dismissed && status.signal() == Some(Signal::TERM.as_raw()) {
+        if self.servers_told_to_end && status.signal() == Some(Signal::TERM.as_raw()) {
             status = ExitStatus::default();
         }
         let told_to_end = matches!(self.phase, Phase::Ending(_) | Phase::Killed);
@@ -234,10 +234,10 @@ impl<'a> Supervisor<'a> {
     fn on_time(&mut self) {
         match self.phase {
             Phase::Running if self.servers_linger() => {
-                self.servers_dismissed = true;
+                self.servers_told_to_end = true;
                 (0..self.launch.servers).for_each(|rank| self.processes.signal(rank, Signal::TERM));
             }
-            Phase::Running => self.wake_the_abandoned(),
+            Phase::Running => self.resume_removed_ranks(),
             Phase::Settling(since) if since.elapsed() >= SETTLE => self.ask_to_end(Signal::TERM),
             Phase::Ending(since) if since.elapsed() >= self.launch.grace => {
                 let (left, grace) = (
@@ -257,12 +257,12 @@ impl<'a> Supervisor<'a> {
     fn servers_linger(&self) -> bool {
         let clients = self.exits.iter().filter(|exit| !exit.is_server());
         let long_gone = clients.filter(|exit| exit.at.elapsed() >= SETTLE);
-        !self.servers_dismissed && long_gone.count() == self.launch.ranks
+        !self.servers_told_to_end && long_gone.count() == self.launch.ranks
     }
 
     /// A stopped rank that the others went on without would keep the job open for good. Woken,
     /// it learns that it was removed. To a rank that is running, the signal does nothing.
-    fn wake_the_abandoned(&self) {
+    fn resume_removed_ranks(&self) {
         if self
             .exits
             .iter()
@@ -289,8 +289,9 @@ impl<'a> Supervisor<'a> {
     }
 
     fn finish(self) -> Outcome {
-        self.output.finish();
+        let lost_output = self.output.finish().err();
         let signal = self.signal.map(Signal::as_raw);
         Outcome::judge(&self.exits, &self.blames, self.launch.min_ranks, signal)
+            .with_lost_output(lost_output)
     }
 }

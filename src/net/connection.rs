@@ -4,18 +4,24 @@ use crate::sys::process::Private;
 use serde::{Serialize, de::DeserializeOwned};
 use smol::Async;
 use smol::io::AsyncReadExt;
-use socket2::{SockAddr, Socket, Type};
+use socket2::{SockAddr, Socket, TcpKeepalive, Type};
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 /// The longest frame: a roster of the most ranks fits, each with hundreds of cores.
 const MAX_FRAME: usize = 128 << 20;
+const KEEPALIVE: Duration = Duration::from_secs(30);
 
 pub(crate) struct Connection {
     _private: Private,
     socket: Async<Socket>,
+    /// Whether both ends see the same endpoints, so that no proxy or NAT stands between them.
+    pub is_direct: bool,
+    /// The kernel reports a reset only once. After a write has had it, a read sees a plain end.
+    write_failed: AtomicBool,
 }
 
 /// `value` as a frame.
@@ -39,6 +45,8 @@ impl Connection {
         Ok(Self {
             _private: Private::new(socket.as_fd()),
             socket: Async::new(socket)?,
+            is_direct: false,
+            write_failed: AtomicBool::new(false),
         })
     }
 
@@ -62,18 +70,47 @@ impl Connection {
         Ok(connection)
     }
 
-    /// This end's address and the peer's, unless it is a Unix socket.
-    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
-        let ip =
-            |address: io::Result<SockAddr>| Some(address.ok()?.as_socket()?.ip().to_canonical());
+    /// This end's address and port, and the peer's, unless it is a Unix socket.
+    pub fn endpoints(&self) -> Option<[(IpAddr, u16); 2]> {
+        let endpoint = |address: io::Result<SockAddr>| {
+            let address = address.ok()?.as_socket()?;
+            Some((address.ip().to_canonical(), address.port()))
+        };
         let socket = self.socket.get_ref();
-        Some((ip(socket.local_addr())?, ip(socket.peer_addr())?))
+        Some([
+            endpoint(socket.local_addr())?,
+            endpoint(socket.peer_addr())?,
+        ])
+    }
+
+    /// [`Self::endpoints`], without the ports.
+    pub fn addresses(&self) -> Option<(IpAddr, IpAddr)> {
+        self.endpoints().map(|[own, peer]| (own.0, peer.0))
+    }
+
+    /// Keeps firewalls from forgetting a connection that carries nothing.
+    pub fn keep_alive(&self) {
+        let probes = TcpKeepalive::new().with_time(KEEPALIVE);
+        let _ = self.socket.get_ref().set_tcp_keepalive(&probes);
+    }
+
+    /// Whether `error`, from a read, shows that the peer's own kernel closed the connection in
+    /// order. A proxy would turn a reset on its far side into such a close.
+    pub fn was_closed_by_peer(&self, error: &io::Error) -> bool {
+        error.kind() == io::ErrorKind::UnexpectedEof
+            && self.is_direct
+            && !self.write_failed.load(Relaxed)
     }
 
     pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
-        self.socket
+        let written = self
+            .socket
             .get_ref()
-            .send_with_flags(bytes, libc::MSG_NOSIGNAL)
+            .send_with_flags(bytes, libc::MSG_NOSIGNAL);
+        written.inspect_err(|error| {
+            self.write_failed
+                .fetch_or(error.kind() != io::ErrorKind::WouldBlock, Relaxed);
+        })
     }
 
     pub async fn writable(&self) -> io::Result<()> {

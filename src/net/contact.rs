@@ -39,7 +39,7 @@ pub(crate) enum Route {
 }
 
 impl Contact {
-    pub(super) fn unix_address(identity: &Token) -> io::Result<SockAddr> {
+    pub fn unix_address(identity: &Token) -> io::Result<SockAddr> {
         SockAddr::unix(format!("\0rallier-{:032x}", u128::from_le_bytes(*identity)))
     }
 
@@ -87,14 +87,14 @@ impl fmt::Display for Contact {
 #[derive(Debug)]
 pub(crate) enum DialError {
     /// Something else listens there.
-    Stranger,
+    WrongListener,
     Secret,
     Version(u32),
     Io(io::Error),
 }
 
 impl DialError {
-    /// Whether the listener is known to be gone, and not only out of reach.
+    /// Whether the connection was refused: nobody listens, or a firewall says so.
     pub fn is_absence(&self) -> bool {
         matches!(self, Self::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused)
     }
@@ -109,7 +109,7 @@ impl From<io::Error> for DialError {
 impl fmt::Display for DialError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Stranger => f.write_str("another program answers there"),
+            Self::WrongListener => f.write_str("another program answers there"),
             Self::Secret => f.write_str("it holds another secret"),
             Self::Version(version) => write!(f, "it speaks protocol version {version}"),
             Self::Io(error) => error.fmt(f),
@@ -126,8 +126,8 @@ pub(crate) async fn dial(
 ) -> Result<Connection, DialError> {
     let attempt = async |index: usize| {
         let connection = async {
-            let connection = Connection::connect(&candidates[index]).await?;
-            handshake::introduce(&connection, credentials, expected).await?;
+            let mut connection = Connection::connect(&candidates[index]).await?;
+            handshake::initiate(&mut connection, credentials, expected).await?;
             Ok(connection)
         };
         (index, connection.await)

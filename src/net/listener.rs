@@ -18,11 +18,11 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 /// The most connections of one listener that have not proved the key yet. The oldest makes way.
-const MAX_UNPROVED: u64 = 64;
+const MAX_UNAUTHENTICATED: u64 = 64;
 /// A silent connection is safe from that for this long: an honest one speaks at once.
-const FAIR_CHANCE: Duration = Duration::from_millis(50);
+const SILENT_GRACE: Duration = Duration::from_millis(50);
 /// One that has begun the handshake is safe for longer, since its host may be busy.
-const DIALLERS_CHANCE: Duration = Duration::from_secs(2);
+const HANDSHAKE_GRACE: Duration = Duration::from_secs(2);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
 /// How often the kernel is asked for a port that is free on each of several addresses.
 const FREE_PORT_TRIES: usize = 16;
@@ -37,12 +37,8 @@ pub(crate) struct Listener {
 }
 
 impl Listener {
-    /// Listens on `port`, or else on any that `exposure` allows. `key` is given the identity.
-    pub fn open(
-        exposure: &Exposure,
-        port: Option<u16>,
-        key: impl FnOnce(&Token) -> Key,
-    ) -> io::Result<Self> {
+    /// Listens on `port`, or else on any that `exposure` allows.
+    pub fn open(exposure: &Exposure, port: Option<u16>, key: Key) -> io::Result<Self> {
         let identity = random()?;
         // A given port is where ranks meet, by whichever address they were told.
         let ips = match exposure.only.is_some() || exposure.pinned && port.is_none() {
@@ -60,7 +56,7 @@ impl Listener {
         let (sender, inbound) = smol::channel::unbounded();
         let wrong_secrets = Arc::new(AtomicUsize::new(0));
         let acceptor = Acceptor {
-            key: key(&identity),
+            key,
             identity,
             sender,
             wrong_secrets: wrong_secrets.clone(),
@@ -141,20 +137,20 @@ struct Acceptor {
     wrong_secrets: Arc<AtomicUsize>,
 }
 
-struct Unproved {
+struct Unauthenticated {
     since: Instant,
     is_dialler: Arc<AtomicBool>,
-    admission: Task<()>,
+    handshake: Task<()>,
 }
 
-impl Unproved {
-    fn had_its_chance(&self) -> bool {
+impl Unauthenticated {
+    fn is_past_its_grace(&self) -> bool {
         let is_dialler = self.is_dialler.load(Relaxed);
         self.since.elapsed()
             > if is_dialler {
-                DIALLERS_CHANCE
+                HANDSHAKE_GRACE
             } else {
-                FAIR_CHANCE
+                SILENT_GRACE
             }
     }
 }
@@ -181,8 +177,8 @@ async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Connection
 
 impl Acceptor {
     async fn accept(self, mut sockets: Vec<(Private, Async<Socket>)>) {
-        let room = (descriptors::limit() / 16).clamp(2, MAX_UNPROVED) as usize;
-        let (mut unproved, mut warned) = (Vec::<Unproved>::new(), false);
+        let room = (descriptors::limit() / 16).clamp(2, MAX_UNAUTHENTICATED) as usize;
+        let (mut unauthenticated, mut warned) = (Vec::<Unauthenticated>::new(), false);
         loop {
             let connection = match next(&mut sockets).await {
                 Ok(connection) => connection,
@@ -191,35 +187,38 @@ impl Acceptor {
                     if is_full && !std::mem::replace(&mut warned, true) {
                         warn!("cannot accept a connection: {error}; raise `ulimit -n`");
                     }
-                    unproved.retain(|each| !each.had_its_chance());
-                    Timer::after(FAIR_CHANCE).await;
+                    unauthenticated.retain(|each| !each.is_past_its_grace());
+                    Timer::after(SILENT_GRACE).await;
                     continue;
                 }
             };
             loop {
-                unproved.retain(|each| !each.admission.is_finished());
-                if unproved.len() < room {
+                unauthenticated.retain(|each| !each.handshake.is_finished());
+                if unauthenticated.len() < room {
                     break;
                 }
-                match unproved.iter().position(Unproved::had_its_chance) {
-                    Some(oldest) => drop(unproved.remove(oldest)),
-                    None => drop(Timer::after(FAIR_CHANCE / 10).await),
+                match unauthenticated
+                    .iter()
+                    .position(Unauthenticated::is_past_its_grace)
+                {
+                    Some(oldest) => drop(unauthenticated.remove(oldest)),
+                    None => drop(Timer::after(SILENT_GRACE / 10).await),
                 }
             }
             let is_dialler = Arc::new(AtomicBool::new(false));
-            let admission = self.clone().admit(connection, is_dialler.clone());
-            unproved.push(Unproved {
+            let handshake = self.clone().authenticate(connection, is_dialler.clone());
+            unauthenticated.push(Unauthenticated {
                 since: Instant::now(),
                 is_dialler,
-                admission: control::spawn(async {
-                    clock::within(HANDSHAKE_LIMIT, admission).await;
+                handshake: control::spawn(async {
+                    clock::within(HANDSHAKE_LIMIT, handshake).await;
                 }),
             });
             future::yield_now().await;
         }
     }
 
-    async fn admit(self, connection: Connection, is_dialler: Arc<AtomicBool>) {
+    async fn authenticate(self, connection: Connection, is_dialler: Arc<AtomicBool>) {
         if !handshake::is_dialler(&connection).await {
             return;
         }
@@ -227,13 +226,14 @@ impl Acceptor {
         let from = connection
             .addresses()
             .map_or("this host".into(), |(_, peer)| peer.to_string());
-        match handshake::challenge(connection, self.key, self.identity).await {
+        match handshake::accept(connection, self.key, self.identity).await {
             Ok(dialler) => drop(self.sender.try_send(dialler)),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 let is_first = self.wrong_secrets.fetch_add(1, Relaxed) == 0;
                 if is_first {
                     warn!(
-                        "refused a connection from {from}, which does not hold this job's secret"
+                        "refused a connection from {from}, which does not hold this job's secret; \
+                         if it is a rank, set RALLIER_SECRET to the same value on every rank"
                     );
                 }
             }

@@ -146,5 +146,7 @@ impl Roster {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Hello {
     Control,
+    /// Nothing follows. How the connection ends tells whether the peer has exited.
+    Idle,
     Link,
 }

@@ -1,10 +1,10 @@
-//! The secret that a job's ranks share, and keys made from it.
+//! The secret that a job's ranks share, and the key made from it.
 
-use crate::sys::random::{Token, random};
+use crate::sys::random::random_text;
 use crate::{Error, ErrorKind, Result};
 use hmac::{Hmac, Mac};
 use sha2::{Digest, Sha256};
-use std::fs::{self, DirBuilder, OpenOptions};
+use std::fs::{DirBuilder, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ const MAX_FILE_BYTES: u64 = 64 << 10;
 
 /// What connections prove. Not `Debug`, so that it cannot reach a log.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Key(pub [u8; 32]);
+pub(crate) struct Key([u8; 32]);
 
 impl Key {
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
@@ -30,11 +30,6 @@ impl Key {
 
     pub fn verifies(&self, parts: &[&[u8]], proof: &[u8]) -> bool {
         self.mac(parts).verify_slice(proof).is_ok()
-    }
-
-    /// A key for one job, from which this one cannot be learnt.
-    pub fn derive(&self, job: &Token) -> Self {
-        Self(self.sign(&[b"job", job]))
     }
 }
 
@@ -97,22 +92,13 @@ fn read_or_make(folder: &Path, file: &Path) -> io::Result<Vec<u8>> {
             .recursive(true)
             .mode(0o700)
             .create(folder)?;
-        let hex = |token: Token| token.map(|byte| format!("{byte:02x}")).concat();
-        let draft = folder.join(format!("secret.{}", hex(random()?)));
-        let mut options = OpenOptions::new();
-        let mut open = options
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&draft)?;
-        let written = writeln!(open, "{}{}", hex(random()?), hex(random()?));
-        // Ranks race to make it. A link succeeds only for the first, and shows the file whole.
-        let linked = written
-            .and_then(|()| open.sync_all())
-            .and_then(|()| fs::hard_link(&draft, file));
-        let _ = fs::remove_file(&draft);
+        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+        writeln!(draft, "{}", random_text()?)?;
+        draft.as_file().sync_all()?;
+        // Ranks race to make it, and the first one's stays.
+        let kept = draft.persist_noclobber(file);
         if !file.exists() {
-            linked?;
+            kept?;
         }
     }
     read(file)
@@ -137,15 +123,7 @@ fn read(file: &Path) -> io::Result<Vec<u8>> {
     }
     let mut bytes = Vec::new();
     open.take(MAX_FILE_BYTES).read_to_end(&mut bytes)?;
-    // Text means the same as in RALLIER_SECRET, however an editor saved it.
-    let secret = match str::from_utf8(&bytes) {
-        Ok(text) => text.trim_start_matches('\u{feff}').trim().as_bytes(),
-        Err(_) if matches!(bytes[..], [0xff, 0xfe, _, 0, ..] | [0xfe, 0xff, 0, ..]) => {
-            return refuse("it is UTF-16, but must be UTF-8");
-        }
-        Err(_) => &bytes,
-    };
-    match secret {
+    match bytes.trim_ascii() {
         [] => refuse("it is empty"),
         secret => Ok(secret.into()),
     }

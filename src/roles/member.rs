@@ -64,7 +64,9 @@ impl Member {
 
     /// Joins the job of `context`, whose global rank 0 listens at `address` (`host:port`).
     pub async fn meet(context: RoleContext, address: &str) -> Result<Self> {
+        let first = context.global_rank() - context.rank();
         let builder = Gang::builder()
+            .launched_together(first..first + context.size())
             .rank(context.global_rank())
             .size(context.global_size());
         let member = Self::new(builder.address(address).build().await?, context.servers()).await?;

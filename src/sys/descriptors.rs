@@ -2,8 +2,8 @@
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-/// For each peer: a control connection, two lanes, and one that is being opened.
-const FOR_EACH_PEER: u64 = 4;
+/// For each peer: a control connection, an idle one, two lanes, and one that is being opened.
+const FOR_EACH_PEER: u64 = 5;
 /// Left for the program's own files.
 const SPARE: u64 = 256;
 

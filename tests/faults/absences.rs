@@ -1,11 +1,11 @@
 //! A rank that is alive, but does not make its call.
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::Job;
 use rallier::{ErrorKind, Gang, GangOptions};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Runs `call` in a gang of four whose ranks 0 and 2 stay away from it.
 fn two_stay_away(options: GangOptions, call: impl AsyncFn(&Gang) -> rallier::Result<()>) {
@@ -24,7 +24,7 @@ fn two_stay_away(options: GangOptions, call: impl AsyncFn(&Gang) -> rallier::Res
 
 #[test]
 fn the_timeout_lists_who_is_missing() {
-    two_stay_away(GangOptions::new().timeout(PATIENCE), async |gang| {
+    two_stay_away(GangOptions::new().timeout(TIMEOUT), async |gang| {
         checked_sum(gang, 1).await
     });
 }
@@ -32,13 +32,13 @@ fn the_timeout_lists_who_is_missing() {
 #[test]
 fn a_monitored_barrier_has_its_own_timeout() {
     two_stay_away(GangOptions::new(), async |gang| {
-        gang.monitored_barrier(PATIENCE).await
+        gang.monitored_barrier(TIMEOUT).await
     });
 }
 
 #[test]
 fn in_a_monitored_gang_even_a_root_waits_for_all() {
-    let options = GangOptions::new().timeout(PATIENCE).monitored(true);
+    let options = GangOptions::new().timeout(TIMEOUT).monitored(true);
     two_stay_away(options, async |gang| gang.broadcast(&mut [0u8], 1).await);
 }
 
@@ -48,7 +48,7 @@ fn the_timeout_quotes_the_missing_ranks_last_call() {
         let gang = parent.create_gang(&[0, 1, 2]).await.unwrap().unwrap();
         checked_sum(&gang, 12).await.unwrap();
         if gang.rank() != 1 {
-            let error = gang.monitored_barrier(PATIENCE).await.unwrap_err();
+            let error = gang.monitored_barrier(TIMEOUT).await.unwrap_err();
             assert_blames(&error, ErrorKind::Timeout, &[1]);
             assert_says(&error, &["whose last call was #1 all_reduce", "12 u32"]);
         }

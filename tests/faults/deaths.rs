@@ -1,6 +1,6 @@
 //! A rank that is killed, crashes or leaves is named by every other member.
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::Job;
 use rallier::ErrorKind;
 use std::time::Duration;

@@ -1,6 +1,6 @@
 //! Heartbeats tell a frozen rank from a busy one.
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::Job;
 use rallier::ErrorKind;
 use std::time::{Duration, Instant};

@@ -1,6 +1,6 @@
 //! Ranks in different calls get an error that shows both, and never each other's bytes.
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::Job;
 use rallier::{Algorithm, ErrorKind, Gang, ReduceOp, Result};
 

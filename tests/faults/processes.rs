@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::Job;
 use rallier::{ErrorKind, Gang, block_on};
 use rustix::io::FdFlags;
@@ -93,6 +93,27 @@ fn a_forked_child_does_not_hide_its_parents_death() {
                 die_after(std::time::Duration::from_millis(50));
             }
             assert_blames(&sum_until_failure(&gang, 1).await, ErrorKind::Died, &[1]);
+        });
+}
+
+#[test]
+fn after_a_launch_signals_end_the_process_again() {
+    Job::new(2)
+        .backend("tcp")
+        .victim(1)
+        .run_owned(async |gang| {
+            ready_for(1, &gang).await;
+            if gang.rank() == 1 {
+                let outcome = rallier::Launch::new(1).run(|_| std::process::Command::new("true"));
+                assert!(outcome.unwrap().success());
+                rustix::process::kill_process(
+                    rustix::process::getpid(),
+                    rustix::process::Signal::TERM,
+                )
+                .unwrap();
+                return pause(5000);
+            }
+            assert_blames(&gang.barrier().await.unwrap_err(), ErrorKind::Died, &[1]);
         });
 }
 

@@ -1,6 +1,6 @@
 //! The flight recorder and trace files.
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::{Job, is_rank};
 use serde_json::Value;
 

@@ -1,6 +1,6 @@
 //! Jobs that are set up wrongly. Here ranks are threads, since no process has to fail.
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::{Job, reserve_port};
 use rallier::{Builder, ErrorKind, FolderStore, Gang, Result, block_on};
 use std::sync::Arc;
@@ -55,8 +55,9 @@ fn ranks_meet_through_a_folder_that_an_earlier_job_has_used() {
 fn a_rank_that_never_joins_is_named_to_all() {
     for (absent, present) in [(2, [0, 1]), (0, [1, 2])] {
         let (_reserved, port) = reserve_port();
-        let hasty = |rank| join(rank_at(port, rank, 3).timeout(Duration::from_secs(2)));
-        for joining in present.map(hasty) {
+        let with_short_timeout =
+            |rank| join(rank_at(port, rank, 3).timeout(Duration::from_secs(2)));
+        for joining in present.map(with_short_timeout) {
             assert_blames(
                 &joining.join().unwrap().unwrap_err(),
                 ErrorKind::Rendezvous,
@@ -69,7 +70,7 @@ fn a_rank_that_never_joins_is_named_to_all() {
 #[test]
 fn the_first_claimant_keeps_its_rank() {
     let (_reserved, port) = reserve_port();
-    let master = join(rank_at(port, 0, 3));
+    let rank_0 = join(rank_at(port, 0, 3));
     let mut claimants = vec![join(rank_at(port, 1, 3)), join(rank_at(port, 1, 3))];
     let second = loop {
         match claimants.iter().position(JoinHandle::is_finished) {
@@ -79,7 +80,7 @@ fn the_first_claimant_keeps_its_rank() {
     };
     let error = second.join().unwrap().unwrap_err();
     assert_blames(&error, ErrorKind::Rendezvous, &[1]);
-    assert_works([master, claimants.remove(0), join(rank_at(port, 2, 3))]);
+    assert_works([rank_0, claimants.remove(0), join(rank_at(port, 2, 3))]);
 }
 
 #[test]
@@ -119,18 +120,18 @@ fn sizes_that_differ_are_shown() {
 #[test]
 fn a_wrong_secret_is_told_how_to_mend_it_and_the_job_goes_on() {
     let (_reserved, port) = reserve_port();
-    let master = join(rank_at(port, 0, 2));
+    let rank_0 = join(rank_at(port, 0, 2));
     let error = block_on(rank_at(port, 1, 2).secret("hunter2").build()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Authentication);
     assert_says(&error, &["set RALLIER_SECRET to the same value"]);
     assert!(!error.message().contains("hunter2"));
-    assert_works([master, join(rank_at(port, 1, 2))]);
+    assert_works([rank_0, join(rank_at(port, 1, 2))]);
 }
 
 #[test]
 fn a_port_in_use_is_named() {
-    let squatter = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = squatter.local_addr().unwrap().port();
+    let other_program = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = other_program.local_addr().unwrap().port();
     let error = block_on(rank_at(port, 0, 2).build()).unwrap_err();
     assert_says(&error, &[&port.to_string(), "MASTER_PORT"]);
 }

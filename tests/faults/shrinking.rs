@@ -1,6 +1,6 @@
 //! The survivors go on.
 
-use crate::acts::*;
+use crate::helpers::*;
 use crate::support::Job;
 use rallier::{ErrorKind, Gang};
 use std::time::Duration;
@@ -98,18 +98,18 @@ fn silence_does_not_count_as_exit() {
 
 #[test]
 fn a_frozen_rank_that_wakes_is_told_that_it_was_removed() {
-    for sleeper in [0, 2] {
+    for frozen in [0, 2] {
         Job::new(3).env(HEARTBEAT, 1).run_owned(async |gang| {
-            ready_for(sleeper, &gang).await;
-            if gang.rank() == sleeper {
+            ready_for(frozen, &gang).await;
+            if gang.rank() == frozen {
                 freeze_for(2.5);
             }
             sum_until_failure(&gang, 1).await;
-            match gang.rank() == sleeper {
+            match gang.rank() == frozen {
                 true => assert_blames(
                     &gang.shrink().await.unwrap_err(),
                     ErrorKind::Removed,
-                    &[sleeper],
+                    &[frozen],
                 ),
                 false => shrink_to(gang, 2).await.close().await.unwrap(),
             }

@@ -74,6 +74,15 @@ move_to() {
 cut_off() { ip link set "$1-eth0" nomaster; }
 reconnect() { move_to lan "$@"; }
 
+# reject HOST ADDRESS: HOST's connections to ADDRESS are reset, and new ones refused, as by a
+# firewall. Its own kernel answers in that address's place.
+reject() {
+    ip -n "$1" route add local "$2" dev lo
+    reset_connections "$1"
+}
+
+reset_connections() { ip netns exec "$1" ss -HKt state established >/dev/null; }
+
 # limit_rate HOST RATE: of what its eth0 sends, such as 1gbit.
 limit_rate() { tc -n "$1" qdisc replace dev eth0 root tbf rate "$2" burst 512kb latency 20ms; }
 

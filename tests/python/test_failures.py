@@ -254,16 +254,13 @@ def test_a_slow_rank_is_named_in_a_warning(capfd):
     assert re.search(r"rank 1 \(pid \d+.*barrier", capfd.readouterr().err)
 
 
-def test_hosts_that_share_no_secret_meet_through_the_store_with_a_warning(capfd):
+def test_hosts_that_share_no_secret_are_told_how_to_mend_it():
     def body():
         rank, folder = int(os.environ["RANK"]), os.environ["JOB_FOLDER"]
         del os.environ["RALLIER_SECRET"]
         os.environ["HOME"] = os.environ["XDG_CONFIG_HOME"] = f"{folder}/{rank}"
         os.mkdir(os.environ["HOME"])
-        dist.init_process_group("rallier", f"file://{folder}/store", rank=rank, world_size=2)
-        ones = torch.ones(1)
-        dist.all_reduce(ones)
-        assert ones.item() == 2
+        with pytest.raises(RuntimeError, match="set RALLIER_SECRET to the same value"):
+            dist.init_process_group("rallier", f"file://{folder}/store", rank=rank, world_size=2)
 
-    run(body, 2)
-    assert "the hosts share no secret" in capfd.readouterr().err
+    run(body, 2, RALLIER_TIMEOUT="5")

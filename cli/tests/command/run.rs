@@ -91,8 +91,49 @@ fn lines_stay_whole() {
 #[test]
 fn a_line_over_the_limit_loses_nothing() {
     let script = "[ $RANK = 1 ] || { head -c 3000000 /dev/zero | tr '\\0' x; echo; }";
-    let done = finish(&mut job("-n 2", script)).expect(0, "");
-    assert!(done.lines == ["x".repeat(3_000_000)]);
+    let done = finish(&mut job("-n 2 --label", script)).expect(0, "");
+    assert!(done.lines == [format!("[0] {}", "x".repeat(3_000_000))]);
+}
+
+#[test]
+fn the_output_of_a_lone_writer_arrives_byte_for_byte() {
+    let folder = tempfile::tempdir().unwrap();
+    let bytes = [&b"a\r\nb\r\0\xff\n"[..], &[7; 3 << 20], b"no newline"].concat();
+    std::fs::write(folder.path().join("in"), &bytes).unwrap();
+    for ranks in [1, 3] {
+        let script = format!(
+            "'{RALLIER}' run -n {ranks} sh -c '[ $RANK != 0 ] || cat in; echo $RANK >&2' >out"
+        );
+        finish(
+            Command::new("sh")
+                .args(["-c", &script])
+                .current_dir(&folder),
+        )
+        .expect(0, "");
+        assert!(std::fs::read(folder.path().join("out")).unwrap() == bytes);
+    }
+}
+
+#[test]
+fn output_that_cannot_be_written_fails_the_job() {
+    for (redirection, words) in [
+        (">/dev/full", "cannot write the job's output: No space left"),
+        ("2>/dev/full", ""),
+    ] {
+        let script = format!(
+            "'{RALLIER}' run -n 2 sh -c '[ $RANK = 1 ] || {{ echo a; echo b >&2; }}' {redirection}"
+        );
+        finish(Command::new("sh").args(["-c", &script])).expect(1, words);
+    }
+}
+
+#[test]
+fn a_signal_that_was_ignored_stays_so() {
+    let script = format!(
+        "trap '' HUP; exec '{RALLIER}' run -n 2 sh -c 'kill -HUP $PPID $$; sleep 0.3; echo alive'"
+    );
+    let done = finish(Command::new("sh").args(["-c", &script])).expect(0, "");
+    assert_eq!(done.lines, ["alive"; 2]);
 }
 
 #[test]
@@ -118,14 +159,14 @@ fn a_failure_names_the_rank_and_ends_the_others() {
 
 #[test]
 fn a_rank_that_ignores_the_request_to_end_is_killed() {
-    let running = start(&mut job(
-        "-n 2 --grace 0.1",
-        &format!("trap '' TERM; {WITH_A_CHILD}"),
-    ));
-    let pids = process_ids(&running, 2);
-    running.signal(Signal::TERM);
-    running.finish().expect(143, "killing 2 of the ranks");
-    wait_for_state(&pids, 'Z');
+    for grace in ["0", "100ms"] {
+        let script = format!("trap '' TERM; {WITH_A_CHILD}");
+        let running = start(&mut job(&format!("-n 2 --grace {grace}"), &script));
+        let pids = process_ids(&running, 2);
+        running.signal(Signal::TERM);
+        running.finish().expect(143, "killing 2 of the ranks");
+        wait_for_state(&pids, 'Z');
+    }
 }
 
 #[test]
@@ -201,7 +242,7 @@ fn bad_command_lines_start_nothing() {
             2,
             "from 1 to the job's 2",
         ),
-        ("run -n 2 --grace soon echo ran", 2, "a number of seconds"),
+        ("run -n 2 --grace soon echo ran", 2, "15m or 2h, or 0"),
         ("run -n 2", 2, "<COMMAND>"),
         (
             "run -n 2 ./absent",

@@ -44,7 +44,7 @@ def join(name: str, store: Any, rank: int, size: int, options: Options) -> _nati
     innermost = store
     while isinstance(innermost, dist.PrefixStore):
         innermost = innermost.underlying_store
-    table = (_Table(store), getattr(innermost, "host", None), True)
+    table = (_Table(store), getattr(innermost, "host", None))
     follows_gloo = name == "gloo" and not os.getenv("RALLIER_INTERFACE", "").strip()
     interfaces = os.getenv("GLOO_SOCKET_IFNAME") or None if follows_gloo else None
     return _native.Gang.join(

@@ -1,11 +1,9 @@
 //! The side of every rank but 0.
 
-use super::{
-    CARD, JoinReply, JoinRequest, Joined, Meeting, Rendezvous, failure, key_exchange, resolve,
-};
+use super::{JoinReply, JoinRequest, Joined, Meeting, Rendezvous, failure, resolve};
 use crate::logging::warn;
 use crate::net::{
-    self, Connection, Contact, Credentials, DialError, Key, Listener, Member, Roster, Route,
+    self, Connection, Contact, Credentials, DialError, Listener, Member, Roster, Route,
 };
 use crate::runtime::clock;
 use crate::sys::{host::host_key, random::Token};
@@ -17,35 +15,35 @@ use std::time::Duration;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
-/// Rank 0 answers when an applicant's patience ends. This is how late it may be.
+/// Rank 0 answers when a client's time is up. This is how late it may be.
 const ANSWER_MARGIN: Duration = Duration::from_secs(3);
 const WARN_AFTER: Duration = Duration::from_secs(20);
 
 /// Why an attempt came to nothing.
 enum AttemptError {
     /// Rank 0 may not be there yet.
-    Passing(String),
-    Silence,
-    Final(Error),
+    Transient(String),
+    TimedOut,
+    Fatal(Error),
 }
 
 impl From<Error> for AttemptError {
     fn from(error: Error) -> Self {
-        Self::Final(error)
+        Self::Fatal(error)
     }
 }
 
-pub(super) async fn apply(rendezvous: &Rendezvous, started: Duration) -> Result<Joined> {
-    let mut applicant = Client::new(rendezvous, started);
+pub(super) async fn join(rendezvous: &Rendezvous, started: Duration) -> Result<Joined> {
+    let mut client = Client::new(rendezvous, started);
     let (mut pause, mut warned) = (FIRST_PAUSE, false);
-    let mut reason = format!("{} does not answer", applicant.place());
+    let mut reason = format!("{} does not answer", client.place());
     loop {
-        reason = match applicant.attempt().await {
+        reason = match client.attempt().await {
             Ok(joined) => return Ok(joined),
-            Err(AttemptError::Final(error)) => return Err(error),
-            Err(AttemptError::Passing(reason)) => reason,
+            Err(AttemptError::Fatal(error)) => return Err(error),
+            Err(AttemptError::Transient(reason)) => reason,
             // The last attempt has little time, so an earlier one says more.
-            Err(AttemptError::Silence) => reason,
+            Err(AttemptError::TimedOut) => reason,
         };
         let waited = clock::since(started);
         if waited >= rendezvous.timeout {
@@ -64,24 +62,28 @@ pub(super) async fn apply(rendezvous: &Rendezvous, started: Duration) -> Result<
     }
 }
 
-/// Applies as rank 0, wherever the other ranks would. Another rank 0 answers with a refusal.
-/// `own_door` lets this rank's door know its own knock.
-pub(super) async fn find_rival(rendezvous: &Rendezvous, own_door: Token) -> Option<Error> {
-    let applicant = Client::new(rendezvous, clock::now());
-    let (connection, _) = applicant.knock().await.ok()?;
-    let nowhere = Contact {
-        identity: own_door,
+/// Asks to join as rank 0, wherever the other ranks would. Another rank 0 answers with a refusal.
+/// By `own_identity`, this rank's own listener knows the request.
+pub(super) async fn find_other_rank_0(
+    rendezvous: &Rendezvous,
+    own_identity: Token,
+) -> Option<Error> {
+    let client = Client::new(rendezvous, clock::now());
+    let connection = client.connect().await.ok()?;
+    let contact = Contact {
+        identity: own_identity,
         host: 0,
         port: 0,
         addresses: Vec::new(),
         pinned: false,
     };
-    let application = JoinRequest {
+    let request = JoinRequest {
+        job: rendezvous.job.clone(),
         size: rendezvous.place.size,
-        member: Member::this_process(nowhere, Vec::new(), Duration::ZERO),
-        patience: Duration::MAX,
+        member: Member::this_process(contact, Vec::new(), Duration::ZERO),
+        time_left: Duration::MAX,
     };
-    connection.send(&application).await.ok()?;
+    connection.send(&request).await.ok()?;
     match connection.recv().await.ok()? {
         JoinReply::Refused(error) => Some(error),
         _ => None,
@@ -91,7 +93,7 @@ pub(super) async fn find_rival(rendezvous: &Rendezvous, own_door: Token) -> Opti
 struct Client<'a> {
     rendezvous: &'a Rendezvous,
     started: Duration,
-    listening: Option<(Key, Listener, Member)>,
+    listening: Option<(Listener, Member)>,
 }
 
 impl<'a> Client<'a> {
@@ -110,149 +112,135 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn patience(&self) -> Duration {
+    fn time_left(&self) -> Duration {
         self.rendezvous
             .timeout
             .saturating_sub(clock::since(self.started))
     }
 
-    /// Applies once.
+    /// Asks once to join.
     async fn attempt(&mut self) -> Result<Joined, AttemptError> {
-        let knocked = clock::within(self.patience().max(LONGEST_PAUSE), self.knock()).await;
-        let (connection, key) = knocked.ok_or(AttemptError::Silence)??;
+        let connected = clock::within(self.time_left().max(LONGEST_PAUSE), self.connect()).await;
+        let connection = connected.ok_or(AttemptError::TimedOut)??;
         let rendezvous = self.rendezvous;
         let (listener, mut member) = match self.listening.take() {
-            Some((old, listener, member)) if old == key => (listener, member),
-            _ => rendezvous.listen(key)?,
+            Some(listening) => listening,
+            None => rendezvous.listen()?,
         };
         let route = connection.addresses();
         if let Some((own, _)) = route {
             member.contact.prefer(own);
         }
-        let (size, patience) = (rendezvous.place.size, self.patience());
-        let application = JoinRequest {
+        let (size, time_left) = (rendezvous.place.size, self.time_left());
+        let request = JoinRequest {
+            job: rendezvous.job.clone(),
             size,
             member: member.clone(),
-            patience,
+            time_left,
         };
         let exchange = async {
-            connection.send(&application).await?;
+            connection.send(&request).await?;
             connection.recv::<JoinReply>().await
         };
-        let answer = clock::within(patience.saturating_add(ANSWER_MARGIN), exchange).await;
-        let reason =
-            match answer.ok_or_else(|| AttemptError::Passing("it has stopped answering".into()))? {
-                Ok(JoinReply::Roster(mut roster)) if roster.len() == size => {
-                    // The way to rank 0 is the best guess for the other ranks of its host.
-                    let masters_host = roster[0].contact.host;
-                    for member in roster
-                        .iter_mut()
-                        .filter(|each| each.contact.host == masters_host)
-                    {
-                        route
-                            .iter()
-                            .for_each(|&(_, master)| member.contact.prefer(master));
-                    }
-                    return Ok(Joined {
-                        roster: Roster::new(rendezvous.place.rank, roster, key),
-                        listener,
-                        connections: vec![(0, connection)],
-                        meeting_listener: None,
-                    });
+        let answer = clock::within(time_left.saturating_add(ANSWER_MARGIN), exchange).await;
+        let reason = match answer
+            .ok_or_else(|| AttemptError::Transient("it has stopped answering".into()))?
+        {
+            Ok(JoinReply::Roster(mut roster)) if roster.len() == size => {
+                // The way to rank 0 is the best guess for the other ranks of its host.
+                let rank_0s_host = roster[0].contact.host;
+                for member in roster
+                    .iter_mut()
+                    .filter(|each| each.contact.host == rank_0s_host)
+                {
+                    route
+                        .iter()
+                        .for_each(|&(_, master)| member.contact.prefer(master));
                 }
-                Ok(JoinReply::Refused(error)) => return Err(error.into()),
-                Ok(JoinReply::Later(Some(running))) if running != size => {
-                    format!("it is in a job of {running} ranks, and this rank expects {size}")
-                }
-                Ok(JoinReply::Later(_)) => "it has not begun this rendezvous".into(),
-                Ok(JoinReply::Roster(_)) => "it sent a roster of another size".into(),
-                Err(error) => format!("it hung up: {error}"),
-            };
-        self.listening = Some((key, listener, member));
-        Err(AttemptError::Passing(reason))
+                return Ok(Joined {
+                    roster: Roster::new(rendezvous.place.rank, roster, rendezvous.secret.key),
+                    listener,
+                    connections: vec![(0, connection)],
+                    meeting_listener: None,
+                });
+            }
+            Ok(JoinReply::Refused(error)) => return Err(error.into()),
+            Ok(JoinReply::Later(Some(running))) if running != size => {
+                format!("it is in a job of {running} ranks, and this rank expects {size}")
+            }
+            Ok(JoinReply::Later(_)) => "it has not begun this rendezvous".into(),
+            Ok(JoinReply::Roster(_)) => "it sent a roster of another size".into(),
+            Err(error) => format!("it hung up: {error}"),
+        };
+        self.listening = Some((listener, member));
+        Err(AttemptError::Transient(reason))
     }
 
-    /// Connects to the door, and returns the key that opened it.
-    async fn knock(&self) -> Result<(Connection, Key), AttemptError> {
+    /// Connects to rank 0.
+    async fn connect(&self) -> Result<Connection, AttemptError> {
         let Rendezvous {
             meeting,
             secret,
-            exposure,
+            place: own,
+            version,
             ..
         } = self.rendezvous;
-        match meeting {
+        let (candidates, identity, place) = match meeting {
             Meeting::Address { host, port } => {
-                let place = self.place();
-                let ips = match exposure.only {
-                    Some(loopback) => vec![loopback],
-                    None => resolve(host).await.map_err(|error| {
-                        AttemptError::Passing(format!(
-                            "the name {host:?} does not resolve: {error}"
-                        ))
-                    })?,
-                };
-                let at = ips
-                    .into_iter()
-                    .map(|ip| SockAddr::from(SocketAddr::new(ip, *port)));
-                let candidates: Vec<_> = at.collect();
-                let dialled = net::dial(&candidates, self.credentials(secret.key), None).await;
-                Ok((
-                    dialled.map_err(|error| self.setback(error, &place))?,
-                    secret.key,
-                ))
+                (self.addresses(host, *port).await?, None, self.place())
             }
-            Meeting::Store { store, host } => self.knock_by_card(&**store, host.as_deref()).await,
-        }
+            Meeting::Store { store, host } => {
+                let contact = self.published_contact(&**store, host.as_deref()).await?;
+                let candidates = contact.candidates(host_key(), Route::Best);
+                (candidates, Some(contact.identity), contact.to_string())
+            }
+        };
+        let credentials = Credentials {
+            key: secret.key,
+            rank: own.rank as u32,
+            version: *version,
+        };
+        let dialled = net::dial(&candidates, credentials, identity).await;
+        dialled.map_err(|error| self.explain(error, &place))
     }
 
-    async fn knock_by_card(
+    async fn addresses(&self, host: &str, port: u16) -> Result<Vec<SockAddr>, AttemptError> {
+        let ips = match self.rendezvous.exposure.only {
+            Some(loopback) => vec![loopback],
+            None => resolve(host).await.map_err(|error| {
+                AttemptError::Transient(format!("the name {host:?} does not resolve: {error}"))
+            })?,
+        };
+        Ok(Vec::from_iter(
+            ips.into_iter().map(|ip| SocketAddr::new(ip, port).into()),
+        ))
+    }
+
+    async fn published_contact(
         &self,
         store: &dyn Store,
         host: Option<&str>,
-    ) -> Result<(Connection, Key), AttemptError> {
-        let passing = |reason: &str| AttemptError::Passing(reason.into());
-        let card = store
-            .get(CARD)
-            .await?
-            .and_then(|bytes| net::decode(&bytes).ok());
-        let (mut door, shares_key): (Contact, bool) =
-            card.ok_or_else(|| passing("its address is not in the store"))?;
-        let here = host_key();
-        if let Some(host) = host.filter(|_| door.host != here) {
+    ) -> Result<Contact, AttemptError> {
+        let published = store.get(&self.rendezvous.address_key(store)).await?;
+        let Some(mut contact) = published.and_then(|bytes| net::decode::<Contact>(&bytes).ok())
+        else {
+            return Err(AttemptError::Transient(format!(
+                "the store has no address for {}; if rank 0 has another launcher, set \
+                 RALLIER_JOB_ID to the same value on every rank",
+                self.rendezvous.job
+            )));
+        };
+        if let Some(host) = host.filter(|_| contact.host != host_key()) {
             let addresses = resolve(host).await.unwrap_or_default();
-            addresses.into_iter().rev().for_each(|ip| door.prefer(ip));
+            addresses
+                .into_iter()
+                .rev()
+                .for_each(|ip| contact.prefer(ip));
         }
-        let candidates = door.candidates(here, Route::Best);
-        let dial = |key| net::dial(&candidates, self.credentials(key), Some(door.identity));
-        let secret = &self.rendezvous.secret;
-        let mut key = secret.key.derive(&door.identity);
-        let mut dialled = dial(key).await;
-        let may_ask = shares_key && secret.file.is_some() && store.may_carry_secret();
-        if may_ask && matches!(dialled, Err(DialError::Secret)) {
-            let [wanted, given] = key_exchange(&door.identity);
-            store.set(&wanted, b"1").await?;
-            let bytes = store
-                .get(&given)
-                .await?
-                .and_then(|bytes| bytes.try_into().ok());
-            key = Key(bytes.ok_or_else(|| passing("it has not put the job's key in the store"))?);
-            super::warn_of_open_store();
-            dialled = dial(key).await;
-        }
-        let place = door.to_string();
-        Ok((dialled.map_err(|error| self.setback(error, &place))?, key))
+        Ok(contact)
     }
 
-    fn credentials(&self, key: Key) -> Credentials {
-        let Rendezvous { place, version, .. } = *self.rendezvous;
-        Credentials {
-            key,
-            rank: place.rank as u32,
-            version,
-        }
-    }
-
-    fn setback(&self, error: DialError, place: &str) -> AttemptError {
+    fn explain(&self, error: DialError, place: &str) -> AttemptError {
         let Rendezvous {
             place: own,
             secret,
@@ -272,7 +260,9 @@ impl<'a> Client<'a> {
             DialError::Version(theirs) => {
                 super::listener::version_failure(own.rank, *version, theirs).into()
             }
-            other => AttemptError::Passing(format!("{place} was tried, with this result: {other}")),
+            other => {
+                AttemptError::Transient(format!("{place} was tried, with this result: {other}"))
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
-//! Where ranks apply to rank 0.
+//! The port on which rank 0 takes requests to join.
 
-use super::client::find_rival;
+use super::client::find_other_rank_0;
 use super::{JoinReply, JoinRequest, Meeting, Rendezvous, failure};
 use crate::net::{Exposure, Inbound, Key, Listener, Member, PROTOCOL, Roster};
 use crate::runtime::{clock, control};
@@ -17,19 +17,19 @@ use std::time::Duration;
 const PORT_GRACE: Duration = Duration::from_secs(1);
 pub(super) const EXCHANGE_LIMIT: Duration = Duration::from_secs(10);
 
-/// This process's doors at given ports. A later rendezvous at the same port takes its door over.
-static DOORS: Mutex<Vec<Weak<MeetingListener>>> = Mutex::new(Vec::new());
+/// This process's own. A later rendezvous at the same port takes the listener over.
+static LISTENERS: Mutex<Vec<Weak<MeetingListener>>> = Mutex::new(Vec::new());
 
 /// Stays open while its job lives, so that a second claimant of a rank is told, however late.
 pub(crate) struct MeetingListener {
     pub(super) listener: Listener,
-    pub(super) key: Key,
+    key: Key,
     exposure: Exposure,
     state: Arc<Mutex<State>>,
-    _greeting: Task<()>,
+    _accepting: Task<()>,
 }
 
-/// An applicant, with its application unless it speaks another protocol.
+/// A client, with its request unless it speaks another protocol.
 pub(super) type Arrival = (Inbound, Option<JoinRequest>);
 
 #[derive(Default)]
@@ -41,44 +41,39 @@ struct State {
 
 impl MeetingListener {
     fn open(rendezvous: &Rendezvous, port: Option<u16>) -> io::Result<Arc<Self>> {
-        let mut key = rendezvous.secret.key;
+        let key = rendezvous.secret.key;
         let exposure = rendezvous.exposure.clone();
-        let mut doors = lock(&DOORS);
-        doors.retain(|door| door.strong_count() > 0);
-        let ours = |door: &Arc<Self>| {
-            Some(door.listener.contact.port) == port && door.key == key && door.exposure == exposure
+        let mut listeners = lock(&LISTENERS);
+        listeners.retain(|meeting| meeting.strong_count() > 0);
+        let ours = |meeting: &Arc<Self>| {
+            Some(meeting.listener.contact.port) == port
+                && meeting.key == key
+                && meeting.exposure == exposure
         };
-        if let Some(door) = doors.iter().filter_map(Weak::upgrade).find(ours) {
-            return Ok(door);
+        if let Some(meeting) = listeners.iter().filter_map(Weak::upgrade).find(ours) {
+            return Ok(meeting);
         }
-        let listener = Listener::open(&exposure, port, |identity| {
-            key = if port.is_some() {
-                key
-            } else {
-                key.derive(identity)
-            };
-            key
-        })?;
+        let listener = Listener::open(&exposure, port, key)?;
         let (inbound, state) = (listener.inbound.clone(), Arc::<Mutex<State>>::default());
         let shared = state.clone();
-        let _greeting = control::spawn(async move {
-            while let Ok(dialler) = inbound.recv().await {
+        let _accepting = control::spawn(async move {
+            while let Ok(inbound) = inbound.recv().await {
                 control::spawn(clock::within(
                     EXCHANGE_LIMIT,
-                    greet(dialler, shared.clone()),
+                    receive_request(inbound, shared.clone()),
                 ))
                 .detach();
             }
         });
-        let door = Arc::new(Self {
+        let meeting = Arc::new(Self {
             listener,
             key,
             exposure,
             state,
-            _greeting,
+            _accepting,
         });
-        doors.push(Arc::downgrade(&door));
-        Ok(door)
+        listeners.push(Arc::downgrade(&meeting));
+        Ok(meeting)
     }
 
     /// Begins a rendezvous, unless one is going on.
@@ -96,22 +91,22 @@ impl MeetingListener {
     }
 
     /// From now on, the ranks of `job` are taken.
-    pub(super) fn serve(&self, job: &Arc<Roster>) {
+    pub(super) fn set_running_job(&self, job: &Arc<Roster>) {
         lock(&self.state).job = Arc::downgrade(job);
     }
 
-    /// Returns once the port is free, unless another job shares the door.
+    /// Returns once the port is free, unless another job shares the listener.
     pub async fn close(self: Arc<Self>) {
-        if let Some(door) = Arc::into_inner(self) {
-            door.listener.close().await;
+        if let Some(meeting) = Arc::into_inner(self) {
+            meeting.listener.close().await;
         }
     }
 }
 
-async fn greet(dialler: Inbound, state: Arc<Mutex<State>>) -> io::Result<()> {
-    let understood = dialler.version == PROTOCOL;
-    let application = if understood {
-        Some(dialler.connection.recv().await?)
+async fn receive_request(inbound: Inbound, state: Arc<Mutex<State>>) -> io::Result<()> {
+    let understood = inbound.version == PROTOCOL;
+    let request = if understood {
+        Some(inbound.connection.recv().await?)
     } else {
         None
     };
@@ -121,29 +116,29 @@ async fn greet(dialler: Inbound, state: Arc<Mutex<State>>) -> io::Result<()> {
     };
     let unwanted = match arrivals {
         Some(arrivals) => arrivals
-            .try_send((dialler, application))
+            .try_send((inbound, request))
             .err()
             .map(|full| full.into_inner()),
-        None => Some((dialler, application)),
+        None => Some((inbound, request)),
     };
     let Some((
         Inbound {
             connection, rank, ..
         },
-        Some(application),
+        Some(request),
     )) = unwanted
     else {
         return Ok(());
     };
     let holder = job.as_ref().and_then(|job| job.connected_member(rank));
-    let answer = match holder.filter(|holder| holder.process != application.member.process) {
-        Some(holder) => JoinReply::Refused(duplicate(rank, holder, &application.member)),
+    let answer = match holder.filter(|holder| holder.process != request.member.process) {
+        Some(holder) => JoinReply::Refused(duplicate_rank(rank, holder, &request.member)),
         None => JoinReply::Later(job.map(|job| job.members.len())),
     };
     connection.send(&answer).await
 }
 
-pub(super) fn duplicate(rank: usize, first: &Member, second: &Member) -> Error {
+pub(super) fn duplicate_rank(rank: usize, first: &Member, second: &Member) -> Error {
     let (first, second) = (&first.name, &second.name);
     let message = format!(
         "rank {rank} is claimed twice: {first} keeps it, and {second} is refused; \
@@ -160,7 +155,7 @@ pub(super) fn version_failure(rank: usize, its: u32, rank_0s: u32) -> Error {
     failure(message).blaming([rank])
 }
 
-/// Opens the door, or learns why that cannot be.
+/// Opens the listener, or learns why that cannot be.
 pub(super) async fn open(
     rendezvous: &Rendezvous,
     started: Duration,
@@ -169,23 +164,25 @@ pub(super) async fn open(
         Meeting::Address { port, .. } => Some(port),
         Meeting::Store { .. } => None,
     };
-    // Where there is a rank 0 already, applying to it gets the clearest refusal.
-    let rival = async |limit| {
-        let refusal = clock::within(limit, find_rival(rendezvous, Token::default())).await;
+    // Where there is a rank 0 already, asking to join it gets the clearest refusal.
+    let refuse_if_second = async |limit| {
+        let refusal = clock::within(limit, find_other_rank_0(rendezvous, Token::default())).await;
         refusal.flatten().map_or(Ok(()), Err)
     };
     if port.is_none() {
-        rival(PORT_GRACE).await?;
+        refuse_if_second(PORT_GRACE).await?;
     }
     loop {
-        let error = match MeetingListener::open(rendezvous, port).map(|door| (door.begin(), door)) {
-            Ok((Some(arrivals), door)) => return Ok((door, arrivals)),
+        let error = match MeetingListener::open(rendezvous, port)
+            .map(|meeting| (meeting.begin(), meeting))
+        {
+            Ok((Some(arrivals), meeting)) => return Ok((meeting, arrivals)),
             Ok((None, _)) => io::ErrorKind::AddrInUse.into(),
             Err(error) => error,
         };
         let taken = error.kind() == io::ErrorKind::AddrInUse;
         if taken && port.is_some() {
-            rival(3 * PORT_GRACE).await?;
+            refuse_if_second(3 * PORT_GRACE).await?;
         }
         if !taken || clock::since(started) >= PORT_GRACE.min(rendezvous.timeout) {
             let message = match port {

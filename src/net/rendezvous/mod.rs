@@ -1,8 +1,8 @@
 //! How processes become a job.
 //!
-//! Rank 0 opens a *door*: at the address that everybody was given, or on any port, with a card
-//! in a [`Store`](crate::Store) that says where. The others apply there, and each gets the roster.
-//! The connection on which a rank applied stays, as its control connection to rank 0.
+//! Rank 0 listens at the address that everybody was given, or on any port, which it publishes in
+//! a [`Store`](crate::Store). The others ask there to join, and each gets the roster. The connection
+//! on which a rank joined stays, as its control connection to rank 0.
 
 mod client;
 mod listener;
@@ -11,17 +11,15 @@ mod server;
 pub(crate) use listener::MeetingListener;
 
 use super::store::{FolderStore, Store, TorchStore};
-use super::{Connection, Contact, Exposure, Key, Listener, Member, Roster, Secret};
-use crate::env::{MeetingPlace, Place};
+use super::{Connection, Exposure, Listener, Member, Roster, Secret};
+use crate::env::{JobId, MeetingPlace, Place};
 use crate::runtime::{clock, control};
-use crate::sys::{descriptors, random::Token};
+use crate::sys::{descriptors, random::digest};
 use crate::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
-
-const CARD: &str = "rallier/card";
 
 /// Where the ranks find each other.
 #[derive(Clone)]
@@ -74,47 +72,37 @@ pub(crate) struct Joined {
 /// All that one rank brings to a rendezvous.
 pub(crate) struct Rendezvous {
     pub place: Place,
+    pub job: JobId,
     pub meeting: Meeting,
     pub secret: Secret,
     pub exposure: Exposure,
     pub backends: Vec<super::Offer>,
     pub timeout: Duration,
     pub heartbeat_timeout: Duration,
-    /// The protocol that an applicant speaks.
+    /// The protocol that this rank claims to speak.
     pub version: u32,
 }
 
-/// What an applicant sends, once it has proved the key and named its rank.
+/// What a client sends, once it has proved the key and named its rank.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct JoinRequest {
+    job: JobId,
     size: usize,
     member: Member,
     /// How much longer it will wait.
-    patience: Duration,
+    time_left: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum JoinReply {
     Roster(Vec<Member>),
     Refused(Error),
-    /// The door still belongs to an earlier job, of this size, and rank 0 has yet to begin the next.
+    /// The listener still belongs to an earlier job, of this size, and rank 0 has yet to begin the next.
     Later(Option<usize>),
 }
 
 fn failure(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Rendezvous, "rendezvous", message)
-}
-
-/// The store's keys under which a job's key is asked for, and given.
-fn key_exchange(door: &Token) -> [String; 2] {
-    ["wanted", "key"].map(|word| format!("rallier/{:032x}/{word}", u128::from_le_bytes(*door)))
-}
-
-fn warn_of_open_store() {
-    crate::logging::warn!(
-        "the hosts share no secret, so this job's key travels through PyTorch's store, which is \
-         open to anyone who can reach it; set RALLIER_SECRET to the same value on every rank"
-    );
 }
 
 async fn resolve(host: &str) -> std::io::Result<Vec<IpAddr>> {
@@ -131,14 +119,25 @@ impl Rendezvous {
         descriptors::make_room_for(self.place.size);
         let started = clock::now();
         match self.place.rank {
-            0 => server::host(&self, started).await,
-            _ => client::apply(&self, started).await,
+            0 => server::serve(&self, started).await,
+            _ => client::join(&self, started).await,
         }
     }
 
+    /// Where in `store` rank 0 publishes its address. A store that one of the job's hosts serves
+    /// is the job's own, so there a rank of another job finds rank 0, and is told why it is refused.
+    fn address_key(&self, store: &dyn Store) -> String {
+        let is_shared = store.host().is_none();
+        let name = self.job.shared_name().filter(|_| is_shared);
+        format!(
+            "rallier/address/{:x}",
+            digest(&[name.unwrap_or_default().as_bytes()])
+        )
+    }
+
     /// Opens the port on which this rank takes its peers' connections.
-    fn listen(&self, key: Key) -> Result<(Listener, Member)> {
-        let listener = Listener::open(&self.exposure, None, |_| key).map_err(|error| {
+    fn listen(&self) -> Result<(Listener, Member)> {
+        let listener = Listener::open(&self.exposure, None, self.secret.key).map_err(|error| {
             let ports = self.exposure.ports.as_ref().map_or(String::new(), |ports| {
                 format!(
                     " on ports {} to {} (each rank needs one, and rank 0 two if they meet through a store)",
@@ -152,7 +151,7 @@ impl Rendezvous {
                 format!("cannot listen{ports}: {error}"),
             )
         })?;
-        let contact: Contact = listener.contact.clone();
+        let contact = listener.contact.clone();
         Ok((
             listener,
             Member::this_process(contact, self.backends.clone(), self.heartbeat_timeout),
@@ -172,6 +171,7 @@ mod tests {
             let store = Arc::new(FolderStore::new(folder.path()));
             let rendezvous = Rendezvous {
                 place: Place { rank, size: 2 },
+                job: JobId::default(),
                 meeting: Meeting::Store { store, host: None },
                 secret: Secret::load(Some("test")).unwrap(),
                 exposure: Exposure::new(Some("localhost"), None, None).unwrap(),

@@ -3,19 +3,18 @@
 use super::{MAX_VALUE_BYTES, Store};
 use crate::{Error, ErrorKind, Result};
 use async_trait::async_trait;
-use std::fs::{self, File};
-use std::hash::{BuildHasher, RandomState};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-/// Leaves room in a 255-byte file name for the prefix and for a draft's suffix.
+/// Leaves room in a 255-byte file name for the prefix.
 const MAX_ESCAPED_KEY_BYTES: usize = 200;
 
 /// A [`Store`] in a folder that every rank can read and write, such as one on NFS.
 ///
-/// `RALLIER_STORE=DIR` selects it. Give each running job its own folder; a later job can use it
-/// again. A value holds up to 1 MiB. A key holds up to 200 bytes, where any byte but an ASCII
-/// letter, a digit, `-` or `_` counts as three.
+/// `RALLIER_STORE=DIR` selects it. A value holds up to 1 MiB. A key holds up to 200 bytes, where
+/// any byte but an ASCII letter, a digit, `-` or `_` counts as three.
 #[derive(Clone, Debug)]
 pub struct FolderStore {
     folder: PathBuf,
@@ -91,14 +90,14 @@ fn file_name(key: &str) -> Result<String> {
 
 fn replace(folder: &Path, file: &Path, value: &[u8]) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    // Process ids repeat across hosts, so the draft's name is random.
-    let draft = file.with_extension(format!("{:x}", RandomState::new().hash_one(())));
-    let mut writer = File::create_new(&draft)?;
-    writer
-        .write_all(value)
-        .and_then(|()| writer.sync_data())
-        .and_then(|()| fs::rename(&draft, file))
-        .inspect_err(|_| drop(fs::remove_file(&draft)))
+    // The umask decides who may read it, as for any file.
+    let permissions = Permissions::from_mode(0o666);
+    let mut draft = tempfile::Builder::new()
+        .permissions(permissions)
+        .tempfile_in(folder)?;
+    draft.write_all(value)?;
+    draft.as_file().sync_data()?;
+    Ok(draft.persist(file).map(drop)?)
 }
 
 fn read(folder: &Path, file: &Path) -> io::Result<Vec<u8>> {

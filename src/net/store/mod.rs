@@ -14,8 +14,8 @@ const MAX_VALUE_BYTES: usize = 1 << 20;
 /// A table that every rank can reach. Rank 0 publishes its address there, and the others poll
 /// for it. Nothing else about the job passes through it.
 ///
-/// Jobs that run at the same time each need a table of their own. What a finished job left
-/// behind does no harm.
+/// Jobs that a launcher or `RALLIER_JOB_ID` names can share a table, unless it has a
+/// [`host`](Self::host). What a finished job left behind does no harm.
 ///
 /// ```
 /// use std::{collections::HashMap, sync::Mutex};
@@ -47,14 +47,5 @@ pub trait Store: Send + Sync {
     /// loopback address, the job listens only there.
     fn host(&self) -> Option<String> {
         None
-    }
-
-    /// Whether the job's secret may travel through this store when hosts share none.
-    ///
-    /// Whoever can read such a store can join the job. Only PyTorch's store says yes, because
-    /// its users already trust it that far.
-    #[doc(hidden)]
-    fn may_carry_secret(&self) -> bool {
-        false
     }
 }

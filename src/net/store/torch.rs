@@ -4,13 +4,15 @@
 //! bytes follows its `u64` length.
 
 use super::{MAX_VALUE_BYTES, Store};
+use crate::sys::lock;
 use crate::{Error, ErrorKind, Result};
 use async_trait::async_trait;
-use futures_lite::{AsyncReadExt, AsyncWriteExt, FutureExt};
+use smol::future::FutureExt;
+use smol::io::{AsyncReadExt, AsyncWriteExt};
 use smol::{Async, Timer};
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 const VALIDATE: u8 = 0;
@@ -42,15 +44,11 @@ impl TorchStore {
         }
     }
 
-    fn idle(&self) -> MutexGuard<'_, Option<Connection>> {
-        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Sets `key` if there is a new value, then reads it. The reply shows that the write arrived.
     async fn request(&self, key: &str, new_value: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
         let key = format!("{}{key}", self.prefix).into_bytes();
         let exchange = async {
-            let idle = self.idle().take();
+            let idle = lock(&self.idle).take();
             let mut connection = match idle {
                 Some(connection) => connection,
                 None => Connection::open(self.host.clone(), self.port).await?,
@@ -59,7 +57,7 @@ impl TorchStore {
                 connection.send(&[SET], &[&key, value]).await?;
             }
             let value = connection.get(&key).await?;
-            *self.idle() = Some(connection);
+            *lock(&self.idle) = Some(connection);
             Ok(value)
         };
         exchange.or(expire(REPLY_TIMEOUT)).await.map_err(|error| {
@@ -81,10 +79,6 @@ impl Store for TorchStore {
 
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
         self.request(key, None).await
-    }
-
-    fn may_carry_secret(&self) -> bool {
-        true
     }
 }
 

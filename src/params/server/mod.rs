@@ -86,12 +86,13 @@ impl Server {
     }
 
     /// Serves until the last client has closed or died, or until SIGTERM or SIGINT comes, and then
-    /// takes a last checkpoint. The process's signal handlers are replaced until this returns.
+    /// takes a last checkpoint. Until it returns, those signals do not end the process.
     ///
     /// Server 0 fails if that checkpoint cannot be written, or if a push that it accepted never made
     /// a step. If the servers fail earlier, they first give the reason to every client that asks.
     pub async fn serve(self) -> Result<()> {
-        self.serve_until(Signals::catch().termination()).await
+        self.serve_until(Signals::catch("serve")?.termination())
+            .await
     }
 
     /// [`Self::serve`], with `stop` in place of signals. When one server stops, all do.

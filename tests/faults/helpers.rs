@@ -25,11 +25,11 @@ pub fn freeze() {
 
 pub fn freeze_for(seconds: f32) {
     let script = format!("sleep {seconds}; kill -CONT {}", std::process::id());
-    let mut alarm = Command::new("sh");
-    let alarm = alarm.args(["-c", &script]).stdin(Stdio::null());
-    let mut alarm = alarm.spawn().unwrap();
+    let mut waker = Command::new("sh");
+    let waker = waker.args(["-c", &script]).stdin(Stdio::null());
+    let mut waker = waker.spawn().unwrap();
     freeze();
-    alarm.wait().unwrap();
+    waker.wait().unwrap();
 }
 
 pub fn pause(milliseconds: u64) {
