@@ -2,10 +2,14 @@
 //!
 //! The library keeps its links beside such a backend. It carries the [`UniqueId`] over them,
 //! checks there that all ranks make the same call before the backend moves any byte, and watches
-//! the peers. So a backend needs no fingerprints, heartbeats or time limits of its own.
+//! the peers. So a backend needs no fingerprints, heartbeats or time limits of its own. A call
+//! counts only once it has finished on every rank, so an abort may leave the peers with any bytes.
 
 use crate::error::Problem;
-use crate::{Call, Collective, DataType, Device, DeviceCall, Error, Operation, ReduceOp};
+use crate::{
+    Call, Collective, DataType, Device, DeviceBuffer, DeviceCall, Error, Operation, ReduceOp,
+    Stream,
+};
 use std::boxed::Box;
 use std::io;
 use std::vec::Vec;
@@ -22,13 +26,26 @@ pub trait CollectiveBackend: Send + Sync {
     /// what is missing. This may block, as may `unique_id` and `open`, but none waits for a peer.
     fn devices(&self) -> io::Result<Vec<Device>>;
 
-    /// Whether it can run `operation` on `data_type`. The library refuses other calls by name.
+    /// Whether it can run `operation` on `data_type`. The library runs other calls over its own
+    /// links, or refuses them by name if their buffers are out of its reach.
     fn supports(
         &self,
         operation: Operation,
         data_type: DataType,
         reduction: Option<ReduceOp>,
     ) -> bool;
+
+    /// Whether a reduction that it supports keeps every rule of [`ReduceOp`], on `ranks` ranks.
+    /// One that does not is run only for a caller who asks for it.
+    fn keeps_rules(&self, data_type: DataType, reduction: ReduceOp, ranks: usize) -> bool {
+        let _ = (data_type, reduction, ranks);
+        true
+    }
+
+    /// Whether its communicators can [`copy`](Communicator::copy).
+    fn can_copy(&self) -> bool {
+        false
+    }
 
     /// A fresh id. Rank 0 asks for it, and every rank gets it in `open`.
     fn unique_id(&self) -> io::Result<UniqueId>;
@@ -67,6 +84,15 @@ impl CommunicatorOptions {
     }
 }
 
+/// The host's side of a [copy](Communicator::copy).
+#[derive(Debug)]
+pub enum HostBytes<'a> {
+    /// They go to the device.
+    Source(&'a [u8]),
+    /// They come from the device.
+    Target(&'a mut [u8]),
+}
+
 /// A [`Collective`] on host slices that also takes device memory, and can be split.
 ///
 /// No method waits for a peer. Opening, `enqueue`, `split` and `close` only begin their work, and
@@ -85,7 +111,27 @@ pub trait Communicator: Collective + Send {
     fn enqueue(&mut self, call: &DeviceCall<'_>) -> io::Result<()>;
 
     /// How many of the enqueued calls the device has yet to finish. This may be asked at any time.
+    /// A call that this rank may have aborted must never count as finished.
     fn unfinished(&mut self) -> io::Result<usize>;
+
+    /// Whether `stream` is recording its work as a graph. The library refuses calls on it.
+    fn is_capturing(&mut self, stream: Stream) -> io::Result<bool> {
+        let _ = stream;
+        Ok(false)
+    }
+
+    /// Advances a copy between `host` and `device`, which are as long and not empty. It runs after
+    /// the work on `stream` and the enqueued calls. Returns how many bytes from the start have been
+    /// copied. After 0, the next call is for the same copy.
+    fn copy(
+        &mut self,
+        host: HostBytes<'_>,
+        device: DeviceBuffer<u8>,
+        stream: Stream,
+    ) -> io::Result<usize> {
+        let _ = (host, device, stream);
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     /// Begins to make one communicator for each colour, which is below 65,536. Every rank calls
     /// this with no call unfinished, and those with a colour get theirs. It is asked whether it

@@ -169,6 +169,15 @@ impl<'a> DeviceCall<'a> {
         (self.output.clone(), input)
     }
 
+    /// The bytes of the output and of the input, which is empty if the output holds it.
+    pub fn memory(&self) -> [DeviceBuffer<u8>; 2] {
+        [&self.output, &self.input].map(|bytes| DeviceBuffer {
+            address: bytes.start,
+            length: bytes.end.saturating_sub(bytes.start) as usize,
+            element: PhantomData,
+        })
+    }
+
     /// The elements in each block of the output and of the input, where those are uneven.
     pub fn counts(&self) -> (Option<&'a [usize]>, Option<&'a [usize]>) {
         self.call.counts()

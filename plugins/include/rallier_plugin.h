@@ -278,6 +278,7 @@ typedef struct {
   // Begins to put a call on the device's memory on its stream.
   ptrdiff_t (*enqueue)(void *communicator, const RallierCall *call, RallierError *error);
   // How many enqueued calls the device has yet to finish. This may be asked at any time.
+  // A call that this rank may have aborted must never count as finished.
   ptrdiff_t (*unfinished)(void *communicator, RallierError *error);
   // Begins to make one communicator for each `colour`, and stores this rank's in `child`. Every
   // rank calls it; with null `options`, it gets none. The child is ready only after its parent.
@@ -288,6 +289,23 @@ typedef struct {
                      RallierError *error);
   // Begins an orderly end, with no call unfinished.
   ptrdiff_t (*close)(void *communicator, RallierError *error);
+  // Nonzero if a reduction that it supports keeps every rule of the host's, on this many ranks:
+  // a NaN wins a min or a max, and a mean never overflows. Null means that all do.
+  uint32_t (*keeps_rules)(void *context, uint32_t data_type, uint32_t reduction, size_t ranks);
+  // Returns 1 if `stream` is recording its work as a graph, and 0 if not. It may be null.
+  ptrdiff_t (*is_capturing)(void *communicator, size_t stream, RallierError *error);
+  // Advances a copy from the device to `host`, or the other way if `to_device` is nonzero. It
+  // runs after the work on `stream` and the enqueued calls. Returns how many bytes from the
+  // start have been copied; after 0, the next call is for the same copy. `host` is lent anew
+  // each time. If this is null, the host refuses reductions of device memory that it would
+  // otherwise run itself.
+  ptrdiff_t (*copy)(void *communicator,
+                    uint8_t *host,
+                    uint64_t device,
+                    size_t bytes,
+                    uint32_t to_device,
+                    size_t stream,
+                    RallierError *error);
 } RallierCollectives;
 
 // What a plugin offers the host: at least one of the two tables.

@@ -32,6 +32,7 @@ pub(crate) struct Engine {
     pub trace: Option<Trace>,
     /// The backend that runs the collectives, if the driver does not.
     pub delegate: OnceLock<Arc<Delegate>>,
+    links: Arc<LinkTable>,
     order: Arc<Order>,
     runners: Mutex<Runners>,
 }
@@ -45,7 +46,8 @@ impl Engine {
         trace: Option<Trace>,
     ) -> Self {
         Self {
-            runners: Mutex::new(Runners::new(&health, links, is_fake)),
+            runners: Mutex::new(Runners::new(&health, links.clone(), is_fake)),
+            links,
             order: Arc::default(),
             delegate: OnceLock::new(),
             health,
@@ -70,11 +72,17 @@ impl Engine {
         {
             links.ports().for_each(|(peer, port)| visit(peer, port));
         }
+        if let Some(delegate) = self.delegate.get() {
+            delegate.visit_ports(visit);
+        }
     }
 
     pub fn close_links(&self) {
         if let Some(links) = lock(&self.runners).links() {
             links.close();
+        }
+        if let Some(delegate) = self.delegate.get() {
+            delegate.close_links();
         }
     }
 }

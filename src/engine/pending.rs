@@ -193,7 +193,7 @@ impl Run {
             Runner::Offload(offload) if !offload.takes(call) => &mut offload.host,
             Runner::Offload(offload) => {
                 self.phase = Phase::Running;
-                match ready!(offload.poll(gang, operation, call, cx))? {
+                match ready!(offload.poll(gang, operation, call, self.timeout, cx))? {
                     Ok(()) => return Poll::Ready(Ok(())),
                     Err(error) => self.report_fault(gang, &mut offload.host, operation, error)?,
                 }

@@ -178,9 +178,10 @@ impl Gang {
     }
 
     /// How many collective calls this rank has completed. A method that is made of several, such
-    /// as [`all_gather_objects`](Self::all_gather_objects), counts as several.
+    /// as [`all_gather_objects`](Self::all_gather_objects), counts as several. A
+    /// [stream-ordered](Self::on) call counts once every member's device has finished it.
     pub fn completed_calls(&self) -> u64 {
-        self.0.uncounted(self.health().recorder.completed())
+        self.0.uncounted(self.health().recorder.confirmed())
     }
 
     /// Fails the gang on every member, with an error that names this rank and gives `reason`.

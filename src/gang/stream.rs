@@ -4,12 +4,16 @@ use super::Gang;
 use crate::engine::Turn;
 use crate::{DeviceBuffer, Element, ReduceOp, Result, Stream};
 use rallier_core::{Call, DeviceCall};
+use std::time::Duration;
 
 /// A gang's collectives on device memory, each like [`Gang`]'s method of the same name.
 ///
 /// A call takes its place in the gang's order when it is made. It is `Ok` once every member has
 /// made it and it is on the stream: it runs after what was put there before it was awaited, and
 /// before what is put there afterwards. The host does not wait for the device.
+///
+/// A reduction that the device cannot do by the rules of [`ReduceOp`] is the exception: it waits
+/// for the stream, and runs on a copy on the host. See [`native_reductions`](Self::native_reductions).
 ///
 /// If the gang fails later, the device abandons its calls and the stream goes on, with their
 /// outputs unspecified. So trust a result on the host only after [`Gang::synchronize`].
@@ -27,16 +31,23 @@ use rallier_core::{Call, DeviceCall};
 pub struct OnStream<'a> {
     gang: &'a Gang,
     stream: Stream,
+    timeout: Duration,
+    native_reductions: bool,
 }
 
 impl Gang {
     /// The collectives on this gang's [device](Self::device), ordered on `stream`.
     pub fn on(&self, stream: Stream) -> OnStream<'_> {
-        OnStream { gang: self, stream }
+        OnStream {
+            gang: self,
+            stream,
+            timeout: self.timeout(),
+            native_reductions: false,
+        }
     }
 
-    /// Waits until the device has finished this rank's stream-ordered calls. `Ok` means that their
-    /// results are right. The other members need not call it.
+    /// Waits until every member's device has finished the stream-ordered calls made so far. `Ok`
+    /// means that their results are right. The other members need not call it.
     pub fn synchronize(&self) -> impl Future<Output = Result<()>> + Send + '_ {
         let mut turn = Turn::take(self.engine(), "synchronize");
         async move {
@@ -103,10 +114,29 @@ methods! {
 }
 
 impl<'a> OnStream<'a> {
+    /// Gives the calls another timeout than the gang's, on the host and on the device.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Keeps reductions on the device even where that breaks a rule of [`ReduceOp`]. NCCL's `Min`
+    /// and `Max` drop a NaN, and its `Mean` can overflow or lose small values. Every member must
+    /// choose alike.
+    #[must_use]
+    pub fn native_reductions(self) -> Self {
+        Self {
+            native_reductions: true,
+            ..self
+        }
+    }
+
     fn enqueue(self, call: DeviceCall<'a>) -> impl Future<Output = Result<()>> + Send + 'a {
         let mut turn = Turn::take(self.gang.engine(), call.operation().name());
         async move {
-            let outcome = turn.enqueue(&call).await;
+            let outcome = turn
+                .enqueue(&call, self.timeout, self.native_reductions)
+                .await;
             turn.finish(outcome)
         }
     }

@@ -62,7 +62,7 @@ impl GangMonitor {
             return self.agreement.settle(outcome);
         }
         self.agreement.ballot = Some(Ballot {
-            completed: self.recorder.completed(),
+            completed: self.recorder.confirmed(),
             outsiders,
             stood_still: self.woke_at.is_some(),
         });

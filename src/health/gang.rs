@@ -183,7 +183,7 @@ impl GangHealth {
             return Ok(Decision {
                 survivors: (0..self.members.size()).collect(),
                 ended: Vec::new(),
-                completed: self.recorder.completed(),
+                completed: self.recorder.confirmed(),
                 outsiders,
                 all_stood_still: false,
             });

@@ -12,10 +12,12 @@ const KEPT: usize = 1024;
 /// A report has this many of the latest calls, and of those up to the call in question.
 const REPORTED: u64 = 24;
 
-/// Only the call whose turn it is writes.
+/// Only the call whose turn it is records.
 pub(crate) struct Recorder {
     started: AtomicU64,
     completed: AtomicU64,
+    /// The first call that a device has yet to be seen to finish on every member, or `u64::MAX`.
+    withheld: AtomicU64,
     ring: [[AtomicU64; 2]; KEPT],
     /// Left here for the control thread's next tick, since sending it would allocate.
     stall: Mutex<Option<Suspicion>>,
@@ -27,6 +29,7 @@ impl Recorder {
         Self {
             started: AtomicU64::new(0),
             completed: AtomicU64::new(0),
+            withheld: AtomicU64::new(u64::MAX),
             ring,
             stall: Mutex::default(),
         }
@@ -36,6 +39,17 @@ impl Recorder {
     #[inline]
     pub fn completed(&self) -> u64 {
         self.completed.load(Relaxed)
+    }
+
+    /// How many calls have results that can be trusted. Only a gang on a device has fewer than
+    /// have completed.
+    pub fn confirmed(&self) -> u64 {
+        (self.completed.load(Acquire)).min(self.withheld.load(Acquire))
+    }
+
+    /// Leaves call `number`, and those after it, out of the confirmed ones.
+    pub fn withhold_from(&self, number: Option<u64>) {
+        self.withheld.store(number.unwrap_or(u64::MAX), Release);
     }
 
     #[inline]

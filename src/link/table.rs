@@ -15,6 +15,8 @@ use std::sync::{Arc, Mutex};
 pub(crate) enum Lane {
     Collectives,
     Messages,
+    /// On which ranks say how far their devices have got.
+    Reports,
 }
 
 /// A lane, and a peer's rank in the gang.

@@ -1,4 +1,4 @@
-use crate::support::{is_on_host, ranks};
+use crate::support::ranks;
 use rallier::{Algorithm, Gang, Operation, Pending, ReduceOp};
 
 /// Depends on rank and position, and sums exactly in any order.
@@ -99,7 +99,6 @@ fn every_algorithm_of_every_operation_gives_the_reference() {
         ranks(size, async |gang| {
             for &operation in Operation::ALL {
                 let named = operation.algorithms().iter().copied().map(Some);
-                let named = named.filter(|_| is_on_host(gang));
                 for algorithm in named.chain([None]) {
                     for count in [0, 1, 7, 1030] {
                         check(gang, operation, algorithm, count).await;

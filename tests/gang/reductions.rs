@@ -1,6 +1,6 @@
 //! Every element type under every reduction, and the values at their edges.
 
-use crate::support::{is_on_host, ranks};
+use crate::support::ranks;
 use rallier::{Algorithm, Element, Gang, Operation, ReduceOp, bf16, f16};
 use std::fmt::Debug;
 
@@ -26,12 +26,7 @@ async fn check<T: Element + PartialEq + Debug>(
     let case = format!("{op} of {}", T::DATA_TYPE);
 
     let mut all = own.clone();
-    match gang.all_reduce(&mut all, op).await {
-        Err(error) if !is_on_host(gang) && error.message().contains(&format!("no {case}")) => {
-            return;
-        }
-        outcome => outcome.unwrap(),
-    }
+    gang.all_reduce(&mut all, op).await.unwrap();
     assert_eq!(all, wanted, "{case}");
 
     let mut block = own[..COUNT].to_vec();

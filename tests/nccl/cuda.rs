@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use rallier::{Device, DeviceBuffer, Element, Gang, Stream};
+use std::time::Duration;
 
 /// Calls a function of the driver. Every argument is as wide as a pointer, or is widened to one.
 pub fn driver(name: &str, arguments: [usize; 4]) -> i32 {
@@ -16,7 +17,7 @@ pub fn driver(name: &str, arguments: [usize; 4]) -> i32 {
     }
 }
 
-fn must(name: &str, arguments: [usize; 4]) {
+pub fn must(name: &str, arguments: [usize; 4]) {
     assert_eq!(driver(name, arguments), 0, "{name}");
 }
 
@@ -65,6 +66,19 @@ pub fn download<T: Element>(buffer: DeviceBuffer<T>, stream: Stream) -> Vec<T> {
         "cuMemcpyDtoHAsync_v2",
         [host, buffer.address() as usize, bytes, stream.handle()],
     );
-    must("cuStreamSynchronize", [stream.handle(), 0, 0, 0]);
+    wait_for(stream);
     values
+}
+
+pub fn wait_for(stream: Stream) {
+    must("cuStreamSynchronize", [stream.handle(), 0, 0, 0]);
+}
+
+/// Keeps later work on `stream` waiting for `time`.
+pub fn delay(stream: Stream, time: Duration) {
+    extern "C" fn sleep(milliseconds: usize) {
+        std::thread::sleep(Duration::from_millis(milliseconds as u64));
+    }
+    let (function, time) = (sleep as *const () as usize, time.as_millis() as usize);
+    must("cuLaunchHostFunc", [stream.handle(), function, time, 0]);
 }

@@ -1,6 +1,5 @@
-//! The NCCL backend on device memory. `tests/run nccl` runs all of it on the stand-in. On GPUs:
-//!
-//!     cargo test --features nccl --test nccl -- --ignored gpu::
+//! The NCCL backend on device memory. `tests/run nccl` runs all of it on the stand-in, and
+//! `tests/nccl/on-gpu` runs the module `gpu` on a real card.
 
 mod cuda;
 mod gpu;

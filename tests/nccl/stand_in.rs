@@ -1,6 +1,6 @@
 //! What only the stand-in can show.
 
-use crate::cuda::{driver, stream_for, upload};
+use crate::cuda::{delay, download, driver, stream_for, upload};
 use crate::support::Job;
 use rallier::{Device, ErrorKind, Gang, GangOptions, ReduceOp, block_on};
 use std::time::Duration;
@@ -16,55 +16,94 @@ fn job(size: usize) -> Job {
 
 #[test]
 #[ignore = "needs the stand-in: tests/run nccl"]
-fn an_asynchronous_error_fails_every_rank_in_nccls_words() {
-    job(3).run_owned(async |gang| {
-        if gang.rank() == 1 {
-            // SAFETY: only the stand-in's stream reads variables now, and it is idle.
+fn an_abort_on_one_rank_fails_the_calls_that_it_lets_finish_on_the_others() {
+    for case in ["staged", "synchronize", "close"] {
+        job(3).run_owned(async |gang| {
+            let stream = stream_for(&gang);
+            let buffer = upload(&[1f32], stream);
+            gang.all_sum(1f32).await.unwrap();
+            if gang.rank() == 1 {
+                // SAFETY: only the stand-in's stream reads variables now, and it is idle.
+                #[allow(unsafe_code)]
+                unsafe {
+                    std::env::set_var("STAND_IN_FAILS_AFTER", "0")
+                };
+            }
+            let enqueue = || gang.on(stream).all_reduce(buffer, ReduceOp::Sum);
+            let outcome = match case {
+                "staged" => gang.all_sum(1f32).await.map(drop),
+                "synchronize" => enqueue().await.and(gang.synchronize().await),
+                _ => enqueue().await.and(gang.close().await),
+            };
+            let error = outcome.unwrap_err();
+            assert_eq!(
+                (error.kind(), error.culprit()),
+                (ErrorKind::Backend, Some(1)),
+                "{error}"
+            );
+            assert!(
+                error
+                    .message()
+                    .contains("the stand-in's network has failed"),
+                "{error}"
+            );
+            assert_eq!(gang.completed_calls(), 1);
+            if case != "staged" {
+                assert_ne!(download(buffer, stream), [3.0]);
+            }
+            // SAFETY: as above.
             #[allow(unsafe_code)]
             unsafe {
-                std::env::set_var("STAND_IN_FAILS_AFTER", "0")
+                std::env::remove_var("STAND_IN_FAILS_AFTER")
+            };
+            let shrunk = gang.shrink().await.unwrap();
+            assert_eq!(shrunk.origin().unwrap().completed_calls(), 1);
+            shrunk.close().await.unwrap();
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs the stand-in: tests/run nccl"]
+fn a_death_in_a_split_is_an_error_also_on_a_rank_with_no_colour() {
+    job(3).victim(1).run_owned(async |gang| {
+        if gang.rank() == 1 {
+            // SAFETY: the stand-in has no work, and so reads no variable now.
+            #[allow(unsafe_code)]
+            unsafe {
+                std::env::set_var("STAND_IN_DIES_IN_SPLIT", "1")
             };
         }
-        let error = gang.all_sum(1f32).await.unwrap_err();
+        let error = gang.create_gang(&[0, 1]).await.unwrap_err();
         assert_eq!(
             (error.kind(), error.culprit()),
-            (ErrorKind::Backend, Some(1)),
+            (ErrorKind::Died, Some(1)),
             "{error}"
         );
-        assert!(
-            error
-                .message()
-                .contains("the stand-in's network has failed"),
-            "{error}"
-        );
+        gang.shrink().await.unwrap().close().await.unwrap();
     });
 }
 
 #[test]
 #[ignore = "needs the stand-in: tests/run nccl"]
-fn a_device_that_is_stuck_times_out() {
-    job(2).run(async |parent| {
-        let options = GangOptions::new().timeout(Duration::from_secs(2));
-        let gang = parent
-            .create_gang_with(&[0, 1], options)
-            .await
-            .unwrap()
-            .unwrap();
+fn a_rank_that_exits_before_it_has_reported_is_named() {
+    job(3).victim(2).run_owned(async |gang| {
         let stream = stream_for(&gang);
-        let buffer = upload(&[0f32], stream);
-        let mut call = Box::pin(gang.on(stream).all_reduce(buffer, ReduceOp::Sum));
-        if parent.rank() == 0 {
-            call.await.unwrap();
-            let error = gang.synchronize().await.unwrap_err();
-            assert_eq!(error.kind(), ErrorKind::Timeout, "{error}");
-        } else {
-            // It agrees to the call, and never gets it onto the device.
-            while gang.completed_calls() == 0 {
-                assert!(futures_lite::future::poll_once(&mut call).await.is_none());
-            }
-            std::mem::forget(call);
+        let buffer = upload(&[1f32], stream);
+        gang.barrier().await.unwrap();
+        if gang.rank() == 2 {
+            delay(stream, Duration::from_secs(60));
         }
-        parent.barrier().await.unwrap();
+        let outcome = gang.on(stream).broadcast(buffer, 0).await;
+        if gang.rank() == 2 {
+            std::process::exit(0);
+        }
+        let error = outcome.and(gang.synchronize().await).unwrap_err();
+        assert_eq!(
+            (error.kind(), error.culprit()),
+            (ErrorKind::Left, Some(2)),
+            "{error}"
+        );
     });
 }
 
@@ -90,18 +129,9 @@ fn priority_takes_the_highest_stream_and_gangs_release_all_that_they_took() {
             (1, Ok(2))
         );
         drop(urgent);
+        drop(gang.create_gang(&[0]).await.unwrap());
         gang.close().await.unwrap();
         assert_eq!(count("standInLiveObjects"), 0);
-    });
-}
-
-#[test]
-#[ignore = "needs the stand-in: tests/run nccl"]
-fn min_drops_a_nan_as_nccl_does() {
-    job(2).run(async |gang| {
-        let mut value = [[f32::NAN, 1.0][gang.rank()]];
-        gang.all_reduce(&mut value, ReduceOp::Min).await.unwrap();
-        assert_eq!(value, [1.0]);
     });
 }
 

@@ -31,11 +31,6 @@ pub fn backends() -> Vec<String> {
     )
 }
 
-/// Whether the gang runs the library's algorithms, and so has all of them and every reduction.
-pub fn is_on_host(gang: &Gang) -> bool {
-    gang.device() == rallier::Device::Cpu
-}
-
 /// Whether this process is a rank, and not the test that started it.
 pub fn is_rank() -> bool {
     std::env::var_os(JOB_NUMBER).is_some()
@@ -162,6 +157,10 @@ impl Job {
                 .env(
                     "RALLIER_SECRET",
                     format!("test-{}-{port}", std::process::id()),
+                )
+                // Ranks can share a GPU if NCCL takes each for a host of its own.
+                .envs(
+                    std::env::var("NCCL_HOSTID").map(|id| ("NCCL_HOSTID", format!("{id}-{rank}"))),
                 )
                 .envs(self.variables.iter().cloned())
                 .stdin(Stdio::null())

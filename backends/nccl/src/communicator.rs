@@ -4,8 +4,8 @@ use crate::cuda::{Context, Event, Stage, Stream};
 use crate::nccl::Comm;
 use crate::shape::{Shape, supports};
 use crate::staging::{STAGE_BYTES, Staged, not_started};
-use rallier_core::communicator::{Communicator, CommunicatorOptions, UniqueId};
-use rallier_core::{Call, Collective, Device, DeviceCall, Error, MAX_RANKS};
+use rallier_core::communicator::{Communicator, CommunicatorOptions, HostBytes, UniqueId};
+use rallier_core::{Call, Collective, Device, DeviceBuffer, DeviceCall, Error, MAX_RANKS};
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
@@ -43,6 +43,8 @@ enum Activity {
     /// A call for the caller's stream, which is to wait for the event.
     Enqueuing(rallier_core::Stream, Event),
     Staging(Staged),
+    /// This many bytes are on their way between the caller's device memory and the stage.
+    Copying(usize),
     Closing,
 }
 
@@ -111,7 +113,8 @@ impl NcclCommunicator {
 
 impl Live {
     fn is_ready(&mut self) -> io::Result<bool> {
-        if matches!(self.activity, Activity::Staging(_)) || !self.comm.is_ready()? {
+        let is_polled = matches!(self.activity, Activity::Staging(_) | Activity::Copying(_));
+        if is_polled || !self.comm.is_ready()? {
             return Ok(false);
         }
         match std::mem::replace(&mut self.activity, Activity::Idle) {
@@ -126,18 +129,72 @@ impl Live {
     }
 
     fn unfinished(&mut self) -> io::Result<usize> {
-        if !self.unfinished.is_empty() {
-            while self
-                .unfinished
-                .front()
-                .map_or(Ok(false), Event::has_passed)?
-            {
-                self.spare_events.extend(self.unfinished.pop_front());
-            }
-            // Afterwards, so that a call that ended in an error never counts as finished.
-            self.comm.is_ready()?;
+        let mut passed = 0;
+        while (self.unfinished.get(passed)).map_or(Ok(false), Event::has_passed)? {
+            passed += 1;
+        }
+        // Afterwards, and not while NCCL is busy: when its work fails, it aborts the kernels
+        // before it shows the error.
+        if !self.unfinished.is_empty() && self.comm.is_ready()? {
+            self.spare_events.extend(self.unfinished.drain(..passed));
         }
         Ok(self.unfinished.len() + usize::from(matches!(self.activity, Activity::Enqueuing(..))))
+    }
+
+    /// An event that has ordered this communicator's stream after the work on `callers`.
+    fn follow(&mut self, context: Context, callers: rallier_core::Stream) -> io::Result<Event> {
+        // The library has asked already, but a capture may have begun since.
+        if context.is_capturing(callers)? {
+            return Err(io::Error::other(
+                "a graph capture began on the stream of a call",
+            ));
+        }
+        let event = (self.spare_events.pop()).map_or_else(|| Event::new(context), Ok)?;
+        event.order(callers, self.stream.lend())?;
+        Ok(event)
+    }
+
+    fn copy(
+        &mut self,
+        context: Context,
+        host: HostBytes<'_>,
+        device: DeviceBuffer<u8>,
+        callers: rallier_core::Stream,
+    ) -> io::Result<usize> {
+        // An earlier call's error would otherwise go unseen, while the stream waits behind it.
+        self.comm.is_ready()?;
+        let Some(stage) = self.stage.host()? else {
+            return Ok(0);
+        };
+        let length = match &host {
+            HostBytes::Source(host) => host.len(),
+            HostBytes::Target(host) => host.len(),
+        };
+        let bytes = length.min(device.len()).min(stage.len());
+        let piece = device.get(0..bytes).ok_or_else(not_started)?;
+        match (&self.activity, host) {
+            (&Activity::Copying(begun), host) if begun == bytes => {
+                if let HostBytes::Target(host) = host {
+                    host[..bytes].copy_from_slice(&stage[..bytes]);
+                }
+                self.activity = Activity::Idle;
+                return Ok(bytes);
+            }
+            (Activity::Idle, host) => {
+                if let HostBytes::Source(host) = host {
+                    stage[..bytes].copy_from_slice(&host[..bytes]);
+                }
+                let event = self.follow(context, callers)?;
+                self.spare_events.push(event);
+                match host {
+                    HostBytes::Source(_) => self.stage.upload(piece, &self.stream)?,
+                    HostBytes::Target(_) => self.stage.download(piece, &self.stream)?,
+                }
+            }
+            _ => return Err(not_started()),
+        }
+        self.activity = Activity::Copying(bytes);
+        Ok(0)
     }
 }
 
@@ -208,11 +265,7 @@ impl Communicator for NcclCommunicator {
                     input.unwrap_or(output).start + shape.input_offset as u64,
                 ),
             };
-            let event = live
-                .spare_events
-                .pop()
-                .map_or_else(|| Event::new(context), Ok)?;
-            event.order(call.stream(), live.stream.lend())?;
+            let event = live.follow(context, call.stream())?;
             live.comm
                 .launch(&shape.or_barrier(), addresses, live.stream.lend())?;
             Ok(Activity::Enqueuing(call.stream(), event))
@@ -223,23 +276,39 @@ impl Communicator for NcclCommunicator {
         self.attempt(Live::unfinished)
     }
 
+    fn is_capturing(&mut self, stream: rallier_core::Stream) -> io::Result<bool> {
+        let context = self.context;
+        self.attempt(|_| context.is_capturing(stream))
+    }
+
+    fn copy(
+        &mut self,
+        host: HostBytes<'_>,
+        device: DeviceBuffer<u8>,
+        stream: rallier_core::Stream,
+    ) -> io::Result<usize> {
+        let context = self.context;
+        self.attempt(|live| live.copy(context, host, device, stream))
+    }
+
     fn split(
         &mut self,
         member: Option<(u32, CommunicatorOptions)>,
     ) -> io::Result<Option<Box<dyn Communicator>>> {
-        let (context, mut child) = (self.context, None);
+        let (context, rank, mut child) = (self.context, self.rank(), None);
         self.begin(|live| {
-            let (comm, mut key) = (Comm::unmade()?, 0);
-            if let Some((_, options)) = member {
+            // NCCL crashes if a split fails on a rank with no colour. So such a rank gets a
+            // communicator of its own, which goes when the split ends.
+            let (comm, mut colour, mut key) = (Comm::unmade()?, MAX_RANKS + rank, 0);
+            if let Some((shared, options)) = member {
                 child = Some(Box::new(Self::new(context, comm.clone(), options)?) as _);
-                key = options.rank;
+                (colour, key) = (shared as usize, options.rank);
             }
             // Kept even if the split fails at once, since NCCL may have begun it.
             live.activity = Activity::Splitting {
                 _child: comm.clone(),
             };
-            live.comm
-                .split(&comm, member.map(|(colour, _)| colour), key)?;
+            live.comm.split(&comm, colour, key)?;
             Ok(Activity::Splitting { _child: comm })
         })?;
         Ok(child)

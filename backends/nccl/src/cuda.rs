@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 use crate::sys::{self, cuda::*};
+use rallier_core::DeviceBuffer;
 use std::io;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
@@ -67,8 +68,9 @@ pub struct Context {
     handle: usize,
 }
 
-/// Keeps a context current on this thread, and then restores the caller's.
-pub struct Entered(Context, PhantomData<*const ()>);
+/// Keeps a context current on this thread, and its capture mode relaxed, and then restores the
+/// caller's. In any other mode, asking about an event would spoil every thread's graph capture.
+pub struct Entered(Context, CUstreamCaptureMode, PhantomData<*const ()>);
 
 impl Context {
     pub fn of(ordinal: usize) -> io::Result<Self> {
@@ -86,14 +88,31 @@ impl Context {
     pub fn enter(self) -> io::Result<Entered> {
         // SAFETY: the context is never released.
         unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.handle as _)) }?;
-        Ok(Entered(self, PhantomData))
+        let mut entered = Entered(self, CU_STREAM_CAPTURE_MODE_RELAXED, PhantomData);
+        // SAFETY: the pointer is to a local. This fails only for a mode that does not exist.
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut entered.1) };
+        Ok(entered)
+    }
+
+    /// Whether work on `stream` would go into a graph, or spoil one.
+    pub fn is_capturing(self, stream: rallier_core::Stream) -> io::Result<bool> {
+        let mut status = CU_STREAM_CAPTURE_STATUS_NONE;
+        // SAFETY: the pointer is to a local, and whoever named the stream has promised that it lives.
+        match unsafe { (self.driver.cuStreamIsCapturing)(stream.handle() as _, &mut status) } {
+            CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+            result => check(self.driver, "cuStreamIsCapturing", result)
+                .map(|()| status != CU_STREAM_CAPTURE_STATUS_NONE),
+        }
     }
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        // SAFETY: this thread pushed the context.
-        unsafe { (self.0.driver.cuCtxPopCurrent_v2)(&mut null_mut()) };
+        // SAFETY: this thread pushed the context, and the mode is the one that it had.
+        unsafe {
+            (self.0.driver.cuThreadExchangeStreamCaptureMode)(&mut self.1);
+            (self.0.driver.cuCtxPopCurrent_v2)(&mut null_mut());
+        }
     }
 }
 
@@ -234,6 +253,13 @@ impl Stage {
         (self.device + self.bytes as u64, self.device)
     }
 
+    /// The first `bytes` of the output and of the input, for work on the stage's stream.
+    pub fn areas(&self, bytes: usize) -> (DeviceBuffer<u8>, DeviceBuffer<u8>) {
+        // SAFETY: this owns both areas, and outlives the stream.
+        let area = |address| unsafe { DeviceBuffer::new(address, bytes.min(self.bytes)) };
+        (area(self.addresses().0), area(self.addresses().1))
+    }
+
     /// The host's part, unless the device may be using it.
     pub fn host(&mut self) -> io::Result<Option<&mut [u8]>> {
         self.is_copying = self.is_copying && !self.copied.has_passed()?;
@@ -242,11 +268,11 @@ impl Stage {
         Ok((!self.is_copying).then(lend))
     }
 
-    /// Copies the first `bytes` of the host's part to the input.
-    pub fn upload(&mut self, bytes: usize, stream: &Stream) -> io::Result<()> {
-        let (to, from, bytes) = (self.addresses().1, self.host as _, bytes.min(self.bytes));
+    /// Copies the start of the host's part into `to`, as far as both reach.
+    pub fn upload(&mut self, to: DeviceBuffer<u8>, stream: &Stream) -> io::Result<()> {
+        let (bytes, to, from) = (to.len().min(self.bytes), to.address(), self.host as _);
         if bytes > 0 {
-            // SAFETY: both areas are long enough, and outlive the stream.
+            // SAFETY: both areas are long enough, and last until the stream has passed this.
             unsafe {
                 call!(
                     self.driver,
@@ -257,9 +283,9 @@ impl Stage {
         self.fence(stream)
     }
 
-    /// Copies the first `bytes` of the output to the host's part.
-    pub fn download(&mut self, bytes: usize, stream: &Stream) -> io::Result<()> {
-        let (to, from, bytes) = (self.host as _, self.addresses().0, bytes.min(self.bytes));
+    /// Copies `from` to the start of the host's part, as far as both reach.
+    pub fn download(&mut self, from: DeviceBuffer<u8>, stream: &Stream) -> io::Result<()> {
+        let (bytes, from, to) = (from.len().min(self.bytes), from.address(), self.host as _);
         if bytes > 0 {
             // SAFETY: as in `upload`.
             unsafe {

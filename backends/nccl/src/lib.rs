@@ -1,11 +1,11 @@
 //! Collectives on NVIDIA GPUs, through NCCL.
 //!
 //! `libnccl.so.2` and the CUDA driver are opened at run time, so building needs neither.
-//! This backend has been tested against a stand-in for them, and not yet on a GPU.
 
 mod communicator;
 mod cuda;
 mod nccl;
+mod settings;
 mod shape;
 mod staging;
 mod sys;
@@ -26,11 +26,20 @@ impl CollectiveBackend for Nccl {
 
     fn devices(&self) -> io::Result<Vec<Device>> {
         nccl::library()?;
+        settings::check()?;
         Ok((0..cuda::device_count()?).map(Device::Cuda).collect())
     }
 
     fn supports(&self, operation: Operation, data_type: DataType, op: Option<ReduceOp>) -> bool {
         shape::supports(operation, data_type, op)
+    }
+
+    fn keeps_rules(&self, data_type: DataType, op: ReduceOp, ranks: usize) -> bool {
+        nccl::keeps_rules(data_type, op, ranks)
+    }
+
+    fn can_copy(&self) -> bool {
+        true
     }
 
     fn unique_id(&self) -> io::Result<UniqueId> {

@@ -101,6 +101,20 @@ pub fn reduction(data_type: DataType, op: ReduceOp) -> Option<(ncclDataType_t, n
     Some((data_type, op))
 }
 
+/// NCCL's Min and Max of floats drop a NaN. Its average multiplies each operand by 1 / `ranks`,
+/// rounded to the type, and then adds. Only a power of two makes that exact, so that the sum cannot
+/// overflow, while the type can count the ranks. In `f16` it flushes ordinary small values to zero.
+pub fn keeps_rules(data_type: DataType, op: ReduceOp, ranks: usize) -> bool {
+    match (op, data_type) {
+        _ if ranks == 1 => true,
+        (ReduceOp::Min | ReduceOp::Max, _) => !data_type.is_float(),
+        (ReduceOp::Mean, DataType::F32 | DataType::F64) => ranks.is_power_of_two(),
+        (ReduceOp::Mean, DataType::Bf16) => ranks.is_power_of_two() && ranks <= 256,
+        (ReduceOp::Mean, _) => false,
+        _ => true,
+    }
+}
+
 /// An `ncclComm_t`. After each call it takes no other until it [is ready](Self::is_ready).
 /// Dropping it aborts it, unless it has been finalized.
 pub struct Comm {
@@ -141,15 +155,14 @@ impl Comm {
     }
 
     /// Begins to make `child`, which must be kept until this one is ready or dropped.
-    pub fn split(&self, child: &Self, colour: Option<u32>, key: usize) -> io::Result<()> {
-        let colour = colour.map_or(NCCL_SPLIT_NOCOLOR, |colour| colour as c_int);
+    pub fn split(&self, child: &Self, colour: usize, key: usize) -> io::Result<()> {
         let (comm, slot, _issuing) = (self.handle()?, child.handle.as_ptr(), issuing());
         // SAFETY: the communicator is live, and the caller keeps the slot. A null configuration
         // means this one's.
         unsafe {
             call!(
                 self.library,
-                ncclCommSplit(comm, colour, key as _, slot, null_mut())
+                ncclCommSplit(comm, colour as _, key as _, slot, null_mut())
             )
         }
     }

@@ -65,7 +65,7 @@ impl Staged {
                     bytes = packed.end;
                     host[packed].copy_from_slice(input.get(part).ok_or_else(not_started)?);
                 }
-                stage.upload(bytes, stream)?;
+                stage.upload(stage.areas(bytes).1, stream)?;
                 let piece = shape.piece(&self.piece).or_barrier();
                 comm.launch(&piece, stage.addresses(), stream.lend())?;
                 self.phase = Phase::Issuing;
@@ -73,7 +73,8 @@ impl Staged {
             // Until NCCL has issued its work, nothing else may go on the stream.
             Phase::Issuing if comm.is_ready()? => {
                 let last = self.parts(&shape.output, 0).last();
-                stage.download(last.map_or(0, |(_, packed)| packed.end), stream)?;
+                let bytes = last.map_or(0, |(_, packed)| packed.end);
+                stage.download(stage.areas(bytes).0, stream)?;
                 self.phase = Phase::Running;
             }
             Phase::Issuing => {}

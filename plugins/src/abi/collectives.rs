@@ -147,6 +147,7 @@ pub struct RallierCollectives {
         ) -> isize,
     >,
     /// How many enqueued calls the device has yet to finish. This may be asked at any time.
+    /// A call that this rank may have aborted must never count as finished.
     pub unfinished:
         Option<unsafe extern "C" fn(communicator: *mut c_void, error: *mut RallierError) -> isize>,
     /// Begins to make one communicator for each `colour`, and stores this rank's in `child`. Every
@@ -163,4 +164,38 @@ pub struct RallierCollectives {
     /// Begins an orderly end, with no call unfinished.
     pub close:
         Option<unsafe extern "C" fn(communicator: *mut c_void, error: *mut RallierError) -> isize>,
+    /// Nonzero if a reduction that it supports keeps every rule of the host's, on this many ranks:
+    /// a NaN wins a min or a max, and a mean never overflows. Null means that all do.
+    pub keeps_rules: Option<
+        unsafe extern "C" fn(
+            context: *mut c_void,
+            data_type: u32,
+            reduction: u32,
+            ranks: usize,
+        ) -> u32,
+    >,
+    /// Returns 1 if `stream` is recording its work as a graph, and 0 if not. It may be null.
+    pub is_capturing: Option<
+        unsafe extern "C" fn(
+            communicator: *mut c_void,
+            stream: usize,
+            error: *mut RallierError,
+        ) -> isize,
+    >,
+    /// Advances a copy from the device to `host`, or the other way if `to_device` is nonzero. It
+    /// runs after the work on `stream` and the enqueued calls. Returns how many bytes from the
+    /// start have been copied; after 0, the next call is for the same copy. `host` is lent anew
+    /// each time. If this is null, the host refuses reductions of device memory that it would
+    /// otherwise run itself.
+    pub copy: Option<
+        unsafe extern "C" fn(
+            communicator: *mut c_void,
+            host: *mut u8,
+            device: u64,
+            bytes: usize,
+            to_device: u32,
+            stream: usize,
+            error: *mut RallierError,
+        ) -> isize,
+    >,
 }

@@ -7,8 +7,9 @@ use super::{Exports, guard, report};
 use crate::abi::*;
 use crate::calls::{device_number, kind};
 use rallier_core::Operation::{AllReduce, Reduce, ReduceScatter};
-use rallier_core::communicator::{CollectiveBackend, Communicator};
+use rallier_core::communicator::{CollectiveBackend, Communicator, HostBytes};
 use rallier_core::log::{self, Level};
+use rallier_core::{DeviceBuffer, Stream};
 use std::ffi::c_void;
 use std::io;
 use std::task::{Context, Poll, Waker};
@@ -33,6 +34,9 @@ impl Exports {
             unfinished: Some(unfinished),
             split: Some(split),
             close: Some(close),
+            keeps_rules: Some(keeps_rules::<B>),
+            is_capturing: Some(is_capturing),
+            copy: backend.can_copy().then_some(copy),
         }));
         self
     }
@@ -112,6 +116,18 @@ unsafe extern "C" fn supports<B: CollectiveBackend>(
         guard(|| backend.supports(operation, data_type, op)) == Ok(true)
     });
     supported.into()
+}
+
+unsafe extern "C" fn keeps_rules<B: CollectiveBackend>(
+    context: *mut c_void,
+    data_type: u32,
+    op: u32,
+    ranks: usize,
+) -> u32 {
+    // SAFETY: the host's promise.
+    let backend = unsafe { &*context.cast::<B>() };
+    let keeps = |(_, data_type, op)| guard(|| backend.keeps_rules(data_type, op, ranks));
+    (kind(AllReduce as u32, data_type, op).map(keeps) == Some(Ok(true))).into()
 }
 
 unsafe extern "C" fn unique_id<B: CollectiveBackend>(
@@ -212,6 +228,41 @@ unsafe extern "C" fn enqueue(
 unsafe extern "C" fn unfinished(held: *mut c_void, error: *mut RallierError) -> isize {
     // SAFETY: the host's promise.
     unsafe { on(held, error, |held| held.communicator.unfinished()) }
+}
+
+unsafe extern "C" fn is_capturing(
+    held: *mut c_void,
+    stream: usize,
+    error: *mut RallierError,
+) -> isize {
+    // SAFETY: the host's promise.
+    unsafe {
+        on(held, error, |held| {
+            (held.communicator.is_capturing(Stream::new(stream))).map(usize::from)
+        })
+    }
+}
+
+unsafe extern "C" fn copy(
+    held: *mut c_void,
+    host: *mut u8,
+    device: u64,
+    bytes: usize,
+    to_device: u32,
+    stream: usize,
+    error: *mut RallierError,
+) -> isize {
+    // SAFETY: the host's promise.
+    unsafe {
+        let host = match to_device {
+            0 => HostBytes::Target(std::slice::from_raw_parts_mut(host, bytes)),
+            _ => HostBytes::Source(std::slice::from_raw_parts(host, bytes)),
+        };
+        let (device, stream) = (DeviceBuffer::new(device, bytes), Stream::new(stream));
+        on(held, error, |held| {
+            held.communicator.copy(host, device, stream)
+        })
+    }
 }
 
 unsafe extern "C" fn split(

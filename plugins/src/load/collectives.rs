@@ -3,8 +3,13 @@
 use super::table::{self, call};
 use crate::abi::*;
 use crate::calls::device;
-use rallier_core::communicator::{CollectiveBackend, Communicator, CommunicatorOptions, UniqueId};
-use rallier_core::{Call, Collective, DataType, Device, DeviceCall, Error, Operation, ReduceOp};
+use rallier_core::communicator::{
+    CollectiveBackend, Communicator, CommunicatorOptions, HostBytes, UniqueId,
+};
+use rallier_core::{
+    Call, Collective, DataType, Device, DeviceBuffer, DeviceCall, Error, Operation, ReduceOp,
+    Stream,
+};
 use std::ffi::c_void;
 use std::io;
 use std::mem::offset_of;
@@ -18,7 +23,7 @@ const MOST_DEVICES: usize = 1024;
 #[derive(Clone)]
 pub(super) struct Collectives {
     name: String,
-    /// No entry is null.
+    /// No entry up to `close` is null.
     table: RallierCollectives,
 }
 
@@ -97,6 +102,17 @@ impl CollectiveBackend for Collectives {
         let (context, op) = (self.table.context, op.map_or(0, |op| op as u32));
         // SAFETY: see above.
         unsafe { call!(self.supports(context, operation as u32, data_type as u32, op)) != 0 }
+    }
+
+    fn keeps_rules(&self, data_type: DataType, op: ReduceOp, ranks: usize) -> bool {
+        // SAFETY: see above.
+        (self.table.keeps_rules).is_none_or(|entry| unsafe {
+            entry(self.table.context, data_type as u32, op as u32, ranks) != 0
+        })
+    }
+
+    fn can_copy(&self) -> bool {
+        self.table.copy.is_some()
     }
 
     fn unique_id(&self) -> io::Result<UniqueId> {
@@ -213,6 +229,29 @@ impl Communicator for PluginCommunicator {
 
     fn unfinished(&mut self) -> io::Result<usize> {
         attempt!(self.unfinished())
+    }
+
+    fn is_capturing(&mut self, stream: Stream) -> io::Result<bool> {
+        let can_tell = self.plugin.table.is_capturing.is_some();
+        Ok(can_tell && attempt!(self.is_capturing(stream.handle()))? > 0)
+    }
+
+    fn copy(
+        &mut self,
+        host: HostBytes<'_>,
+        device: DeviceBuffer<u8>,
+        stream: Stream,
+    ) -> io::Result<usize> {
+        let (host, bytes, to_device) = match host {
+            HostBytes::Source(host) => (host.as_ptr().cast_mut(), host.len(), 1),
+            HostBytes::Target(host) => (host.as_mut_ptr(), host.len(), 0),
+        };
+        if !self.plugin.can_copy() {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        let (address, bytes) = (device.address(), bytes.min(device.len()));
+        let copied = attempt!(self.copy(host, address, bytes, to_device, stream.handle()))?;
+        Ok(copied.min(bytes))
     }
 
     fn split(

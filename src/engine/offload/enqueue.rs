@@ -7,9 +7,16 @@ use crate::error::invalid;
 use crate::sys::{lock, process};
 use crate::{Device, Result};
 use rallier_core::{Call, DeviceCall};
+use std::time::Duration;
 
 impl Turn<'_> {
-    pub async fn enqueue(&mut self, call: &DeviceCall<'_>) -> Result<()> {
+    /// With `native`, the backend's reductions need not keep the library's rules.
+    pub async fn enqueue(
+        &mut self,
+        call: &DeviceCall<'_>,
+        timeout: Duration,
+        native: bool,
+    ) -> Result<()> {
         let (gang, operation) = (self.gang, self.operation);
         self.first().await?;
         let delegate = gang.delegate.get();
@@ -18,15 +25,22 @@ impl Turn<'_> {
             return Err(invalid(operation, message));
         };
         process::refuse_if_forked(operation)?;
-        let proposal = Proposal::new(
-            delegate,
-            call.signature(gang.rank(), gang.size()),
-            (call.operation(), call.data_type(), call.reduction()),
-            call.counts(),
-        );
-        let proposal = proposal.map_err(|problem| invalid(operation, problem))?;
+        let signature = call.signature(gang.rank(), gang.size());
+        let signature = signature.map_err(|problem| invalid(operation, problem.to_string()))?;
+        if delegate.with(|communicator| communicator.is_capturing(call.stream())) == Some(true) {
+            let message = "its stream is capturing a CUDA graph, and the ranks could not check the \
+                           call at each replay: make the call between graphs";
+            return Err(invalid(operation, message));
+        }
+        if timeout != gang.options.timeout {
+            self.place.options.get_or_insert_default().timeout = Some(timeout);
+        }
+        let kind = (call.operation(), call.data_type(), call.reduction());
+        if let Some(obstacle) = delegate.obstacle(signature, kind, native) {
+            return self.reduce_on_host(delegate, call, obstacle, timeout).await;
+        }
         if let Runner::Offload(offload) = &mut lock(&gang.runners).runner {
-            offload.proposal = Some(proposal);
+            offload.proposal = Some(Proposal::new(signature, call.counts()));
         }
         self.run(Call::barrier()).await?;
         {
@@ -34,6 +48,10 @@ impl Turn<'_> {
             state.enqueued += 1;
             state.with(|communicator| communicator.enqueue(call));
         }
-        self.ready(delegate).await
+        if delegate.issue(timeout) {
+            // The watchdog has had nothing to do, and is asleep.
+            gang.health.failure.news.notify(usize::MAX);
+        }
+        self.ready(delegate, timeout).await
     }
 }

@@ -70,7 +70,7 @@ impl Engine {
         let opened = smol::unblock(move || own.open(&id, options)).await;
         let installed = opened.and_then(|opened| self.install(backend.clone(), device, opened, 2));
         let delegate = installed.map_err(broken)?;
-        turn.ready(&delegate).await
+        turn.ready(&delegate, self.options.timeout).await
     }
 
     /// Gives this gang, which `shrink` has made, a communicator like that of `old`.
@@ -105,9 +105,9 @@ impl Engine {
             }
         });
         let outcome = async {
-            turn.ready(parent).await?;
+            turn.ready(parent, self.options.timeout).await?;
             let made = match delegate.flatten() {
-                Some(delegate) => turn.ready(&delegate).await,
+                Some(delegate) => turn.ready(&delegate, delegate.gang.timeout).await,
                 None => Ok(()),
             };
             // Or what a quick member does with the new gang could fail a slow one's making of it.
@@ -139,10 +139,7 @@ impl Engine {
             device,
             opening_calls,
             gang: self.health.clone(),
-            state: Mutex::new(State {
-                communicator: Some(communicator),
-                ..State::default()
-            }),
+            state: Mutex::new(State::new(self.links.clone(), communicator)),
             ending: Condvar::new(),
         });
         delegate.clone().start_watchdog()?;

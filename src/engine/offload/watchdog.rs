@@ -1,11 +1,10 @@
-//! The thread that ends a communicator.
+//! The thread that reports on a communicator's calls, and ends it.
 //!
 //! Nobody polls a stream-ordered call once it is enqueued, and a device waits for a dead peer for
 //! ever, so something has to watch. It is not the control thread, because aborting can block.
 
 use super::Delegate;
 use super::delegate::failure;
-use super::wait::Wait;
 use crate::ErrorKind;
 use crate::logging::{info, warn};
 use crate::runtime::{Sleeper, clock};
@@ -22,7 +21,8 @@ const FIRST_CAUSE: Duration = Duration::from_millis(500);
 const LINGER: Duration = Duration::from_secs(2);
 /// How long closing a communicator may take, and how long aborting one is waited for.
 const END_LIMIT: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(1);
+/// How often the device is asked while it has work. A peer's `synchronize` may be waiting for that.
+const PAUSE: Duration = Duration::from_micros(500);
 
 /// Waits, when it is dropped, for the watchdog to end the communicator.
 pub(crate) struct Leaving<'a>(&'a Delegate);
@@ -40,18 +40,17 @@ impl Delegate {
     }
 
     fn watch(&self) {
-        let (mut sleeper, mut wait) = (Sleeper::default(), None);
+        let mut sleeper = Sleeper::default();
         smol::future::block_on(std::future::poll_fn(|cx| {
             sleeper.arm(&self.gang.failure.news, clock::TICK, cx);
             if self.gang.failure.stops_waiting() {
                 return Poll::Ready(());
             }
-            match self.unfinished() {
-                Some(1..) => (wait.get_or_insert_with(Wait::new))
-                    .check_progress(self, "a stream-ordered call"),
-                _ => wait = None,
-            }
             self.report_trouble();
+            if !self.confirm() {
+                std::thread::sleep(PAUSE);
+                cx.waker().wake_by_ref();
+            }
             Poll::Pending
         }));
         let mut state = lock(&self.state);
@@ -83,13 +82,13 @@ impl Delegate {
     pub fn leave(&self, closed: bool) -> Leaving<'_> {
         let (gang, deadline) = (&self.gang, Instant::now() + LINGER);
         while !process::is_forked() && !gang.failure.has_failed() {
-            if self.unfinished() == Some(0) {
+            if self.confirm() {
                 let mut state = lock(&self.state);
                 let limit = if closed { END_LIMIT } else { LINGER };
                 state.closing = state.trouble.is_none().then_some(limit);
                 break;
             } else if Instant::now() >= deadline {
-                let what = "dropped the gang before its device had finished";
+                let what = "dropped the gang before the devices had finished its calls";
                 gang.blame(ErrorKind::Cancelled, gang.members.rank, what);
             }
             std::thread::sleep(PAUSE);

@@ -17,7 +17,7 @@ typedef struct Task {
 
 struct CUstream_st {
   int device, priority;
-  bool is_reserved, is_destroyed;
+  bool is_reserved, is_destroyed, is_capturing;
   Task *first, **end;
   pthread_t thread;
 };
@@ -45,7 +45,17 @@ static CUstream default_streams[DEVICES];
 static atomic_bool is_initialised;
 static atomic_int urgent_streams;
 static __thread int contexts[16], depth;
+static __thread CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static atomic_int captures;
+static atomic_bool is_capture_broken;
 atomic_int live_objects;
+
+// During a capture, such a call on any thread fails and spoils it, unless that thread is relaxed.
+#define BREAKS_CAPTURES()                                           \
+  if (captures && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) { \
+    is_capture_broken = true;                                       \
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;                   \
+  }
 
 int standInLiveObjects(void) { return live_objects; }
 int standInUrgentStreams(void) { return urgent_streams; }
@@ -140,6 +150,7 @@ void reserve(CUstream stream, bool reserved) { live(stream)->is_reserved = reser
 void enqueue(CUstream stream, void (*work)(void *), void *argument) {
   stream = live(stream);
   REQUIRE(!stream->is_reserved, "a stream must not be used while NCCL is in progress on it");
+  REQUIRE(!stream->is_capturing, "this stand-in's graphs are empty");
   Task *task = malloc(sizeof *task);
   *task = (Task){work, argument, NULL};
   pthread_mutex_lock(&lock);
@@ -203,7 +214,34 @@ CUresult cuStreamCreateWithPriority(CUstream *stream, unsigned flags, int priori
   return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+  CUstreamCaptureMode old = capture_mode;
+  capture_mode = *mode, *mode = old;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  REQUIRE(stream && mode == CU_STREAM_CAPTURE_MODE_GLOBAL, "this stand-in has only global captures");
+  live(stream)->is_capturing = true, captures++;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+  *status = live(stream)->is_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+  live(stream)->is_capturing = false, captures--;
+  return atomic_exchange(&is_capture_broken, false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn work, void *argument) {
+  return enqueue(stream, work, argument), CUDA_SUCCESS;
+}
+
 CUresult cuStreamSynchronize(CUstream stream) {
+  BREAKS_CAPTURES();
   stream = live(stream);
   pthread_mutex_lock(&lock);
   while (stream->first) pthread_cond_wait(&change, &lock);
@@ -250,6 +288,7 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
 }
 
 CUresult cuEventQuery(CUevent event) {
+  BREAKS_CAPTURES();
   REQUIRE(!event->is_destroyed, "the event must be live");
   return !event->passed || *event->passed ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
@@ -262,11 +301,13 @@ CUresult cuEventDestroy(CUevent event) {
 }
 
 CUresult cuMemAlloc(CUdeviceptr *address, size_t bytes) {
+  BREAKS_CAPTURES();
   *address = (CUdeviceptr)allocate(current_device(), bytes) ^ UNMAPPED;
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
+  BREAKS_CAPTURES();
   return release(current_device(), (char *)(address ^ UNMAPPED));
 }
 

@@ -1,8 +1,9 @@
-// Non-blocking communicators of up to eight ranks. With STAND_IN_FAILS_AFTER=N, a communicator's
-// network fails in its launch number N + 1.
+// Communicators of up to eight ranks. With STAND_IN_FAILS_AFTER=N, a communicator's
+// launch number N + 1 fails and aborts it. With STAND_IN_DIES_IN_SPLIT, a split kills the process.
 
 #define _GNU_SOURCE
 #include <errno.h>
+#include <signal.h>
 #include <sys/random.h>
 
 #include "stand-in.h"
@@ -36,7 +37,7 @@ struct ncclComm {
   int device, splits, launches;
   _Atomic ncclResult_t state;
   atomic_int unfinished;
-  bool has_helper, is_finalizing, is_gone;
+  bool is_blocking, has_helper, is_finalizing, is_gone;
   pthread_t helper;
   // Goes on its stream once the state has been asked for this often.
   Launch *unissued;
@@ -71,16 +72,21 @@ static ncclComm_t new_comm(uint64_t id, int rank, int size, int device) {
   ncclComm_t comm = calloc(1, sizeof *comm);
   *comm = (struct ncclComm){{rank, size}, id, device, .state = ncclInProgress};
   memset(comm->wires.sockets, -1, sizeof comm->wires.sockets);
+  memset(comm->wires.alarms, -1, sizeof comm->wires.alarms);
   live_objects++;
   return comm;
 }
 
 static void *initialise(void *given) {
   ncclComm_t comm = given;
-  int devices[MOST_RANKS], same = 0;
-  if (!connect_all(&comm->wires, comm->id) || !share(&comm->wires, &comm->device, devices, sizeof(int)))
+  Wires *wires = &comm->wires;
+  char place[64] = "", places[MOST_RANKS][sizeof place];
+  snprintf(place, sizeof place, "%d %s", comm->device, getenv("NCCL_HOSTID") ?: "");
+  if (!connect_all(wires, wires->sockets, comm->id) || !connect_all(wires, wires->alarms, ~comm->id) ||
+      !share(wires, place, places, sizeof place))
     return NULL;
-  for (int rank = 0; rank < comm->wires.size; rank++) same += devices[rank] == comm->device;
+  int same = 0;
+  for (int rank = 0; rank < wires->size; rank++) same += !strcmp(places[rank], place);
   if (same > 1) last_error = "Duplicate GPU detected";
   comm->state = same > 1 ? ncclInvalidUsage : ncclSuccess;
   return NULL;
@@ -96,10 +102,24 @@ static ncclResult_t in_background(ncclComm_t comm, void *(*work)(void *)) {
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t *config) {
   REQUIRE(config && config->magic == 0xcafebeef, "NCCL_CONFIG_INITIALIZER must have been used");
-  REQUIRE(config->blocking == 0, "this stand-in has only communicators that do not block");
+  // The variables override the configuration.
+  REQUIRE(config->blocking == 0 && !atoi(getenv("NCCL_COMM_BLOCKING") ?: "0"),
+          "this stand-in has only communicators that do not block");
+  REQUIRE(!atoi(getenv("NCCL_COMM_SPLIT_SHARE_RESOURCES") ?: "0"),
+          "this stand-in's communicators do not share their abort flags");
   uint64_t short_id;
   memcpy(&short_id, &id, sizeof short_id);
   return in_background(*comm = new_comm(short_id, rank, size, current_device()), initialise);
+}
+
+// For the bare loop of benches/nccl.rs.
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id, int rank) {
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = 0;
+  ncclCommInitRankConfig(comm, size, id, rank, &config);
+  while ((*comm)->state == ncclInProgress) usleep(200);
+  (*comm)->is_blocking = true;
+  return (*comm)->state;
 }
 
 static void end(ncclComm_t comm) {
@@ -107,7 +127,8 @@ static void end(ncclComm_t comm) {
   if (comm->has_helper) pthread_join(comm->helper, NULL);
   if (comm->unissued) reserve(comm->unissued->stream, false);
   while (comm->unfinished) usleep(100);
-  for (int peer = 0; peer <= MOST_RANKS; peer++) close(comm->wires.sockets[peer]);
+  for (int peer = 0; peer <= MOST_RANKS; peer++)
+    close(comm->wires.sockets[peer]), close(comm->wires.alarms[peer]);
   comm->is_gone = true;
   live_objects--;
 }
@@ -115,7 +136,10 @@ static void end(ncclComm_t comm) {
 static void *split(void *given) {
   ncclComm_t parent = given;
   int own[2] = {parent->colour, parent->key}, all[MOST_RANKS][2], rank = 0, size = 0;
-  if (!share(&parent->wires, own, all, sizeof own)) return NULL;
+  if (!share(&parent->wires, own, all, sizeof own)) {
+    REQUIRE(own[0] != NCCL_SPLIT_NOCOLOR, "NCCL stores this failure through a null communicator");
+    return NULL;
+  }
   for (int peer = 0; peer < parent->wires.size; peer++) {
     if (all[peer][0] != own[0]) continue;
     size++;
@@ -136,6 +160,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int colour, int key, ncclComm_t *chi
   require_ready(comm);
   REQUIRE(!comm->unfinished && !group_depth, "no operation may be outstanding on the parent");
   REQUIRE(colour >= 0 || colour == NCCL_SPLIT_NOCOLOR, "a colour must not be negative");
+  if (getenv("STAND_IN_DIES_IN_SPLIT")) raise(SIGKILL);
   comm->colour = colour, comm->key = key, comm->child = child;
   return in_background(comm, split);
 }
@@ -154,6 +179,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   REQUIRE(!comm->is_gone && !group_depth, "the communicator must be live");
+  abort_wires(&comm->wires);
   return end(comm), ncclSuccess;
 }
 
@@ -161,9 +187,10 @@ static bool run_collective(Wires *wires, Call *call) {
   Terms terms = call->terms, theirs[MOST_RANKS];
   if (!share(wires, &terms, theirs, sizeof terms)) return false;
   for (int peer = 0; peer < wires->size; peer++)
-    REQUIRE(!memcmp(&terms, &theirs[peer], sizeof terms), "every rank must make the same call");
+    REQUIRE(wires->is_stale || !memcmp(&terms, &theirs[peer], sizeof terms),
+            "every rank must make the same call");
   size_t bytes = terms.count * size_of(terms.type);
-  char *all = malloc(bytes * wires->size);
+  char *all = memset(malloc(bytes * wires->size), 0x5a, bytes * wires->size);
   Transfer transfers[2 * MOST_RANKS];
   int count = 0;
   for (int peer = 0; peer < wires->size; peer++) {
@@ -190,8 +217,9 @@ static void run_launch(void *given) {
   if (limit && comm->launches++ == atoi(limit)) {
     last_error = "the stand-in's network has failed";
     comm->state = ncclSystemError;
-    while (!comm->wires.is_aborted) usleep(500);
+    abort_wires(&comm->wires);
   }
+  comm->wires.is_kernel = true;
   // The messages of a group go together, each behind its length.
   Transfer transfers[8 * MOST_RANKS];
   uint64_t lengths[4 * MOST_RANKS];
@@ -212,6 +240,7 @@ static void run_launch(void *given) {
   for (Call *call = launch->calls; has_moved && call < launch->calls + launch->count; call++)
     REQUIRE(lengths[call - launch->calls] == call->terms.count * size_of(call->terms.type),
             "a receive must have the count of its send");
+  comm->wires.is_kernel = false;
   free(launch);
   comm->unfinished--;
 }
@@ -235,6 +264,11 @@ ncclResult_t ncclGroupEnd(void) {
   REQUIRE(group_depth > 0, "a group must have been started on this thread");
   if (--group_depth > 0 || !group) return ncclSuccess;
   ncclComm_t comm = group->comm;
+  if (comm->is_blocking) {
+    comm->unfinished++;
+    enqueue(group->stream, run_launch, group);
+    return group = NULL, ncclSuccess;
+  }
   reserve(group->stream, true);
   comm->unissued = group, comm->polls = 2, group = NULL;
   ncclResult_t was = ncclSuccess;

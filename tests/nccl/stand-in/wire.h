@@ -1,5 +1,6 @@
 // Moves bytes between the ranks of a communicator, over Unix sockets. As with NCCL, a peer that
-// dies is waited for until the communicator is aborted.
+// dies is waited for until the communicator is aborted, and one that aborts lets its neighbours'
+// kernels finish on whatever their buffers held.
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -12,7 +13,11 @@ typedef struct {
   int rank, size;
   // What goes to this rank itself is written to the last one.
   int sockets[MOST_RANKS + 1];
+  // A rank that aborts writes a byte to each of these.
+  int alarms[MOST_RANKS + 1];
   atomic_bool is_aborted;
+  // Whether a kernel is running, and whether one has gone on without a peer's bytes.
+  bool is_kernel, is_stale;
 } Wires;
 
 typedef struct {
@@ -21,6 +26,11 @@ typedef struct {
   char *bytes;
   size_t left;
 } Transfer;
+
+static void abort_wires(Wires *wires) {
+  wires->is_aborted = true;
+  for (int peer = 0; peer < wires->size; peer++) send(wires->alarms[peer], "", 1, MSG_NOSIGNAL);
+}
 
 // Transfers with one peer in one direction go in order. False if the communicator was aborted.
 static bool move(Wires *wires, Transfer *transfers, int count) {
@@ -33,9 +43,11 @@ static bool move(Wires *wires, Transfer *transfers, int count) {
       bool is_looped = each->is_send && each->peer == wires->rank;
       int socket = wires->sockets[is_looped ? MOST_RANKS : each->peer];
       int flags = MSG_DONTWAIT | MSG_NOSIGNAL;
+      bool has_aborted = recv(wires->alarms[each->peer], &(char){0}, 1, flags | MSG_PEEK) > 0;
       ssize_t moved = each->is_send ? send(socket, each->bytes, each->left, flags)
                                     : recv(socket, each->bytes, each->left, flags);
       if (moved > 0) each->bytes += moved, each->left -= moved;
+      else if (wires->is_kernel && has_aborted) each->left = 0, wires->is_stale = true;
       if (!each->left) continue;
       is_busy[each->peer][each->is_send] = true;
       bool is_dead = moved == 0 || (moved < 0 && errno != EAGAIN);
@@ -63,13 +75,13 @@ static struct sockaddr_un address_of(uint64_t id, int lower, int higher) {
   return address;
 }
 
-static bool connect_all(Wires *wires, uint64_t id) {
+static bool connect_all(Wires *wires, int *sockets, uint64_t id) {
   int pair[2], type = SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK;
   socketpair(AF_UNIX, type, 0, pair);
-  wires->sockets[wires->rank] = pair[0], wires->sockets[MOST_RANKS] = pair[1];
+  sockets[wires->rank] = pair[0], sockets[MOST_RANKS] = pair[1];
   for (int peer = 0; peer < wires->size; peer++) {
     if (peer == wires->rank) continue;
-    int own = socket(AF_UNIX, type, 0), *slot = &wires->sockets[peer];
+    int own = socket(AF_UNIX, type, 0), *slot = &sockets[peer];
     if (peer < wires->rank) {
       struct sockaddr_un at = address_of(id, peer, wires->rank);
       while (connect(*slot = own, (void *)&at, sizeof at) && !wires->is_aborted) usleep(500);

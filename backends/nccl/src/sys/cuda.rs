@@ -9,9 +9,14 @@ super::library! {
     type CUcontext = *mut c_void;
     type CUstream = *mut c_void;
     type CUevent = *mut c_void;
+    type CUstreamCaptureMode = c_uint;
+    type CUstreamCaptureStatus = c_uint;
 
     const CUDA_SUCCESS: CUresult = 0;
     const CUDA_ERROR_NOT_READY: CUresult = 600;
+    const CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: CUresult = 906;
+    const CU_STREAM_CAPTURE_MODE_RELAXED: CUstreamCaptureMode = 2;
+    const CU_STREAM_CAPTURE_STATUS_NONE: CUstreamCaptureStatus = 0;
     const CU_STREAM_NON_BLOCKING: c_uint = 1;
     const CU_EVENT_DISABLE_TIMING: c_uint = 2;
 
@@ -23,6 +28,8 @@ super::library! {
     fn cuCtxPushCurrent_v2(context: CUcontext) -> CUresult;
     fn cuCtxPopCurrent_v2(context: *mut CUcontext) -> CUresult;
     fn cuCtxGetStreamPriorityRange(least: *mut c_int, greatest: *mut c_int) -> CUresult;
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode) -> CUresult;
+    fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus) -> CUresult;
     fn cuStreamCreateWithPriority(stream: *mut CUstream, flags: c_uint, priority: c_int) -> CUresult;
     fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> CUresult;
     fn cuStreamSynchronize(stream: CUstream) -> CUresult;

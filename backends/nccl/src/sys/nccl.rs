@@ -60,7 +60,6 @@ super::library! {
     const NCCL_UNIQUE_ID_BYTES: usize = 128;
     const NCCL_API_MAGIC: c_uint = 0xcafe_beef;
     const NCCL_CONFIG_UNDEF_INT: c_int = c_int::MIN;
-    const NCCL_SPLIT_NOCOLOR: c_int = -1;
     const ncclSuccess: ncclResult_t = 0;
     const ncclInProgress: ncclResult_t = 7;
     const ncclSum: ncclRedOp_t = 0;

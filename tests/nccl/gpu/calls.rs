@@ -1,13 +1,10 @@
-//! These use only the real interfaces, with one rank on each device, up to four.
+//! Calls give the right bytes in the right order, or are refused.
 
-use crate::cuda::{device_count, download, stream_for, upload};
+use super::job;
+use crate::cuda::{delay, device_count, download, driver, must, stream_for, upload, wait_for};
 use crate::support::Job;
-use rallier::{Algorithm, Device, ErrorKind, Gang, GangOptions, ReduceOp};
+use rallier::{Device, ErrorKind, Gang, GangOptions, ReduceOp};
 use std::time::Duration;
-
-fn job() -> Job {
-    Job::new(device_count().min(4)).backend(&crate::stand_in::nccl())
-}
 
 fn values(rank: usize, range: std::ops::Range<usize>) -> Vec<f32> {
     range
@@ -20,7 +17,7 @@ fn values(rank: usize, range: std::ops::Range<usize>) -> Vec<f32> {
 fn every_call_on_device_memory_is_ordered_on_the_callers_stream() {
     job().run(async |gang| {
         let (rank, size, stream) = (gang.rank(), gang.size(), stream_for(gang));
-        assert_eq!(gang.device(), Device::Cuda(rank));
+        assert_eq!(gang.device(), Device::Cuda(rank % device_count()));
         let (on, root, n) = (gang.on(stream), size - 1, 1000);
         let fresh = |count| upload(&values(rank, 0..count), stream);
         let holds = |buffer, wanted: Vec<f32>| assert!(download(buffer, stream) == wanted);
@@ -103,83 +100,79 @@ fn slices_longer_than_the_stage_are_right_in_a_sub_gang_with_priority() {
 
 #[test]
 #[ignore = "needs GPUs, or tests/run nccl"]
-fn what_nccl_lacks_is_refused_by_name_and_the_gang_goes_on() {
+fn overlapping_buffers_are_refused_and_the_gang_goes_on() {
     job().run(async |gang| {
-        let (stream, on) = (stream_for(gang), rallier::Stream::DEFAULT);
-        let buffer = upload(&[0f32; 8], stream);
-        for (outcome, said) in [
-            (
-                gang.all_reduce(&mut [1i16], ReduceOp::Sum).await,
-                "nccl has no Sum of i16",
-            ),
-            (
-                gang.all_reduce(&mut [1u8], ReduceOp::BitOr).await,
-                "nccl has no BitOr of u8",
-            ),
-            (
-                gang.all_reduce(&mut [1i32], ReduceOp::Mean).await,
-                "nccl has no Mean of i32",
-            ),
-            (
-                gang.barrier().algorithm(Algorithm::Dissemination).await,
-                "its own algorithms",
-            ),
-            (
-                gang.on(on)
-                    .all_to_all(
-                        buffer.get(0..gang.size()).unwrap(),
-                        buffer.get(0..gang.size()).unwrap(),
-                    )
-                    .await,
-                "overlaps",
-            ),
-        ] {
-            let error = outcome.unwrap_err();
-            assert!(
-                error.kind() == ErrorKind::InvalidArgument && error.message().contains(said),
-                "{error}"
-            );
-        }
+        let buffer = upload(&vec![0f32; gang.size()], stream_for(gang));
+        let on = gang.on(rallier::Stream::DEFAULT);
+        let error = on.all_to_all(buffer, buffer).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert!(error.message().contains("overlaps"), "{error}");
         assert_eq!(gang.all_sum(1).await, Ok(gang.size() as i32));
     });
 }
 
 #[test]
 #[ignore = "needs GPUs, or tests/run nccl"]
-fn a_death_aborts_the_device_and_the_survivors_shrink() {
-    let victim = device_count().min(4) - 1;
-    job().victim(victim).run_owned(async |gang| {
-        let stream = stream_for(&gang);
-        let buffer = upload(&vec![0f32; 1 << 18], stream);
-        if gang.rank() == victim {
-            std::thread::spawn(|| {
-                std::thread::sleep(Duration::from_millis(100));
-                rustix::process::kill_process(
-                    rustix::process::getpid(),
-                    rustix::process::Signal::KILL,
-                )
-            });
+fn synchronize_needs_no_call_from_the_others_and_only_then_do_calls_count() {
+    job().run(async |gang| {
+        let stream = stream_for(gang);
+        let buffer = upload(&[1u32; 100], stream);
+        gang.all_sum(0).await.unwrap();
+        if gang.rank() == gang.size() - 1 {
+            delay(stream, Duration::from_secs(2));
         }
-        while gang
-            .on(stream)
+        gang.on(stream)
             .all_reduce(buffer, ReduceOp::Sum)
             .await
-            .is_ok()
-        {}
-        let error = gang.synchronize().await.unwrap_err();
-        assert_eq!(
-            (error.kind(), error.culprit()),
-            (ErrorKind::Died, Some(victim)),
+            .unwrap();
+        if gang.rank() == 0 {
+            assert_eq!(gang.completed_calls(), 1);
+            gang.synchronize().await.unwrap();
+            assert_eq!(gang.completed_calls(), 2);
+            for peer in 1..gang.size() {
+                gang.send(&[0u8], peer, 0).await.unwrap();
+            }
+        } else {
+            gang.recv(&mut [0u8], 0, 0).await.unwrap();
+        }
+        assert_eq!(download(buffer, stream), [gang.size() as u32; 100]);
+    });
+}
+
+#[test]
+#[ignore = "needs GPUs, or tests/run nccl"]
+fn a_graph_capture_survives_calls_on_other_streams_and_refuses_those_on_its_own() {
+    job().run(async |gang| {
+        let (stream, capturing) = (stream_for(gang), stream_for(gang));
+        let buffer = upload(&[1f32], stream);
+        gang.all_sum(0f32).await.unwrap();
+        // The watchdog asks about this call all through the capture.
+        delay(stream, Duration::from_millis(500));
+        gang.on(stream)
+            .all_reduce(buffer, ReduceOp::Sum)
+            .await
+            .unwrap();
+
+        let (global, mut graph) = (0, 0usize);
+        must(
+            "cuStreamBeginCapture_v2",
+            [capturing.handle(), global, 0, 0],
+        );
+        std::thread::sleep(Duration::from_millis(200));
+        let refused = gang.on(capturing).all_reduce(buffer, ReduceOp::Sum).await;
+        let error = refused.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
+        assert!(
+            error.message().contains("capturing a CUDA graph"),
             "{error}"
         );
-        // The caller's stream goes on.
-        download(buffer, stream);
-        let shrunk = gang.shrink().await.unwrap();
-        assert_eq!(
-            (shrunk.device(), shrunk.all_sum(1u64).await),
-            (gang.device(), Ok(victim as u64))
-        );
-        shrunk.close().await.unwrap();
+        gang.synchronize().await.unwrap();
+        assert_eq!(gang.all_sum(1f32).await, Ok(gang.size() as f32));
+        let end = [capturing.handle(), &raw mut graph as usize, 0, 0];
+        assert_eq!(driver("cuStreamEndCapture", end), 0);
+
+        wait_for(capturing);
+        assert_eq!(download(buffer, stream), [gang.size() as f32]);
     });
 }
 
@@ -191,4 +184,29 @@ fn a_gang_for_a_cuda_device_picks_nccl() {
         assert_eq!(on(0).unwrap().device(), Device::Cuda(0));
         assert!(on(99).unwrap_err().message().contains("no device cuda:99"));
     });
+}
+
+#[test]
+#[ignore = "needs GPUs, or tests/run nccl"]
+fn settings_that_would_undermine_an_abort_are_refused_by_name() {
+    let refuses = |job: Job, said: &[&str]| {
+        job.backend(&crate::stand_in::nccl()).run_main(|| {
+            let error = rallier::block_on(Gang::from_env()).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::Config, "{error}");
+            assert!(
+                said.iter().all(|said| error.message().contains(said)),
+                "{error}"
+            );
+        });
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("site.conf");
+    for name in ["NCCL_COMM_BLOCKING", "NCCL_COMM_SPLIT_SHARE_RESOURCES"] {
+        refuses(Job::new(1).env(name, 1), &[name, "the environment"]);
+        std::fs::write(&file, format!("# {name}=0\n{name}=1\n")).unwrap();
+        let with_file = || Job::new(1).env("NCCL_CONF_FILE", file.display());
+        refuses(with_file(), &[name, "site.conf"]);
+        let overridden = with_file().env(name, 0).backend(&crate::stand_in::nccl());
+        overridden.run(async |gang| assert_eq!(gang.all_sum(2).await, Ok(2)));
+    }
 }
