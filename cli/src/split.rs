@@ -1,6 +1,8 @@
 //! `rallier split`.
 
-use rallier::pipeline::{Balance, SplitOptions, onnx::Model};
+use bytesize::ByteSize;
+use rallier::pipeline::onnx::{Measurements, Model};
+use rallier::pipeline::{Balance, SplitOptions};
 use rallier::{Error, ErrorKind, Result};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -13,7 +15,8 @@ use std::str::FromStr;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   rallier split model.onnx --stages 3 --out stages --dim sequence_length=512
-  rallier split model.onnx --stages 2 --out stages --label /encoder/layer.3/=1")]
+  rallier split model.onnx --stages 2 --out stages --label /encoder/layer.3/=1
+  rallier split model.onnx --stages 2 --out stages --measurements times.json --bandwidth 10Gbit/s")]
 pub struct Split {
     /// The model. Its external data must lie in its folder
     #[arg(value_name = "MODEL.onnx")]
@@ -38,6 +41,22 @@ pub struct Split {
     /// The length that costs assume for a symbolic axis [default: 1 for a batch, else 128]
     #[arg(long, value_name = "NAME=LENGTH", value_parser = assignment::<u64>)]
     dim: Vec<(String, u64)>,
+
+    /// Cut by the times and sizes in FILE, from `python -m rallier.pipeline measure`
+    #[arg(long, value_name = "FILE", conflicts_with = "dim")]
+    measurements: Option<PathBuf>,
+
+    /// Count the time that values take over links of this speed, such as 10Gbit/s or 1.2GB/s
+    #[arg(long, value_name = "RATE", value_parser = bytes_per_second)]
+    bandwidth: Option<u64>,
+
+    /// The speed of each stage, such as 1,2.5
+    #[arg(long, value_name = "SPEED,...", value_delimiter = ',')]
+    speeds: Vec<f64>,
+
+    /// The most memory for a stage's weights and values, such as 8GiB; or one for each stage
+    #[arg(long, value_name = "SIZE,...", value_delimiter = ',')]
+    memory: Vec<ByteSize>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -54,12 +73,21 @@ impl Split {
             Load::Compute => Balance::Compute,
             Load::Parameters => Balance::ParameterBytes,
         });
+        options = options
+            .speeds(self.speeds)
+            .memory_limits(self.memory.iter().map(ByteSize::as_u64));
+        if let Some(bandwidth) = self.bandwidth {
+            options = options.bandwidth(bandwidth);
+        }
         for (prefix, stage) in self.label {
             options = options.label(prefix, stage);
         }
         let mut model = Model::open(&self.model)?;
         for (name, length) in &self.dim {
             model = model.dim(name, *length)?;
+        }
+        if let Some(path) = &self.measurements {
+            model = model.measured(Measurements::open(path)?);
         }
         let plan = model.split_into(&self.out, &options)?;
         match write!(io::stdout(), "{plan}") {
@@ -78,4 +106,17 @@ fn assignment<T: FromStr>(text: &str) -> Result<(String, T), &'static str> {
     text.rsplit_once('=')
         .and_then(|(name, number)| Some((name.into(), number.parse().ok()?)))
         .ok_or("expected a name, `=` and a whole number")
+}
+
+/// Links are sold in bits, which a small `b` stands for, and measured in bytes.
+fn bytes_per_second(text: &str) -> Result<u64, String> {
+    let amount = text
+        .strip_suffix("/s")
+        .or(text.strip_suffix("ps"))
+        .unwrap_or(text);
+    let bits = ["bit", "b"]
+        .iter()
+        .find_map(|unit| amount.strip_suffix(unit));
+    let size: ByteSize = bits.unwrap_or(amount).trim().parse()?;
+    Ok(size.as_u64() / if bits.is_some() { 8 } else { 1 })
 }

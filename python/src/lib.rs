@@ -10,6 +10,7 @@ mod handle;
 mod interrupt;
 mod memory;
 mod params;
+mod pipeline;
 mod progress;
 mod queue;
 mod racing;
@@ -43,6 +44,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Memory>()?;
     module.add_class::<params::Client>()?;
     module.add_class::<handle::Handle>()?;
+    module.add_class::<pipeline::OnnxModel>()?;
+    module.add_function(wrap_pyfunction!(pipeline::plan_table, module)?)?;
     module.add_function(wrap_pyfunction!(backends, module)?)?;
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(interrupt::count_interrupts, module)?)?;

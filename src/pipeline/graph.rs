@@ -1,6 +1,6 @@
 //! A model as the split sees it: who computes what from what, and at what cost.
 
-use super::Value;
+use super::{CostSource, Value};
 
 /// A model's data flow. Nodes name their inputs, and may stand in any order.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub struct Graph {
     pub outputs: Vec<String>,
     /// The name of the value that training minimises.
     pub loss: Option<String>,
+    /// `None` if the costs are the caller's own.
+    pub(super) costs: Option<CostSource>,
 }
 
 /// A stored tensor.
@@ -56,10 +58,15 @@ pub struct Node {
     pub inputs: Vec<String>,
     /// The values that it computes.
     pub outputs: Vec<Value>,
-    /// Its cost, in any unit that the graph's nodes have in common.
+    /// Its cost, in any unit that the graph's nodes have in common. To be weighed against a
+    /// [bandwidth](super::SplitOptions::bandwidth), it is in nanoseconds.
     pub compute: u64,
     /// Whether two runs can differ. Such a node is never copied to a second stage.
     pub random: bool,
+    /// Whether each stage that reads its outputs runs it too. It reads from no other such node.
+    pub(super) copied: bool,
+    /// Whether its cost rests on a guess.
+    pub(super) guessed: bool,
 }
 
 impl Node {
@@ -75,6 +82,8 @@ impl Node {
             outputs: outputs.into_iter().collect(),
             compute: 1,
             random: false,
+            copied: false,
+            guessed: false,
         }
     }
 

@@ -36,7 +36,7 @@ mod value;
 
 pub use graph::{Graph, Node, Parameter};
 pub use placement::Placement;
-pub use plan::{Edge, Plan, Seed, SharedParameter, StagePlan};
+pub use plan::{CostSource, Edge, Plan, Seed, SharedParameter, StagePlan};
 pub use runner::{MicroBatch, Pipeline, Stage, StageResult, StepReport, Tensor, Values};
 pub use schedule::{Action, Costs, Schedule, ScheduleKind, Timeline, Work};
 pub use split::{Balance, Split, SplitOptions, split};

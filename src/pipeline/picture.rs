@@ -1,8 +1,8 @@
 //! A plan as a picture: a column for each stage, and an arrow for each cut edge.
 
 use super::Plan;
-use super::svg::{BLUE, CHARACTER, GREEN, INK, ORANGE, PALE, Svg};
-use super::table::{bytes, compute};
+use super::svg::{BLUE, CHARACTER, GREEN, GREY, INK, ORANGE, PALE, Svg};
+use super::table::bytes;
 
 const MARGIN: f64 = 20.0;
 const COLUMN: f64 = 200.0;
@@ -32,16 +32,19 @@ impl Plan {
         let mut notes = vec![
             "Blue: a cut value. Orange: a shared weight. Two heads: a gradient comes back.".into(),
         ];
-        notes.extend((!self.dims.is_empty()).then(|| shortened(&self.assumptions(), 78)));
+        if self.stages.iter().any(|stage| stage.guessed_compute > 0) {
+            notes.push("Grey: the part of the compute that is a guess.".into());
+        }
+        notes.extend(self.notes().iter().map(|note| shortened(note, 90)));
         for (line, note) in notes.iter().enumerate() {
             svg.text(MARGIN, bottom + 24.0 + 18.0 * line as f64, INK, note);
         }
         let width = left(self.stages.len()) - PITCH + COLUMN + MARGIN;
-        svg.finish("Pipeline stages", width.max(620.0), bottom + 60.0)
+        let height = bottom + 24.0 + 18.0 * notes.len() as f64;
+        svg.finish("Pipeline stages", width.max(700.0), height)
     }
 
     fn draw_stages(&self, svg: &mut Svg, bottom: f64) {
-        let total = self.total_compute();
         let most_compute = self.stages.iter().map(|s| s.compute).fold(1, u64::max);
         let most_bytes = self
             .stages
@@ -60,10 +63,15 @@ impl Plan {
                 svg.text(x + 10.0, MARGIN + y, INK, &label);
                 svg.rectangle([x + 10.0, MARGIN + y + 6.0, length, 10.0], colour, &label);
             };
-            let label = format!("compute {}", compute(stage.compute, total));
+            let label = format!("compute {}", self.compute_text(stage.compute));
             bar(50.0, label, stage.compute, most_compute, GREEN);
             let label = format!("weights {}", bytes(stage.parameter_bytes));
             bar(88.0, label, stage.parameter_bytes, most_bytes, ORANGE);
+            if stage.guessed_compute > 0 {
+                let length = (COLUMN - 20.0) * stage.guessed_compute as f64 / most_compute as f64;
+                let tip = format!("a guess: {}", self.compute_text(stage.guessed_compute));
+                svg.rectangle([x + 10.0, MARGIN + 56.0, length, 10.0], GREY, &tip);
+            }
         }
     }
 

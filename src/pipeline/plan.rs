@@ -16,6 +16,15 @@ pub struct Plan {
     /// The lengths that the costs assume for symbolic axes.
     #[serde(default)]
     pub dims: BTreeMap<String, u64>,
+    /// Where the costs came from, unless they are the caller's own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub costs: Option<CostSource>,
+    /// The bytes per second that the cuts assume between stages.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bandwidth: Option<u64>,
+    /// The model's inputs that no stage reads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unused_inputs: Vec<String>,
     /// The stages, first to last.
     pub stages: Vec<StagePlan>,
     /// The values that cross between stages, sorted by source, destination and name.
@@ -23,6 +32,32 @@ pub struct Plan {
     /// The parameters that several stages use, sorted by name.
     pub shared: Vec<SharedParameter>,
 }
+
+/// Where the costs and sizes of an ONNX model came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "source", rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CostSource {
+    /// From its shapes. The costs count floating-point operations.
+    #[non_exhaustive]
+    Estimated {
+        /// How many nodes the model has.
+        nodes: usize,
+        /// How many of them have an unknown operator, or shapes that only a run can tell.
+        guessed_nodes: usize,
+    },
+    /// From a run. The costs are in nanoseconds.
+    #[non_exhaustive]
+    Measured {
+        /// How many nodes the model has.
+        nodes: usize,
+        /// How many of them were given a time. The others cost nothing.
+        measured_nodes: usize,
+    },
+}
+
+/// What one core is taken to do in a second, to weigh an estimate against a bandwidth.
+pub(super) const NOMINAL_FLOPS: f64 = 50e9;
 
 /// One stage of a [`Plan`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,12 +71,19 @@ pub struct StagePlan {
     pub seeds: Vec<Seed>,
     /// The cost of its nodes, without the constant-only ones.
     pub compute: u64,
+    /// The part of `compute` that rests on guesses.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub guessed_compute: u64,
     /// The size of its parameters, with its copies of shared ones.
     pub parameter_bytes: u64,
     /// The parameters that it uses.
     pub parameters: Vec<String>,
     /// Its nodes, in an order in which they can run.
     pub nodes: Vec<String>,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 /// A value at which a stage's backward pass starts.

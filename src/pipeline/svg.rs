@@ -6,6 +6,7 @@ pub(super) const INK: &str = "#1f2933";
 pub(super) const BLUE: &str = "#2f6fb5";
 pub(super) const GREEN: &str = "#2b8560";
 pub(super) const ORANGE: &str = "#b8620e";
+pub(super) const GREY: &str = "#9aa5b1";
 pub(super) const PALE: &str = "#eef2f6";
 /// The width of a character, rounded up.
 pub(super) const CHARACTER: f64 = 7.3;

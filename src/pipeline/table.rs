@@ -1,16 +1,17 @@
 //! A plan as text.
 
-use super::{Edge, Plan, SharedParameter};
+use super::plan::NOMINAL_FLOPS;
+use super::{CostSource, Edge, Plan, SharedParameter};
 use std::fmt;
+use std::time::Duration;
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let total = self.total_compute();
         let stages = self.stages.iter().enumerate().map(|(number, stage)| {
             [
                 number.to_string(),
                 stage.nodes.len().to_string(),
-                compute(stage.compute, total),
+                self.compute_text(stage.compute),
                 bytes(stage.parameter_bytes),
                 few(&stage.inputs),
                 few(&stage.outputs),
@@ -66,25 +67,78 @@ impl fmt::Display for Plan {
                 frozen.len()
             )?;
         }
-        if !self.dims.is_empty() {
-            writeln!(f, "\n{}", printable(&self.assumptions()))?;
+        let notes = self.notes();
+        if !notes.is_empty() {
+            writeln!(f)?;
         }
-        Ok(())
+        notes
+            .iter()
+            .try_for_each(|note| writeln!(f, "{}", printable(note)))
     }
 }
 
 impl Plan {
-    pub(super) fn total_compute(&self) -> f64 {
-        self.stages.iter().map(|stage| stage.compute as f64).sum()
+    fn percent_of_compute(&self, cost: f64) -> f64 {
+        let total: f64 = self.stages.iter().map(|stage| stage.compute as f64).sum();
+        100.0 * cost / total.max(1.0)
     }
 
-    pub(super) fn assumptions(&self) -> String {
-        let dims: Vec<_> = self
-            .dims
-            .iter()
-            .map(|(name, n)| format!("{name}={n}"))
-            .collect();
-        format!("Costs assume {}", dims.join(", "))
+    /// Such as `1.5 G (40.0%)`, or `12.3ms (40.0%)` if it was measured.
+    pub(super) fn compute_text(&self, cost: u64) -> String {
+        let amount = match self.costs {
+            Some(CostSource::Measured { .. }) => format!("{:.1?}", Duration::from_nanos(cost)),
+            _ => scaled(cost),
+        };
+        format!("{amount} ({:.1}%)", self.percent_of_compute(cost as f64))
+    }
+
+    /// Where the figures came from, in lines.
+    pub(super) fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        let mut speed = String::new();
+        match self.costs {
+            Some(CostSource::Measured {
+                nodes,
+                measured_nodes,
+            }) => notes.push(format!(
+                "Costs are measured, for {measured_nodes} of {nodes} nodes"
+            )),
+            Some(CostSource::Estimated {
+                nodes,
+                guessed_nodes,
+            }) => {
+                speed = format!(", and {}FLOP/s", scaled(NOMINAL_FLOPS as u64));
+                let guessed = self.stages.iter().map(|s| s.guessed_compute as f64).sum();
+                notes.push("Costs are estimated from the model's shapes".into());
+                notes.push(format!(
+                    "Unknown without a run: the cost of {guessed_nodes} of {nodes} nodes, \
+                     or {:.1}% of the estimate",
+                    self.percent_of_compute(guessed)
+                ));
+                if guessed_nodes > 0 {
+                    notes.push(
+                        "Their true share can be far larger, and the stages far from even".into(),
+                    );
+                }
+                notes.extend([
+                    "To measure: python -m rallier.pipeline measure MODEL INPUTS.npz --out FILE"
+                        .into(),
+                    "Then split with --measurements FILE".into(),
+                ]);
+            }
+            None => {}
+        }
+        if !self.dims.is_empty() {
+            let dims = self.dims.iter().map(|(name, n)| format!("{name}={n}"));
+            notes.push(format!("Costs assume {}", Vec::from_iter(dims).join(", ")));
+        }
+        if let Some(bandwidth) = self.bandwidth {
+            notes.push(format!(
+                "Cuts assume links of {}/s{speed}",
+                bytes(bandwidth)
+            ));
+        }
+        notes
     }
 }
 
@@ -149,11 +203,6 @@ pub(super) fn printable(text: &str) -> String {
 
 pub(super) fn bytes(count: u64) -> String {
     bytesize::ByteSize(count).to_string()
-}
-
-pub(super) fn compute(cost: u64, total: f64) -> String {
-    let share = 100.0 * cost as f64 / total.max(1.0);
-    format!("{} ({share:.1}%)", scaled(cost))
 }
 
 fn scaled(count: u64) -> String {

@@ -114,6 +114,19 @@ pub struct Value {
     pub shape: Option<Vec<Dim>>,
     /// Its size, with nominal lengths for the axes that are not fixed.
     pub bytes: u64,
+    pub(super) cut: Cut,
+}
+
+/// Whether a value may cross between stages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Cut {
+    Allowed,
+    /// By an automatic cut only if there is no other way to make enough stages.
+    Avoided,
+    /// Only by a label, since a stage could not declare its number of axes.
+    UnknownRank,
+    /// Never: it lies inside a quantised operator, whose results would change.
+    Quantised,
 }
 
 impl Value {
@@ -134,6 +147,7 @@ impl Value {
             element: Some(element),
             bytes: element.bytes(lengths.fold(1, u64::saturating_mul)),
             shape: Some(shape),
+            cut: Cut::Allowed,
         }
     }
 
@@ -144,6 +158,7 @@ impl Value {
             element: None,
             shape: None,
             bytes: 0,
+            cut: Cut::Allowed,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Pipeline parallelism. The `pipeline` tier runs real models, from the folder `onnx`.
 
+mod balance;
 mod failures;
 mod graphs;
 mod interpreter;

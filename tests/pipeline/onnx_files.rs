@@ -1,7 +1,7 @@
 //! Damaged and hostile ONNX files, and what a split leaves on disk.
 
 use crate::refused;
-use rallier::pipeline::onnx::Model;
+use rallier::pipeline::onnx::{Measurements, Model};
 use rallier::pipeline::{Plan, SplitOptions};
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -158,6 +158,46 @@ fn a_cycle_leaves_no_output() {
         &["cycle through node \"a\""],
     );
     assert_eq!(listing(folder.path()), "");
+}
+
+#[test]
+fn measurements_replace_the_estimates_or_say_what_is_wrong() {
+    let graph = |text: &str| {
+        Model::from_bytes(chain())?
+            .measured(Measurements::from_json(text)?)
+            .graph()
+    };
+    let nodes =
+        graph("\u{feff}{\"microseconds\": {\"a\": 1.5,\r\n\"y\": 2e3}, \"bytes\": {\"b\": 64}}")
+            .unwrap()
+            .nodes;
+    let figures = nodes
+        .iter()
+        .map(|node| (node.compute, node.outputs[0].bytes));
+    assert_eq!(
+        Vec::from_iter(figures),
+        [(1500, 4), (0, 64), (2_000_000, 4)]
+    );
+    for (text, words) in [
+        (
+            r#"{"microseconds": {"z": 1}}"#,
+            "the node \"z\", which this model does not have",
+        ),
+        (
+            r#"{"microseconds": {"a": 1}, "bytes": {"z": 1}}"#,
+            "the value \"z\"",
+        ),
+        (
+            r#"{"microseconds": {"a": 1, "a": 2}}"#,
+            "\"a\" is given twice",
+        ),
+        (r#"{"microseconds": {"a": -1}}"#, "\"a\" has -1"),
+        (r#"{"microseconds": {"a": 0}}"#, "no node any time"),
+        (r#"{"seconds": {"a": 1}}"#, "unknown field `seconds`"),
+        (r#"{"microseconds": {"a": "1,5"}}"#, "string \"1,5\""),
+    ] {
+        refused(graph(text), &[words]);
+    }
 }
 
 #[test]

@@ -77,6 +77,15 @@ fn cut_at(cuts: &[usize], length: usize) -> SplitOptions {
     })
 }
 
+/// Every way to cut a random graph of 8 nodes into `stages`.
+pub fn every_plan(whole: &Graph, stages: usize) -> impl Iterator<Item = Plan> {
+    let choices = (0..128u8).filter(move |gaps| gaps.count_ones() as usize == stages - 1);
+    choices.map(|gaps| {
+        let cuts: Vec<_> = (1..8).filter(|node| gaps >> (node - 1) & 1 == 1).collect();
+        split(whole, &cut_at(&cuts, 8)).unwrap().plan
+    })
+}
+
 fn score(plan: &Plan, balance: Balance) -> (u64, u64) {
     let loads = plan.stages.iter().map(|stage| match balance {
         Balance::Compute => stage.compute,
@@ -116,13 +125,10 @@ proptest! {
     }
 
     #[test]
-    fn automatic_cuts_are_as_good_as_any(whole in random_graph(8..9), stages in 2..6u32, by_bytes: bool) {
+    fn automatic_cuts_are_as_good_as_any(whole in random_graph(8..9), stages in 2..6usize, by_bytes: bool) {
         let balance = if by_bytes { Balance::ParameterBytes } else { Balance::Compute };
-        let every_choice = (0..128u8).filter(|gaps| gaps.count_ones() == stages - 1).map(|gaps| {
-            let cuts: Vec<_> = (1..8).filter(|node| gaps >> (node - 1) & 1 == 1).collect();
-            score(&split(&whole, &cut_at(&cuts, 8)).unwrap().plan, balance)
-        });
-        let chosen = split(&whole, &SplitOptions::stages(stages as usize).balance(balance)).unwrap();
+        let every_choice = every_plan(&whole, stages).map(|plan| score(&plan, balance));
+        let chosen = split(&whole, &SplitOptions::stages(stages).balance(balance)).unwrap();
         prop_assert_eq!(Some(score(&chosen.plan, balance)), every_choice.min());
     }
 }

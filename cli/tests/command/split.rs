@@ -26,6 +26,7 @@ fn it_writes_the_stages_and_prints_the_plan() {
         "0 0 -> 1 active f32[batch, 3] 96 B yes",
         "w 0 1 24 B",
         "Costs assume batch=8",
+        "Unknown without a run: the cost of 0 of 4 nodes, or 0.0% of the estimate",
     ] {
         assert!(lines.iter().any(|line| line == expected), "{lines:#?}");
     }

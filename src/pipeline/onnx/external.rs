@@ -13,6 +13,7 @@ use std::path::{Component, Path, PathBuf};
 const EXTERNAL: i32 = 1;
 
 /// Where a model's external data may lie.
+#[derive(Clone)]
 pub(super) struct Folder {
     path: PathBuf,
     /// The folder without links. If the model is a link, as in the Hugging Face cache, also the

@@ -11,8 +11,11 @@
 
 mod body;
 mod external;
+mod fusion;
 mod infer;
+mod inline;
 mod manifest;
+mod measurements;
 mod output;
 mod proto;
 mod visit;
@@ -24,9 +27,11 @@ use super::{Graph, Plan, SplitOptions, invalid};
 use crate::{Error, ErrorKind, Result};
 use body::Body;
 use external::Folder;
+pub use measurements::Measurements;
 use prost::bytes::Bytes;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fmt, fs, io};
 use visit::{Kind, TensorVisitor};
 
@@ -34,14 +39,18 @@ use visit::{Kind, TensorVisitor};
 const MAX_FILE_BYTES: u64 = i32::MAX as u64;
 
 /// An ONNX model that has been read and checked. Its external data stays on disk.
+#[derive(Clone)]
 pub struct Model {
     bytes: Bytes,
-    body: Body,
+    body: Arc<Body>,
     folder: Option<Folder>,
     /// The files that it consists of.
     sources: HashSet<PathBuf>,
     /// The length that costs assume for each symbolic axis of the inputs.
     dims: BTreeMap<String, u64>,
+    measurements: Option<Measurements>,
+    /// Whether a caller can override an initializer that is listed as an input.
+    has_overridable_defaults: bool,
 }
 
 impl Model {
@@ -70,7 +79,7 @@ impl Model {
         Self::read(bytes.into(), None)
     }
 
-    fn read(bytes: Bytes, folder: Option<Folder>) -> Result<Self> {
+    fn read(mut bytes: Bytes, folder: Option<Folder>) -> Result<Self> {
         if bytes.starts_with(b"version https://git-lfs") {
             return Err(refuse(
                 "it is a Git LFS pointer, not ONNX; run `git lfs pull`".into(),
@@ -93,14 +102,22 @@ impl Model {
         if model.ir_version < 1 || (model.ir_version >= 3 && model.opset_import.is_empty()) {
             return Err(malformed("it lacks its IR version or its opset"));
         }
-        let body = Body::decode(graph)?;
+        let mut graph = graph.clone();
+        if let Some(inlined) = inline::inline(&bytes, &model, &graph)? {
+            TensorVisitor::new(|_: &Bytes| Ok(None)).rewrite(Kind::Model, &inlined)?;
+            graph = proto::decode::<proto::Model>(&inlined)?.graph.remove(0);
+            bytes = inlined;
+        }
+        let body = Body::decode(&graph)?;
         let dims = infer::input_dims(&body);
         Ok(Self {
             bytes,
-            body,
+            body: body.into(),
             folder,
             sources,
             dims,
+            measurements: None,
+            has_overridable_defaults: model.ir_version >= 4,
         })
     }
 
@@ -124,12 +141,39 @@ impl Model {
         Ok(self)
     }
 
-    /// The model's data flow, with inferred types and shapes, and estimated costs.
+    /// Has cuts go by `measurements` instead of estimates.
+    pub fn measured(mut self, measurements: Measurements) -> Self {
+        self.measurements = Some(measurements);
+        self
+    }
+
+    /// The model's data flow, with its functions inlined, its costs, and as much of each value's type
+    /// and shape as is certain.
     ///
     /// An unnamed node takes the name of its first output. Floating-point initializers of more
     /// than one element count as trainable.
     pub fn graph(&self) -> Result<Graph> {
-        infer::graph(&self.body, &self.dims)
+        let mut graph = infer::graph(&self.body, &self.dims, self.has_overridable_defaults)?;
+        fusion::mark_groups(&self.body, &mut graph)?;
+        if let Some(measurements) = &self.measurements {
+            measurements.apply(&mut graph)?;
+        }
+        Ok(graph)
+    }
+
+    /// Writes the whole model for a profiler, into a new folder in `folder`, and returns its path.
+    ///
+    /// Node `n` of [`graph`](Self::graph) has `#n#` before its name there, by which it can be found
+    /// in the names that a runtime gives to fused nodes.
+    pub fn write_numbered(&self, folder: impl AsRef<Path>) -> Result<PathBuf> {
+        let scratch = tempfile::Builder::new()
+            .prefix("numbered")
+            .tempdir_in(&folder);
+        let scratch = scratch.map_err(|error| io_error("write into", folder.as_ref(), error))?;
+        let graph = write::numbered_graph(&self.body)?;
+        let path = write::write_stage(self, &graph, 0, scratch.path())?;
+        _ = scratch.keep();
+        Ok(path)
     }
 
     /// Writes `stage0.onnx` and so on, `plan.json` and `plan.svg` into `folder`.
@@ -138,8 +182,9 @@ impl Model {
     /// file in the way is an error, and so is one that has changed since it was written.
     pub fn split_into(&self, folder: impl AsRef<Path>, options: &SplitOptions) -> Result<Plan> {
         let (split, nodes) = split_tracing_nodes(&self.graph()?, options)?;
+        let assumed = self.measurements.is_none().then(|| self.dims.clone());
         let plan = Plan {
-            dims: self.dims.clone(),
+            dims: assumed.unwrap_or_default(),
             ..split.plan
         };
         output::write_split(folder.as_ref(), &plan, &self.sources, |scratch| {
@@ -169,7 +214,7 @@ impl fmt::Debug for Model {
 fn check_size(bytes: u64) -> Result<()> {
     if bytes > MAX_FILE_BYTES {
         return Err(refuse(format!(
-            "it has {bytes} bytes, but an ONNX file ends at 2 GiB; larger models use external data"
+            "it has {bytes} bytes, but an ONNX file must stay below 2 GiB; larger models use external data"
         )));
     }
     Ok(())

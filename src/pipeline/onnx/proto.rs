@@ -9,6 +9,7 @@ use prost::bytes::Bytes;
 /// The numbers of the fields that are written or followed by hand.
 pub(super) mod field {
     pub const MODEL_GRAPH: usize = 7;
+    pub const MODEL_OPSET: usize = 8;
     pub const MODEL_TRAINING_INFO: usize = 20;
     pub const MODEL_FUNCTION: usize = 25;
     pub const GRAPH_NODE: usize = 1;
@@ -20,7 +21,12 @@ pub(super) mod field {
     pub const GRAPH_SPARSE_INITIALIZER: usize = 15;
     pub const FUNCTION_NODE: usize = 7;
     pub const FUNCTION_DEFAULT: usize = 11;
+    pub const NODE_INPUT: usize = 1;
+    pub const NODE_OUTPUT: usize = 2;
+    pub const NODE_NAME: usize = 3;
+    pub const NODE_OP: usize = 4;
     pub const NODE_ATTRIBUTE: usize = 5;
+    pub const ATTRIBUTE_NAME: usize = 1;
     pub const ATTRIBUTE_TENSOR: usize = 5;
     pub const ATTRIBUTE_GRAPH: usize = 6;
     pub const ATTRIBUTE_TENSORS: usize = 10;
@@ -29,6 +35,9 @@ pub(super) mod field {
     pub const ATTRIBUTE_SPARSES: usize = 23;
     pub const SPARSE_VALUES: usize = 1;
     pub const SPARSE_INDICES: usize = 2;
+    pub const VALUE_NAME: usize = 1;
+    pub const VALUE_TYPE: usize = 2;
+    pub const TENSOR_NAME: usize = 8;
     pub const TENSOR_EXTERNAL_DATA: usize = 13;
 }
 
@@ -66,6 +75,30 @@ pub(super) struct Model {
     pub graph: Vec<Bytes>,
     #[prost(bytes = "bytes", repeated, tag = "8")]
     pub opset_import: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "25")]
+    pub functions: Vec<Bytes>,
+}
+
+#[derive(Message)]
+pub(super) struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    #[prost(bytes = "bytes", repeated, tag = "7")]
+    pub node: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub opset_import: Vec<Bytes>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(bytes = "bytes", repeated, tag = "11")]
+    pub defaults: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "12")]
+    pub value_info: Vec<Bytes>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Message)]
@@ -100,6 +133,8 @@ pub(super) struct Node {
     pub attribute: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 impl Node {
@@ -162,6 +197,9 @@ pub(super) struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = "11")]
     pub graphs: Vec<Bytes>,
+    /// Inside a function, the attribute of the call that gives this one its value.
+    #[prost(string, tag = "21")]
+    pub ref_attr_name: String,
 }
 
 #[derive(Message)]
@@ -216,7 +254,7 @@ pub(super) struct Entry {
     pub value: String,
 }
 
-/// Any message that starts with the name of a value.
+/// Any message that starts with a name: that of a value, an attribute or an opset's domain.
 #[derive(Message)]
 pub(super) struct Named {
     #[prost(string, tag = "1")]

@@ -74,6 +74,14 @@ impl MessageBuilder {
         Ok(builder)
     }
 
+    pub fn finish(self) -> Bytes {
+        self.pieces.concat().into()
+    }
+
+    pub fn push_text(&mut self, number: usize, text: &str) {
+        self.push_field(number, Bytes::copy_from_slice(text.as_bytes()));
+    }
+
     pub fn push(&mut self, piece: Bytes) {
         self.length += piece.len();
         self.pieces.push(piece);

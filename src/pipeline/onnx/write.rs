@@ -1,4 +1,4 @@
-//! Writes one stage as an ONNX model. All but the declarations of cut values is copied.
+//! Writes one stage as an ONNX model. All but the declarations of its values is copied.
 
 use super::body::Body;
 use super::external::DataFile;
@@ -6,14 +6,14 @@ use super::proto::field::*;
 use super::proto::{self, Decoded, Dimension, Shape, TensorType, Type, ValueInfo};
 use super::visit::{Kind, TensorVisitor};
 use super::wire::MessageBuilder;
-use super::{Model, io_error};
+use super::{Model, check_size, io_error, refuse};
 use crate::Result;
 use crate::pipeline::{Dim, Graph, Value};
 use prost::bytes::Bytes;
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{BufWriter, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// The fields of a graph that differ from stage to stage.
 const DIVIDED: [usize; 7] = [
@@ -35,12 +35,20 @@ fn data_name(stage: usize) -> String {
 }
 
 /// Writes `model` into `folder`, with `graph` in place of its own, and the data that it needs.
-pub(super) fn write_stage(model: &Model, graph: &Bytes, stage: usize, folder: &Path) -> Result<()> {
+pub(super) fn write_stage(
+    model: &Model,
+    graph: &Bytes,
+    stage: usize,
+    folder: &Path,
+) -> Result<PathBuf> {
     let mut data = DataFile::new(model.folder.as_ref(), folder, data_name(stage));
     let mut visitor = TensorVisitor::new(|tensor: &Bytes| data.copy_tensor(tensor));
     let rest = MessageBuilder::without(&model.bytes, &[MODEL_GRAPH, MODEL_TRAINING_INFO])?;
-    let mut builder = visitor.rewrite(Kind::Model, &rest.pieces.concat().into())?;
+    let mut builder = visitor.rewrite(Kind::Model, &rest.finish())?;
     builder.push_field(MODEL_GRAPH, visitor.rewrite(Kind::Graph, graph)?);
+
+    check_size(builder.length as u64)
+        .map_err(|error| refuse(format!("stage {stage}: {}", error.message())))?;
 
     let path = folder.join(model_name(stage));
     let written = File::create(&path).and_then(|file| {
@@ -51,7 +59,27 @@ pub(super) fn write_stage(model: &Model, graph: &Bytes, stage: usize, folder: &P
             .try_for_each(|piece| file.write_all(piece))?;
         file.flush()
     });
-    written.map_err(|error| io_error("write", &path, error))
+    written.map_err(|error| io_error("write", &path, error))?;
+    Ok(path)
+}
+
+/// All of `body`, with each node's number before its name.
+pub(super) fn numbered_graph(body: &Body) -> Result<Bytes> {
+    let mut graph = MessageBuilder::without(&body.bytes, &[GRAPH_NODE])?;
+    for (_, constant) in body
+        .stored
+        .iter()
+        .map(|stored| &stored.field)
+        .filter(|(field, _)| *field == GRAPH_NODE)
+    {
+        graph.push_field(GRAPH_NODE, constant.clone());
+    }
+    for (number, operation) in body.operations.iter().enumerate() {
+        let mut node = MessageBuilder::without(&operation.bytes, &[NODE_NAME])?;
+        node.push_text(NODE_NAME, &format!("#{number}#{}", operation.name()));
+        graph.push_field(GRAPH_NODE, node);
+    }
+    Ok(graph.finish())
 }
 
 /// The part of `body` that `stage` keeps. `nodes` are the places of its nodes in `body`.
@@ -100,9 +128,12 @@ pub(super) fn stage_graph(body: &Body, stage: &Graph, nodes: &[usize]) -> Result
             original.unwrap_or_else(|| declaration(values[name.as_str()])),
         );
     }
-    for Decoded { view, bytes } in &body.value_infos {
-        if kept(&view.name) && !declared.contains(&view.name) {
-            graph.push_field(GRAPH_VALUE_INFO, bytes.clone());
+    for info in &body.value_infos {
+        if kept(&info.view.name) && !declared.contains(&info.view.name) {
+            graph.push_field(
+                GRAPH_VALUE_INFO,
+                confirmed(info, values[info.view.name.as_str()])?,
+            );
         }
     }
     for annotation in body
@@ -112,7 +143,27 @@ pub(super) fn stage_graph(body: &Body, stage: &Graph, nodes: &[usize]) -> Result
     {
         graph.push_field(GRAPH_QUANTIZATION, annotation.bytes.clone());
     }
-    Ok(graph.pieces.concat().into())
+    Ok(graph.finish())
+}
+
+/// `info` without the lengths that may be stale. A runtime would fold them into its results.
+fn confirmed(info: &Decoded<ValueInfo>, value: &Value) -> Result<MessageBuilder> {
+    let Some(declared) = info.view.tensor().and_then(|tensor| tensor.shape.as_ref()) else {
+        return Ok(info.bytes.clone().into());
+    };
+    let mut value = value.clone();
+    let same_rank = value
+        .shape
+        .as_mut()
+        .filter(|shape| shape.len() == declared.dim.len());
+    for (dim, declared) in same_rank.into_iter().flatten().zip(&declared.dim) {
+        if !declared.dim_param.is_empty() {
+            *dim = Dim::Symbol(declared.dim_param.clone());
+        }
+    }
+    let mut result = MessageBuilder::without(&info.bytes, &[VALUE_NAME, VALUE_TYPE])?;
+    result.push(declaration(&value));
+    Ok(result)
 }
 
 fn declaration(value: &Value) -> Bytes {

@@ -12,7 +12,7 @@ pub(super) enum Assignment {
     /// Follows its producers.
     Unlabelled,
     /// Goes to every stage that needs it.
-    Constant,
+    Copied,
 }
 
 pub(super) fn assign(
@@ -28,12 +28,15 @@ pub(super) fn assign(
     // Work on a trainable weight stays where the user put it.
     let pinned =
         |node: usize| stages[node].is_some() && index.writes[node].clone().any(|v| gradients[v]);
-    let constant = constant_only(index, pinned);
-    if options.stages > 1 && options.labels.is_empty() {
-        stages = balance::choose_cuts(index, &constant, options)?;
+    let mut copied = constant_only(index, pinned);
+    for (copied, node) in copied.iter_mut().zip(&index.graph.nodes) {
+        *copied |= node.copied;
     }
-    let assignments = stages.into_iter().zip(constant).map(|pair| match pair {
-        (_, true) => Assignment::Constant,
+    if options.labels.is_empty() && (options.stages > 1 || options.memory_limit(0).is_some()) {
+        stages = balance::choose_cuts(index, &copied, options)?;
+    }
+    let assignments = stages.into_iter().zip(copied).map(|pair| match pair {
+        (_, true) => Assignment::Copied,
         (Some(stage), false) => Assignment::Stage(stage),
         (None, false) => Assignment::Unlabelled,
     });

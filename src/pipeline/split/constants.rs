@@ -3,7 +3,10 @@
 use super::index::{Index, Source};
 
 /// For each node, whether it depends on stored tensors alone, and no `pinned` node.
-pub(super) fn constant_only(index: &Index, pinned: impl Fn(usize) -> bool) -> Vec<bool> {
+pub(in crate::pipeline) fn constant_only(
+    index: &Index,
+    pinned: impl Fn(usize) -> bool,
+) -> Vec<bool> {
     let mut constant = vec![false; index.graph.nodes.len()];
     for &node in &index.order {
         let is_constant = |&value: &usize| match index.values[value].1 {

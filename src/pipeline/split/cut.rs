@@ -5,6 +5,7 @@ use super::propagate::Layout;
 use super::refuse;
 use crate::Result;
 use crate::pipeline::Edge;
+use crate::pipeline::value::Cut;
 
 /// The edges, sorted and tagged by nothing but stages and names, so that all ranks agree.
 pub(super) fn cut(index: &Index, layout: &Layout, gradients: &[bool]) -> Result<Vec<Edge>> {
@@ -28,6 +29,12 @@ pub(super) fn cut(index: &Index, layout: &Layout, gradients: &[bool]) -> Result<
                  type; declare its type, or cut elsewhere"
                 ))
             })?;
+            if value.cut == Cut::Quantised {
+                return Err(refuse(format!(
+                    "{name:?} would cross from stage {from} to stage {to}, which parts a quantised \
+         operator from its QuantizeLinear node; label both alike"
+                )));
+            }
             let (shape, bytes, gradient) = (value.shape.clone(), value.bytes, gradients[number]);
             Ok(Edge {
                 tag,

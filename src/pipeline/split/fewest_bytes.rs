@@ -3,35 +3,28 @@
 //! A dynamic program over where each stage ends. It visits only the positions that the balance
 //! leaves open to a cut, at a logarithmic cost for each value read.
 
+use super::crossings::Read;
 use std::ops::Range;
-
-/// A node's read of a value. The value is sent if the stage begins after `previous`.
-#[derive(Clone)]
-pub(super) struct Reuse {
-    /// The last node before it that computed or read the value.
-    pub previous: usize,
-    pub bytes: u64,
-}
 
 /// More than the bytes of any graph.
 const IMPOSSIBLE: i128 = 1 << 110;
 
-/// The position at which each stage begins, and then the row's end.
+/// The position at which each stage begins, and then the sequence's end, if there are any.
 ///
-/// A stage that ends at `p` may begin from `starts[p]`, and stage `s` from `earliest[s]`.
+/// Stage `s` may begin from `earliest[s]`, and from `start(s, p)` if it ends at `p`.
 pub(super) fn fewest_bytes(
-    reuses: &[Vec<Reuse>],
+    reads: &[Vec<Read>],
     positions: &[usize],
-    starts: &[usize],
+    start: impl Fn(usize, usize) -> usize,
     earliest: &[usize],
-) -> Vec<usize> {
+) -> Option<Vec<usize>> {
     // The bytes received so far, for each position from `first` at which this stage can begin.
     let mut received = vec![0];
     let mut best_begins = Vec::new();
-    for pair in earliest.windows(2) {
+    for (stage, pair) in earliest.windows(2).enumerate() {
         let (first, first_end) = (pair[0], pair[1]);
         let past_last = first + received.len();
-        let last_end = positions[positions.partition_point(|&p| starts[p] < past_last) - 1];
+        let last_end = positions[positions.partition_point(|&p| start(stage, p) < past_last) - 1];
         let among = |begins: Range<usize>| {
             begins.start.clamp(first, past_last) - first..begins.end.clamp(first, past_last) - first
         };
@@ -40,11 +33,11 @@ pub(super) fn fewest_bytes(
         received = vec![IMPOSSIBLE; last_end + 1 - first_end];
         let mut begins = vec![0; received.len()];
         for end in first + 1..=last_end {
-            for reuse in &reuses[end - 1] {
-                totals.add(among(reuse.previous + 1..end), reuse.bytes.into());
+            for read in &reads[end - 1] {
+                totals.add(among(read.previous + 1..end), read.value.bytes.into());
             }
             if end >= first_end && positions.binary_search(&end).is_ok() {
-                let (bytes, begin) = totals.least(among(starts[end]..end));
+                let (bytes, begin) = totals.least(among(start(stage, end)..end));
                 received[end - first_end] = bytes.min(IMPOSSIBLE);
                 begins[end - first_end] = first + begin;
             }
@@ -52,11 +45,14 @@ pub(super) fn fewest_bytes(
         best_begins.push(begins);
     }
 
+    if received[0] >= IMPOSSIBLE {
+        return None;
+    }
     let mut cuts = earliest.to_vec();
     for (stage, begins) in best_begins.iter().enumerate().rev() {
         cuts[stage] = begins[cuts[stage + 1] - earliest[stage + 1]];
     }
-    cuts
+    Some(cuts)
 }
 
 /// Numbers that can be raised and searched by range: a segment tree over their differences.

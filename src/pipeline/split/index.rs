@@ -8,30 +8,26 @@ use std::collections::{BinaryHeap, HashMap};
 use std::ops::Range;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Source {
+pub(in crate::pipeline) enum Source {
     Input,
     Parameter(usize),
     Node(usize),
 }
 
-pub(super) struct Index<'a> {
+pub(in crate::pipeline) struct Index<'a> {
     pub graph: &'a Graph,
     pub values: Vec<(&'a Value, Source)>,
     pub by_name: HashMap<&'a str, usize>,
-    /// For each node, the values that it reads, each once.
+    /// For each node, the values that it reads, each once. That includes what it reads through a
+    /// node that is copied to its stage.
     pub reads: Vec<Vec<usize>>,
     /// For each node, the values that it computes.
     pub writes: Vec<Range<usize>>,
     /// The graph's outputs and its loss.
     pub results: Vec<usize>,
     pub loss: Option<usize>,
-    /// The nodes that a result depends on, producers first.
+    /// The nodes that a result depends on, producers first and otherwise as they stand.
     pub order: Vec<usize>,
-}
-
-/// The nodes that a result depends on, producers first and otherwise as they stand.
-pub(in crate::pipeline) fn running_order(graph: &Graph) -> Result<Vec<usize>> {
-    Ok(Index::new(graph)?.order)
 }
 
 impl<'a> Index<'a> {
@@ -90,6 +86,13 @@ impl<'a> Index<'a> {
             order,
         };
         index.order = index.needed(index.sorted()?);
+        for &node in &index.order {
+            let copies = index.producers(node).filter(|&p| graph.nodes[p].copied);
+            let behind: Vec<_> = copies.flat_map(|copy| index.reads[copy].clone()).collect();
+            index.reads[node].extend(behind);
+            index.reads[node].sort_unstable();
+            index.reads[node].dedup();
+        }
         Ok(index)
     }
 

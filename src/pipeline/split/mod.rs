@@ -3,67 +3,25 @@
 mod assign;
 mod balance;
 mod constants;
+mod crossings;
 mod cut;
 mod fewest_bytes;
 mod gradients;
 mod index;
+mod memory;
+mod options;
 mod parameters;
 mod propagate;
 mod prune;
 mod seed;
 mod share;
 
-use super::{Graph, MAX_STAGES, Plan, StagePlan, invalid};
+use super::{Graph, Plan, StagePlan, invalid};
 use crate::{Error, Result};
-use index::Index;
-pub(super) use index::running_order;
-
-/// What automatic cuts keep small in the heaviest stage.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Balance {
-    /// The cost of its nodes.
-    #[default]
-    Compute,
-    /// The size of its parameters.
-    ParameterBytes,
-}
-
-/// How to split. The default has pipelining off.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SplitOptions {
-    stages: usize,
-    labels: Vec<(String, usize)>,
-    balance: Balance,
-}
-
-impl Default for SplitOptions {
-    fn default() -> Self {
-        Self::stages(1)
-    }
-}
-
-impl SplitOptions {
-    /// A split into `stages` stages. Without labels, the cuts are chosen automatically.
-    pub fn stages(stages: usize) -> Self {
-        Self {
-            stages,
-            labels: Vec::new(),
-            balance: Balance::default(),
-        }
-    }
-
-    /// Puts the nodes whose names start with `prefix` in `stage`. The longest prefix wins.
-    pub fn label(mut self, prefix: impl Into<String>, stage: usize) -> Self {
-        self.labels.push((prefix.into(), stage));
-        self
-    }
-
-    /// What automatic cuts balance.
-    pub fn balance(self, balance: Balance) -> Self {
-        Self { balance, ..self }
-    }
-}
+pub(super) use constants::constant_only;
+pub(super) use index::{Index, Source};
+pub use options::{Balance, SplitOptions};
+use std::collections::HashSet;
 
 /// A graph in stages.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -89,11 +47,7 @@ pub(super) fn split_tracing_nodes(
     options: &SplitOptions,
 ) -> Result<(Split, Vec<Vec<usize>>)> {
     let count = options.stages;
-    if !(1..=MAX_STAGES).contains(&count) {
-        return Err(refuse(format!(
-            "{count} stages were asked for; 1 to {MAX_STAGES} would work"
-        )));
-    }
+    options.check()?;
     let index = Index::new(graph)?;
     let gradients = gradients::mark_gradients(&index);
     let assignments = assign::assign(&index, &gradients, options)?;
@@ -110,9 +64,30 @@ pub(super) fn split_tracing_nodes(
         .into_iter()
         .zip(seeds)
         .map(|(plan, seeds)| StagePlan { seeds, ..plan });
+    let plans: Vec<_> = plans.collect();
+    for (stage, plan) in plans.iter().enumerate() {
+        // The search follows only the heaviest weights behind a constant-only node.
+        if let Some(limit) = options
+            .memory_limit(stage)
+            .filter(|&limit| plan.parameter_bytes > limit)
+        {
+            let held = plan.parameter_bytes;
+            return Err(refuse(format!(
+                "stage {stage} would hold {held} bytes of weights, but its memory limit is {limit}"
+            )));
+        }
+    }
+    let read: HashSet<_> = plans.iter().flat_map(|plan| &plan.inputs).collect();
+    let inputs = graph.inputs.iter().map(|input| &input.name);
     let plan = Plan {
         dims: Default::default(),
-        stages: plans.collect(),
+        costs: graph.costs,
+        bandwidth: options.bandwidth,
+        unused_inputs: inputs
+            .filter(|name| !read.contains(name))
+            .cloned()
+            .collect(),
+        stages: plans,
         edges,
         shared,
     };

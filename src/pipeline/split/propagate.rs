@@ -40,7 +40,7 @@ pub(super) fn propagate(index: &Index, assignments: &[Assignment], count: usize)
             .filter_map(|p| Some((layout.stage_of[p]?, p)))
             .max();
         let stage = match (assignments[node], latest) {
-            (Assignment::Constant, _) => continue,
+            (Assignment::Copied, _) => continue,
             (Assignment::Stage(stage), Some((later, producer))) if stage < later => {
                 return Err(refuse(format!(
                     "node {:?} is labelled stage {stage}, but reads from node {:?} in stage {later}",
@@ -95,7 +95,7 @@ fn copy_constants(index: &Index, assignments: &[Assignment], stages: &mut [Stage
             }
             contents.needs.push(value);
             if let Some(node) = index.producer(value)
-                && assignments[node] == Assignment::Constant
+                && assignments[node] == Assignment::Copied
                 && node_copied_to[node].replace(stage) != Some(stage)
             {
                 contents.nodes.push(node);

@@ -45,6 +45,8 @@ fn keep(index: &Index, layout: &Layout, stage: usize, sent: BTreeSet<usize>) -> 
         let node = &whole.nodes[number];
         if layout.stage_of[number].is_some() {
             plan.compute = plan.compute.saturating_add(node.compute);
+            let guessed = if node.guessed { node.compute } else { 0 };
+            plan.guessed_compute = plan.guessed_compute.saturating_add(guessed);
         }
         plan.nodes.push(node.name.clone());
         graph.nodes.push(node.clone());

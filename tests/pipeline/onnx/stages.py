@@ -9,8 +9,10 @@ from xml.etree import ElementTree
 import numpy as np
 import onnx
 import onnxruntime
+from onnx import numpy_helper, parser
 
 RALLIER = os.environ.get("RALLIER", "target/debug/rallier")
+X = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
 
 
 def command(model, out, stages, *options):
@@ -34,7 +36,7 @@ def session(path):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
-    return onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def run(stage, values):
@@ -56,3 +58,20 @@ def assert_chain_matches(model, out, plan, *feeds, check=True, tolerance=1e-4):
     for feed, values in zip(feeds, chains, strict=True):
         for name, expected in run(whole, feed).items():
             np.testing.assert_allclose(values[name], expected, rtol=tolerance, atol=tolerance)
+
+
+def save(folder, text, opset=17, ir=8, **options):
+    """The parser leaves nodes unnamed, and writes no value_info."""
+    model = parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}, "my": 1]> {text}')
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    folder.mkdir(exist_ok=True)
+    onnx.save(model, folder / "model.onnx", **options)
+    return folder / "model.onnx"
+
+
+def check(model, stages, *feeds, **options):
+    out = model.parent / "out"
+    plan = split(model, out, stages)
+    assert_chain_matches(model, out, plan, *feeds or [{"x": X}, {"x": X[:1]}], **options)
+    return plan

@@ -6,27 +6,8 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, helper, numpy_helper, parser
-from stages import assert_chain_matches, attempt, command, run, session, split
-
-X = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
-
-
-def save(folder, text, opset=17, ir=8, **options):
-    """The parser leaves nodes unnamed, and writes no value_info."""
-    model = parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}, "my": 1]> {text}')
-    for tensor in model.graph.initializer:
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
-    folder.mkdir(exist_ok=True)
-    onnx.save(model, folder / "model.onnx", **options)
-    return folder / "model.onnx"
-
-
-def check(model, stages, *feeds, **options):
-    out = model.parent / "out"
-    plan = split(model, out, stages)
-    assert_chain_matches(model, out, plan, *feeds or [{"x": X}, {"x": X[:1]}], **options)
-    return plan
+from onnx import TensorProto, helper, numpy_helper
+from stages import X, assert_chain_matches, attempt, check, command, run, save, session, split
 
 
 def test_an_old_opset_with_initializers_among_the_inputs(tmp_path):
@@ -69,25 +50,56 @@ def test_subgraphs_capture_outer_values(tmp_path):
             next = Add(sum, b) }>
         y = Add(d, c) }"""
     feeds = [{"x": X, "flag": np.array(flag)} for flag in (True, False)]
-    # The checker wants a number of axes for `d`, which a loop does not promise.
-    plan = check(save(tmp_path, text), 5, *feeds, check=False)
+    plan = check(save(tmp_path, text), 5, *feeds)
     routes = {(edge["value"], edge["to"]) for edge in plan["edges"]}
     assert routes == {("a", 2), ("b", 2), ("b", 3), ("c", 3), ("c", 4), ("d", 4)}
 
 
 def test_values_of_unknown_type_are_not_cut(tmp_path):
-    text = """g (float[n,4] x) => (float[n,4] y) {
+    text = """g (float[n,4] x) => (float[n,4] y) <float[n,4] b> {
         a = Relu(x)
         list = SplitToSequence(a)
         b = ConcatFromSequence<axis = 0>(list)
-        c = my.Twice(b)
-        d = Cast<to = 1>(c)
-        y = Add(d, a) }
-        <domain: "my", opset_import: ["": 17]> Twice (p) => (q) { q = Add(p, p) }"""
+        y = Add(b, a) }"""
     model = save(tmp_path, text)
-    assert {edge["value"] for edge in check(model, 3, check=False)["edges"]} == {"a", "d"}
-    assert '"list"' in attempt(model, tmp_path / "more", 4).stderr
+    assert {edge["value"] for edge in check(model, 3)["edges"]} == {"a", "b"}
+    assert '"list" have no known tensor type' in attempt(model, tmp_path / "more", 4).stderr
     assert '"list" would cross' in attempt(model, tmp_path / "more", 2, "--label=b=1").stderr
+
+
+def test_functions_are_costed_and_cut_through(tmp_path):
+    text = """g (float[n,4] x, bool flag) => (float[n,4] y) <float[4] w = {1, 2, 3, 4}, float top = {9}> {
+        [first] a, spare = my.Block<slope = 0.5>(x, w, flag, top)
+        [second] y, unread = my.Block(a, w, flag) }
+        <domain: "my", opset_import: ["": 17, "my": 1, "ai.onnx.ml": 3]>
+        Block <slope: float = 0.25> (x, w, flag, top) => (y, a) {
+            a = my.Leaky<by: float = @slope>(x)
+            p = If(flag) <then_branch = t () => (one) { one = Mul(a, w) },
+                          else_branch = e () => (other) { other = my.Leaky(a) }>
+            y = Clip(p, "", top)
+            unused = ai.onnx.ml.Binarizer(y) }
+        <domain: "my", opset_import: ["": 17]>
+        Leaky <by> (x) => (y) { y = LeakyRelu<alpha: float = @by>(x) }"""
+    feeds = [{"x": X, "flag": np.array(flag)} for flag in (True, False)]
+    plan = check(save(tmp_path, text), 6, *feeds)
+    nodes = [f"{call}/{node}" for call in ("first", "second") for node in ("a/y", "p", "y")]
+    assert [stage["nodes"] for stage in plan["stages"]] == [[node] for node in nodes]
+    assert [stage["compute"] for stage in plan["stages"]] == [64] * 6
+
+
+def test_functions_without_end_are_refused(tmp_path):
+    main = "g (float[n,4] x) => (float[n,4] y) { y = my.F0(x) }"
+    define = '<domain: "my", opset_import: ["": 17, "my": 1]> F{} (x) => (y) {{ {} }}'.format
+    done = attempt(save(tmp_path, main + define(0, "y = my.F0(x)")), tmp_path / "out", 1)
+    assert "a function calls itself" in done.stderr
+
+    def chain(length):
+        calls = [define(n, f"y = my.F{n + 1}(x)") for n in range(length - 1)]
+        model = save(tmp_path, main + "".join(calls) + define(length - 1, "y = Neg(x)"))
+        return attempt(model, tmp_path / "out", 1)
+
+    assert chain(64).returncode == 0
+    assert "nested more than 64 deep" in chain(65).stderr
 
 
 def test_unsorted_nodes_sparse_weights_and_weights_in_constants(tmp_path):

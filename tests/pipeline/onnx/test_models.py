@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rallier import pipeline
 from stages import assert_chain_matches, split
 
 MODELS = Path(os.environ.get("MODELS", "target/tools/onnx-models"))
@@ -23,9 +24,14 @@ def test_minilm(tmp_path, stages):
     model = MODELS / "minilm/model.onnx"
     plan = split(model, tmp_path, stages)
     assert_chain_matches(model, tmp_path, plan, sentences(1, 1), sentences(3, 20))
-    assert all(None not in edge["shape"] for edge in plan["edges"])
+    # Only the positions, of which there are at most 512, have a length with no name.
+    assert {e["value"] for e in plan["edges"] if None in e["shape"]} <= {
+        "/embeddings/Slice_output_0"
+    }
     compute = [stage["compute"] for stage in plan["stages"]]
-    assert stages > 3 or max(compute) < 1.02 * np.mean(compute)
+    if stages in (2, 3):
+        assert max(compute) < 1.02 * np.mean(compute)
+    assert plan["costs"]["guessed_nodes"] == 0
 
 
 def test_minilm_by_labels(tmp_path):
@@ -53,7 +59,27 @@ def test_gpt2_shares_its_embedding(tmp_path, stages, balance):
     tied = [(p["owner"], p["borrowers"], p["bytes"]) for p in plan["shared"] if p["gradient"]]
     assert tied == [(0, [stages - 1], 50257 * 768 * 4)]
     weights = [stage["parameter_bytes"] for stage in plan["stages"]]
-    assert balance == "compute" or max(weights) < 1.02 * np.mean(weights)
+    loads = weights if balance == "parameters" else [stage["compute"] for stage in plan["stages"]]
+    # The last product of four stages' worth is more than a quarter of the work by itself.
+    assert max(loads) < (1.02 if stages == 2 else 1.25) * np.mean(loads)
+
+
+def test_speech_is_cut_by_what_a_run_shows(tmp_path):
+    model = MODELS / "piper/model.onnx"
+    # With no noise, the speech is the same every time.
+    phonemes = {"input": random.integers(1, 60, (1, 40)), "input_lengths": np.array([40])}
+    example = phonemes | {"scales": np.float32([0, 1, 0])}
+    guessed = split(model, tmp_path, 2)
+    assert guessed["costs"]["guessed_nodes"] > 100
+    assert "a guess" in (tmp_path / "plan.svg").read_text()
+
+    plan = pipeline.split(model, 2, tmp_path, example=example)
+    assert_chain_matches(model, tmp_path, plan, example, tolerance=1e-3)
+    assert "Costs are measured" in (tmp_path / "plan.svg").read_text()
+    # The decoder does most of the work, though its length cannot be told from the file.
+    first_of_decoder = "/dec/conv_pre/Conv"
+    assert first_of_decoder in guessed["stages"][1]["nodes"]
+    assert first_of_decoder in plan["stages"][0]["nodes"]
 
 
 def test_resnet(tmp_path):

@@ -24,6 +24,8 @@ def cases():
         case
         for case in everything
         if len(case.model.graph.node) == 1
+        # This one is copied to the stage that reads it, so its result is never sent.
+        and case.model.graph.node[0].op_type != "DequantizeLinear"
         and case.model.graph.input
         and all(isinstance(a, arrays) for side in case.data_sets[0] for a in side)
     ]
@@ -37,6 +39,7 @@ def with_a_cut(case, symbolic):
     for info, array in list(zip(graph.input, case.data_sets[0][0], strict=True))[1:]:
         if array.size <= 16 and array.dtype.kind in "fi":
             graph.initializer.append(numpy_helper.from_array(np.asarray(array), info.name))
+            graph.input.remove(info)
     if symbolic:
         for axis, dim in enumerate(graph.input[0].type.tensor_type.shape.dim):
             lengths[f"axis{axis}"] = dim.dim_value

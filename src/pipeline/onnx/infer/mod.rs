@@ -1,10 +1,16 @@
 //! Infers every value's type and shape, and every node's cost.
 //!
 //! The rules for shapes are those of `rten-shape-inference`. Nothing here fails: what cannot be
-//! inferred is taken from the file's declarations, or stays unknown.
+//! inferred stays unknown.
+//!
+//! The graph is read twice. The shapes that stages declare come from a reading that takes only what
+//! is certain. Costs and sizes come from one that also believes the file's declarations, which
+//! tools that edit a model often leave stale.
 
 mod constant;
+mod control_flow;
 mod cost;
+mod ranks;
 mod shapes;
 mod symbols;
 mod types;
@@ -13,10 +19,10 @@ mod windows;
 use super::body::{Body, Operation};
 use super::proto::{self, ValueInfo};
 use crate::Result;
-use crate::pipeline::split::running_order;
-use crate::pipeline::value::nominal_length;
-use crate::pipeline::{ElementType, Graph, Node, Parameter, Value};
-use rten_shape_inference::{SymExpr, SymTensor};
+use crate::pipeline::split::Index;
+use crate::pipeline::value::{Cut, nominal_length};
+use crate::pipeline::{CostSource, ElementType, Graph, Node, Parameter, Value};
+use rten_shape_inference::SymTensor;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use symbols::{Symbols, shape_only, unknown};
 
@@ -46,7 +52,23 @@ struct Scope<'a> {
     declared: HashMap<&'a str, &'a ValueInfo>,
 }
 
+#[derive(Clone, Copy, Default)]
+struct Cost {
+    compute: u64,
+    guessed: bool,
+}
+
+/// How much of a value's declaration is believed.
+#[derive(Clone, Copy, PartialEq)]
+enum Belief {
+    Type,
+    Rank,
+    Shape,
+}
+
 struct Inference<'a> {
+    /// Whether this is the reading that takes only what is certain.
+    certain: bool,
     symbols: Symbols,
     /// The main graph, and the subgraphs down to the one being read.
     scopes: Vec<Scope<'a>>,
@@ -65,29 +87,65 @@ pub(super) fn input_dims(body: &Body) -> BTreeMap<String, u64> {
         .collect()
 }
 
-pub(super) fn graph(body: &Body, dims: &BTreeMap<String, u64>) -> Result<Graph> {
+/// If `overridable`, an initializer that is listed as an input is only a default.
+pub(super) fn graph(body: &Body, dims: &BTreeMap<String, u64>, overridable: bool) -> Result<Graph> {
     let mut graph = untyped_graph(body);
-    let mut inference = Inference {
-        symbols: Symbols::new(dims),
-        scopes: Vec::new(),
-    };
-    inference.enter(body, &[]);
-    for number in running_order(&graph)? {
-        graph.nodes[number].compute = inference.run(&body.operations[number]);
+    let [mut certain, mut likely] = [true, false].map(|certain| {
+        let mut inference = Inference {
+            certain,
+            symbols: Symbols::new(dims),
+            scopes: Vec::new(),
+        };
+        inference.enter(body);
+        for input in &body.inputs {
+            if (certain && overridable)
+                || !inference.scopes[0].facts.contains_key(&*input.view.name)
+            {
+                let element = inference.fact(&input.view.name).element;
+                inference.record(
+                    &input.view.name,
+                    Fact {
+                        element,
+                        ..Fact::unknown()
+                    },
+                    Belief::Shape,
+                );
+            }
+        }
+        inference
+    });
+    for number in Index::new(&graph)?.order {
+        certain.run(&body.operations[number]);
+        let Cost { compute, guessed } = likely.run(&body.operations[number]);
+        let node = &mut graph.nodes[number];
+        (node.compute, node.guessed) = (compute, guessed && compute > 0);
     }
+    graph.costs = Some(CostSource::Estimated {
+        nodes: graph.nodes.len(),
+        guessed_nodes: graph.nodes.iter().filter(|node| node.guessed).count(),
+    });
 
+    // If an input has no shape, ONNX's checker refuses the model itself.
+    let checkable = body
+        .inputs
+        .iter()
+        .filter_map(|input| input.view.tensor())
+        .all(|tensor| tensor.shape.is_some());
     let parameters = graph
         .parameters
         .iter_mut()
         .map(|parameter| &mut parameter.value);
     let computed = graph.nodes.iter_mut().flat_map(|node| &mut node.outputs);
     for value in graph.inputs.iter_mut().chain(parameters).chain(computed) {
-        let fact = inference.fact(&value.name);
+        let fact = likely.fact(&value.name);
         value.element = fact.element;
-        value.shape = symbols::declared_shape(&fact.tensor);
         value.bytes = fact
             .element
             .map_or(0, |element| element.bytes(fact.elements));
+        value.shape = symbols::declared_shape(&certain.fact(&value.name).tensor);
+        if value.shape.is_none() && checkable {
+            value.cut = Cut::UnknownRank;
+        }
     }
     Ok(graph)
 }
@@ -121,7 +179,7 @@ fn untyped_graph(body: &Body) -> Graph {
             .iter()
             .map(|output| output.view.name.clone())
             .collect(),
-        loss: None,
+        ..Graph::default()
     }
 }
 
@@ -135,8 +193,8 @@ impl<'a> Inference<'a> {
         found.cloned().unwrap_or_else(Fact::unknown)
     }
 
-    /// Opens the scope of `body`. `given` is what its caller knows of its inputs.
-    fn enter(&mut self, body: &'a Body, given: &[Fact]) {
+    /// Opens the scope of `body`, with its stored tensors.
+    fn enter(&mut self, body: &'a Body) {
         let declared = body
             .value_infos
             .iter()
@@ -149,28 +207,27 @@ impl<'a> Inference<'a> {
             declared,
             ..Scope::default()
         });
-        for (place, input) in body.inputs.iter().enumerate() {
-            self.record(
-                &input.view.name,
-                given.get(place).cloned().unwrap_or_else(Fact::unknown),
-            );
-        }
         for stored in &body.stored {
             let fact = constant::stored(&stored.tensor);
-            self.record(&stored.tensor.view.name, fact);
+            self.record(&stored.tensor.view.name, fact, Belief::Type);
         }
     }
 
-    /// Notes `fact`, and fills its gaps from the file's declaration. Inferred lengths win, since
-    /// tools that edit a model often leave stale declarations behind.
-    fn record(&mut self, name: &'a str, mut fact: Fact) {
+    /// Notes `fact`, and fills its gaps from the file's declaration.
+    fn record(&mut self, name: &'a str, mut fact: Fact, belief: Belief) {
         let Some(scope) = self.scopes.last_mut() else {
             return;
         };
         if let Some(declared) = scope.declared.get(name).and_then(|info| info.tensor()) {
             fact.element = proto::element_type(declared.elem_type).or(fact.element);
-            if let Some(shape) = &declared.shape {
-                fact.tensor = self.symbols.complete(fact.tensor, &shape.dim);
+            match &declared.shape {
+                Some(shape) if !self.certain || belief == Belief::Shape => {
+                    fact.tensor = self.symbols.complete(fact.tensor, &shape.dim);
+                }
+                Some(shape) if belief == Belief::Rank && fact.tensor.ndim().is_none() => {
+                    fact.tensor = self.symbols.of_rank(shape.dim.len());
+                }
+                _ => {}
             }
         }
         if let Some(lengths) = self.symbols.lengths(&fact.tensor) {
@@ -180,7 +237,7 @@ impl<'a> Inference<'a> {
     }
 
     /// Infers the outputs of `operation`, and returns its cost.
-    fn run(&mut self, operation: &'a Operation) -> u64 {
+    fn run(&mut self, operation: &'a Operation) -> Cost {
         let node = &operation.node;
         let inputs = node
             .input
@@ -188,9 +245,14 @@ impl<'a> Inference<'a> {
             .map(|name| (!name.is_empty()).then(|| self.fact(name)));
         let inputs: Vec<_> = inputs.collect();
         let (mut outputs, inner_cost) = match node.op() {
-            "Constant" => (vec![constant::of_node(node)], 0),
+            "Constant" => (vec![constant::of_node(node)], Cost::default()),
             "If" | "Loop" | "Scan" => self.control_flow(operation, &inputs),
-            _ => (self.plain(node, &inputs), 0),
+            _ => (self.plain(node, &inputs), Cost::default()),
+        };
+        let has_rank = |input: &Fact| input.element.is_none() || input.tensor.ndim().is_some();
+        let belief = match ranks::can_vary(node.op()) || !inputs.iter().flatten().all(has_rank) {
+            true => Belief::Type,
+            false => Belief::Rank,
         };
         outputs.resize(node.output.len(), Fact::unknown());
         for (name, fact) in node
@@ -199,10 +261,17 @@ impl<'a> Inference<'a> {
             .zip(outputs)
             .filter(|(name, _)| !name.is_empty())
         {
-            self.record(name, fact);
+            self.record(name, fact, belief);
         }
         let outputs: Vec<_> = operation.writes().map(|name| self.fact(name)).collect();
-        cost::cost(node, &inputs, &outputs, &self.symbols).saturating_add(inner_cost)
+        let mut facts = inputs.iter().flatten().chain(&outputs);
+        Cost {
+            compute: cost::cost(node, &inputs, &outputs, &self.symbols)
+                .saturating_add(inner_cost.compute),
+            guessed: inner_cost.guessed
+                || node.op().is_empty()
+                || facts.any(|fact| self.symbols.is_guess(&fact.tensor)),
+        }
     }
 
     fn plain(&mut self, node: &proto::Node, inputs: &[Option<Fact>]) -> Vec<Fact> {
@@ -216,6 +285,13 @@ impl<'a> Inference<'a> {
         let element_of = |place: usize| inputs.get(place)?.as_ref()?.element;
         let facts = tensors.into_iter().enumerate().map(|(place, tensor)| {
             let element = types::infer(node, place, element_of);
+            let rank = tensor
+                .ndim()
+                .is_none()
+                .then(|| ranks::infer(node, place, inputs));
+            let tensor = rank
+                .flatten()
+                .map_or(tensor, |rank| self.symbols.of_rank(rank));
             // The rules do integer arithmetic, so their values say nothing about floats.
             let exact = matches!(
                 element,
@@ -229,84 +305,5 @@ impl<'a> Inference<'a> {
             }
         });
         facts.collect()
-    }
-
-    /// The outputs of a node with subgraphs, and the cost of its costliest one.
-    fn control_flow(
-        &mut self,
-        operation: &'a Operation,
-        inputs: &[Option<Fact>],
-    ) -> (Vec<Fact>, u64) {
-        // Shapes may change from turn to turn of a loop, so only types enter a body.
-        let type_only = |element| Fact {
-            element,
-            ..Fact::unknown()
-        };
-        let given: Vec<_> = inputs
-            .iter()
-            .map(|input| type_only(input.as_ref().and_then(|i| i.element)))
-            .collect();
-        let mut results = Vec::new();
-        let mut cost = 0;
-        for body in &operation.bodies {
-            self.enter(body, &given);
-            let costs = body.operations.iter().map(|inner| self.run(inner));
-            cost = costs.fold(0, u64::saturating_add).max(cost);
-            results.push(
-                body.outputs
-                    .iter()
-                    .map(|o| self.fact(&o.view.name))
-                    .collect::<Vec<_>>(),
-            );
-            self.scopes.pop();
-        }
-        match (operation.node.op(), &results[..]) {
-            ("If", [one, other]) => (
-                one.iter()
-                    .zip(other)
-                    .map(|(a, b)| self.either(a, b))
-                    .collect(),
-                cost,
-            ),
-            (op @ ("Loop" | "Scan"), [results]) => {
-                let first = inputs.first().and_then(Option::as_ref);
-                let turns = match first.and_then(|first| first.tensor.values()) {
-                    // The largest count stands for a loop that only its condition ends.
-                    Some([SymExpr::Value(turns @ 1..=0x7fff_fffe)]) if op == "Loop" => {
-                        *turns as u64
-                    }
-                    _ => 1,
-                };
-                let results = results.iter().skip(usize::from(op == "Loop"));
-                let facts = results.map(|fact| Fact {
-                    tensor: unknown(),
-                    ..fact.clone()
-                });
-                (facts.collect(), cost.saturating_mul(turns))
-            }
-            _ => (Vec::new(), cost),
-        }
-    }
-
-    /// What holds whichever branch is taken.
-    fn either(&mut self, one: &Fact, other: &Fact) -> Fact {
-        let tensor = match (one.tensor.shape(), other.tensor.shape()) {
-            (Some(a), Some(b)) if a.len() == b.len() => {
-                let dims = a.zip(b).map(|(a, b)| {
-                    if a == b {
-                        a
-                    } else {
-                        self.symbols.about(&a.max(&b))
-                    }
-                });
-                SymTensor::from_shape(dims.collect())
-            }
-            _ => unknown(),
-        };
-        Fact {
-            element: one.element.or(other.element),
-            tensor,
-            elements: one.elements.max(other.elements),
-        }
     }
 }

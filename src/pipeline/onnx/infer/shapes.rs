@@ -18,7 +18,7 @@ const MAX_INPUTS: usize = 256;
 pub(super) struct Call<'a> {
     pub node: &'a Node,
     pub inputs: Vec<Option<SymTensor>>,
-    symbols: &'a mut Symbols,
+    pub symbols: &'a mut Symbols,
 }
 
 /// The shapes of as many of the outputs of `node` as can be told.
@@ -95,7 +95,16 @@ impl Call<'_> {
             "Range" if (0..3).all(|place| self.values(place).is_none_or(|v| v.len() == 1)) => {
                 self.apply(&ops::Range)
             }
-            "Squeeze" => self.attribute_input("axes", 1).apply(&ops::Squeeze),
+            // With an empty list, runtimes differ on whether all axes of length 1 go, or none.
+            "Squeeze"
+                if self
+                    .attribute_input("axes", 1)
+                    .values(1)
+                    .is_some_and(<[_]>::is_empty) =>
+            {
+                None
+            }
+            "Squeeze" => self.apply(&ops::Squeeze),
             "Unsqueeze" => self.unsqueeze(),
             "Transpose" => {
                 let perm = node
@@ -334,7 +343,34 @@ impl Call<'_> {
                 .map(|starts| vector(&Vec::from_iter(0..starts.len() as i64)));
             self.set(3, axes);
         }
-        self.apply(&ops::Slice)
+        let forwards =
+            |steps: &[SymExpr]| steps.iter().all(|step| matches!(step, SymExpr::Value(1..)));
+        // Going backwards, runtimes differ on bounds that lie outside the axis.
+        let is_disputed = self.input(4).is_some()
+            && !self.values(4).is_some_and(forwards)
+            && !self.has_plain_bounds().unwrap_or(false);
+        let sliced = self.apply(&ops::Slice)?.pop()?;
+        if !is_disputed {
+            return Some(vec![sliced]);
+        }
+        let dims = sliced.shape()?.map(|dim| self.symbols.about(&dim));
+        Some(vec![SymTensor::from_shape(dims.collect())])
+    }
+
+    /// Whether a slice starts inside each axis, and none of its ends is the largest integer.
+    fn has_plain_bounds(&self) -> Option<bool> {
+        let constant = |place| Some(self.input(place)?.to_constant()?.into_vec());
+        let (rank, ends) = (self.rank(0)? as i32, constant(2)?);
+        let inside = constant(1)?
+            .into_iter()
+            .zip(constant(3)?)
+            .all(|(start, axis)| {
+                let length = axis
+                    .checked_rem_euclid(rank)
+                    .and_then(|axis| self.input(0)?.size(axis as usize));
+                !matches!(length, Some(SymExpr::Value(n)) if !(-n..n).contains(&start))
+            });
+        Some(inside && !ends.contains(&i32::MAX))
     }
 
     fn resize(&mut self) -> Option<Vec<SymTensor>> {

@@ -7,10 +7,10 @@ use crate::pipeline::Dim;
 use crate::pipeline::onnx::proto::Dimension;
 use crate::pipeline::value::nominal_length;
 use rten_shape_inference::{SymExpr, SymTensor, SymbolGen};
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 /// The most axes of a shape that is followed.
-pub(super) const MAX_RANK: usize = 32;
+pub(super) const MAX_RANK: usize = 64;
 /// The most elements of a tensor whose values are followed.
 pub(super) const MAX_VALUES: usize = 2 * MAX_RANK;
 const MAX_DEPTH: u32 = 3;
@@ -18,6 +18,8 @@ const MAX_DEPTH: u32 = 3;
 pub(super) struct Symbols {
     pub fresh: SymbolGen,
     nominal: HashMap<String, i64>,
+    /// The symbols whose nominal values follow from those of the inputs. The others' are guesses.
+    derived: HashSet<String>,
     inputs_are_fixed: bool,
     /// Equal expressions get the same symbol, so that they still cancel.
     placeholders: HashMap<SymExpr, SymExpr>,
@@ -32,6 +34,7 @@ impl Symbols {
                 .iter()
                 .map(|(name, &length)| (name.clone(), length as i64))
                 .collect(),
+            derived: dims.keys().cloned().collect(),
             inputs_are_fixed: dims.is_empty(),
             placeholders: HashMap::new(),
         }
@@ -68,7 +71,38 @@ impl Symbols {
 
     /// A new symbol that is nominally as large as `expression`.
     pub fn about(&mut self, expression: &SymExpr) -> SymExpr {
-        self.symbol(self.value(expression), expression.is_positive())
+        self.derive(expression, expression.is_positive())
+    }
+
+    fn derive(&mut self, expression: &SymExpr, positive: bool) -> SymExpr {
+        let symbol = self.symbol(self.value(expression), positive);
+        if let SymExpr::Var(new) = &symbol
+            && self.is_derived(expression)
+        {
+            self.derived.insert(new.name.clone());
+        }
+        symbol
+    }
+
+    fn is_derived(&self, expression: &SymExpr) -> bool {
+        expression.iter().all(
+            |part| !matches!(part, SymExpr::Var(symbol) if !self.derived.contains(&symbol.name)),
+        )
+    }
+
+    /// Whether the nominal size of `tensor` rests on a guess.
+    pub fn is_guess(&self, tensor: &SymTensor) -> bool {
+        tensor
+            .shape()
+            .is_none_or(|mut shape| shape.any(|dim| !self.is_derived(&dim)))
+    }
+
+    /// A tensor of which only the number of axes is known.
+    pub fn of_rank(&mut self, rank: usize) -> SymTensor {
+        match rank {
+            ..=MAX_RANK => SymTensor::from_shape(self.fresh.gen_shape(rank)),
+            _ => unknown(),
+        }
     }
 
     fn symbol(&mut self, nominal: Option<i64>, positive: bool) -> SymExpr {
@@ -87,10 +121,7 @@ impl Symbols {
         if let Some(symbol) = self.placeholders.get(expression) {
             return symbol.clone();
         }
-        let symbol = self.symbol(
-            self.value(expression),
-            is_length || expression.is_positive(),
-        );
+        let symbol = self.derive(expression, is_length || expression.is_positive());
         self.placeholders.insert(expression.clone(), symbol.clone());
         symbol
     }

@@ -72,6 +72,15 @@ impl Call<'_> {
             self.inputs = vec![along_axis(&data), kernel.as_ref().and_then(along_axis)];
             let result = self.apply(rule)?.pop()?;
             shape.extend(result.shape()?.skip(if axis == 0 { 0 } else { 2 }));
+            // Here runtimes differ from ONNX's formula, or from each other.
+            let is_automatic = node.text("auto_pad").is_some_and(|pad| pad != "NOTSET");
+            let is_unusual = dilations != &[1]
+                || node.op() == "ConvTranspose"
+                || node.attribute("pads").is_some();
+            if (is_automatic && is_unusual) || node.flag("ceil_mode") {
+                let length = shape.last_mut()?;
+                *length = self.symbols.about(length);
+            }
         }
         // A `MaxPool` may also give indices.
         Some(vec![SymTensor::from_shape(shape); 2])
