@@ -10,7 +10,6 @@ _Send: TypeAlias = tuple[Memory, int] | None
 _Recv: TypeAlias = tuple[Memory, int | None] | None
 _Object: TypeAlias = tuple[bool, bytes]
 _Options: TypeAlias = tuple[Any, ...]
-_Part: TypeAlias = tuple[str, Memory | None, Memory]
 
 def backends() -> list[str]:
     """The backends that a gang uses here by default, the best first."""
@@ -112,7 +111,13 @@ class Client:
     def place(self) -> tuple[Gang, int]: ...
     def set_timeout(self, seconds: float) -> None: ...
     def init(
-        self, name: str, shape: Sequence[int], values: Memory, optimizer: object, mode: object
+        self,
+        name: str,
+        shape: Sequence[int],
+        values: Memory,
+        table: bool,
+        optimizer: object,
+        mode: object,
     ) -> int: ...
     def init_table(
         self,
@@ -125,10 +130,11 @@ class Client:
     ) -> int: ...
     def push_pull(
         self,
-        pushes: Sequence[_Part],
-        extras: tuple[int | None, float | None, int | None],
-        pulls: Sequence[_Part],
-    ) -> None: ...
+        pushes: Sequence[tuple[str, Memory | None, Memory | None, float | None]],
+        samples: int | None,
+        round: int | None,
+        pulls: Sequence[tuple[str, Memory | None, Memory, int | None]],
+    ) -> list[int]: ...
     def get(self, name: str, buffer: str, out: Memory) -> None: ...
     def set(self, name: str, buffer: str, values: Memory) -> None: ...
     def layout(self, name: str) -> tuple[list[int], bool]: ...

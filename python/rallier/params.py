@@ -1,12 +1,13 @@
 """The parameter server's client. Start the program with ``rallier run --servers S -n C -- CMD``."""
 
 import atexit
+import builtins
 import os
 import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy
 
@@ -15,11 +16,15 @@ from ._arrays import memory, natural
 from ._errors import GangError
 from ._gang import Array, Gang
 
+if TYPE_CHECKING:
+    from ._torch_params import FederatedModel, TorchOptimizer, load_checkpoint  # noqa: F401
+
 __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
     "Asynchronous",
+    "Average",
     "Client",
     "Federated",
     "Sgd",
@@ -70,6 +75,13 @@ class Adagrad:
     _kind: ClassVar[str] = "adagrad"
 
 
+@dataclass(frozen=True)
+class Average:
+    """In place of an optimizer: the mean of a round's pushes replaces the weight."""
+
+    _kind: ClassVar[str] = "average"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Synchronous:
     """The mean of `quota` pushes makes one step. With `shrink`, dead clients are left out."""
@@ -108,7 +120,7 @@ class Status:
     dead: list[int]
 
 
-Optimizer = Sgd | Adam | Adagrad | None
+Optimizer = Sgd | Adam | Adagrad | Average | None
 Mode = Synchronous | Asynchronous | Federated | None
 
 
@@ -127,6 +139,7 @@ class Client:
         clients, self.servers = self._native.place()
         self.gang = Gang(clients)
         self._layouts: dict[str, tuple[list[int], str]] = {}
+        self._model_weights: builtins.set[str] = set()
         self._declares_steps = self._in_step = self._failed = False
         atexit.register(self._close_at_exit, os.getpid())
 
@@ -142,10 +155,21 @@ class Client:
         """Sets how long a call waits for other clients."""
         self._native.set_timeout(seconds)
 
-    def init(self, name: str, values: Array, optimizer: Optimizer = None, mode: Mode = None) -> int:
-        """Makes a weight, unless it exists, and returns the number of rounds that it has had."""
+    def init(
+        self,
+        name: str,
+        values: Array,
+        optimizer: Optimizer = None,
+        mode: Mode = None,
+        *,
+        table: bool = False,
+    ) -> int:
+        """Makes a weight, unless it exists, and returns the number of rounds that it has had.
+
+        With `table`, it is an embedding table, which takes pushes by row.
+        """
         shape = list(numpy.shape(values))
-        return self._native.init(name, shape, memory(values), *_rule(optimizer, mode))
+        return self._native.init(name, shape, memory(values), table, *_rule(optimizer, mode))
 
     def init_table(
         self,
@@ -195,19 +219,18 @@ class Client:
     ) -> dict[str, Array]:
         """Pushes all of `gradients` or none, then pulls `pulls`: by default, the same weights.
 
-        A mapping gives the array to fill for each name.
+        A mapping gives the array to fill for each name. A gradient of None takes part in the
+        round with no values.
         """
         if not gradients and (samples, lr, round) != (None, None, None):
             raise ValueError("samples, lr and round belong to a push, and this call pushes nothing")
         if not isinstance(pulls, Mapping):
             pulls = dict.fromkeys(gradients if pulls is None else pulls)
         outs = {name: self._empty(name) if out is None else out for name, out in pulls.items()}
-        pushed, pulled = (
-            [(name, None, self._memory(name, array)) for name, array in each.items()]
-            for each in (gradients, outs)
+        pushes = [(name, None, array, lr) for name, array in gradients.items()]
+        self._exchange(
+            pushes, [(name, None, out, None) for name, out in outs.items()], samples, round
         )
-        self._in_step |= bool(pushed)
-        self._native.push_pull(pushed, _extras(samples, lr, round), pulled)
         return outs
 
     def push_rows(
@@ -221,10 +244,7 @@ class Client:
         round: int | None = None,
     ) -> None:
         """Pushes one row of `gradient` for each of `ids`. Rows with the same id are summed."""
-        ids = _ids(ids)
-        rows = (name, memory(ids), self._memory(name, gradient, ids))
-        self._in_step = True
-        self._native.push_pull([rows], _extras(samples, lr, round), [])
+        self._exchange([(name, _ids(ids), gradient, lr)], [], samples, round)
 
     def pull_rows(self, name: str, ids: Array, out: Array = None) -> Array:
         """`pull`, for one row of a table for each of `ids`."""
@@ -232,9 +252,7 @@ class Client:
         if out is None:
             shape, dtype = self._layout(name)
             out = numpy.empty([*ids.shape, *shape[1:]], dtype)
-        self._native.push_pull(
-            [], (None, None, None), [(name, memory(ids), self._memory(name, out, ids))]
-        )
+        self._exchange([], [(name, ids, out, None)])
         return out
 
     def get(self, name: str, buffer: str = "weight") -> Array:
@@ -291,6 +309,33 @@ class Client:
             sys.stdout.flush()
             os._exit(1)
 
+    def _exchange(
+        self,
+        pushes: list[tuple[str, Array, Array, float | None]],
+        pulls: list[tuple[str, Array, Array, int | None]],
+        samples: int | None = None,
+        round: int | None = None,
+    ) -> list[int]:
+        """Gives the round of each pull.
+
+        A push is a name, ids or None, values or None, and a learning rate. A pull is a name, ids or
+        None, the array to fill, and the round of the copy of a table that it holds already.
+        """
+
+        def rows(ids: Array) -> _native.Memory | None:
+            return None if ids is None else memory(ids)
+
+        self._in_step |= bool(pushes)
+        return self._native.push_pull(
+            [
+                (name, rows(ids), None if values is None else self._memory(name, values, ids), lr)
+                for name, ids, values, lr in pushes
+            ],
+            samples and natural(samples, "samples"),
+            round and natural(round, "the round"),
+            [(name, rows(ids), self._memory(name, out, ids), at) for name, ids, out, at in pulls],
+        )
+
     def _layout(self, name: str) -> tuple[list[int], str]:
         if name not in self._layouts:
             shape, double = self._native.layout(name)
@@ -325,17 +370,20 @@ def _is_failure(error: object) -> bool:
 
 
 def _rule(optimizer: Optimizer, mode: Mode) -> tuple[Optimizer, Mode]:
-    if not isinstance(optimizer, Sgd | Adam | Adagrad | None):
+    if not isinstance(optimizer, Optimizer):
         raise TypeError(f"the optimizer must be one of rallier.params, not {type(optimizer)}")
     if not isinstance(mode, Synchronous | Asynchronous | Federated | None):
         raise TypeError(f"the mode must be one of rallier.params, not {type(mode)}")
     return optimizer, mode or Synchronous()
 
 
-def _extras(
-    samples: int | None, lr: float | None, round: int | None
-) -> tuple[int | None, float | None, int | None]:
-    return samples and natural(samples, "samples"), lr, round and natural(round, "the round")
+def __getattr__(name: str) -> object:
+    # These need PyTorch, and the rest does not.
+    if name in ("FederatedModel", "TorchOptimizer", "load_checkpoint"):
+        from . import _torch_params
+
+        return getattr(_torch_params, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def _ids(ids: Array) -> Array:

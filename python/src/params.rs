@@ -12,6 +12,7 @@ use rallier::params::{
     self, Adagrad, Adam, Asynchronous, Federated, Fill, Precision, Pull, Push, Rule, Sgd,
     Synchronous,
 };
+use std::collections::BTreeMap;
 use std::sync::{Mutex, TryLockError};
 
 /// Evaluates `$body` with `$T` as the element type of `$buffer`, which is `f32` or `f64`.
@@ -27,10 +28,10 @@ macro_rules! typed {
     };
 }
 
-/// A name, the ids of its rows if it is a table's, and the values.
-type Part = (String, Option<Py<Memory>>, Py<Memory>);
-/// The sample count, the learning rate and the round of a push.
-type Extras = (Option<u64>, Option<f64>, Option<u64>);
+/// A name, the ids of its rows if it is a table's, the values unless it is empty, and the learning rate.
+type PushPart = (String, Option<Py<Memory>>, Option<Py<Memory>>, Option<f64>);
+/// A name, the ids of the rows wanted, the array to fill, and the round of what that holds already.
+type PullPart = (String, Option<Py<Memory>>, Py<Memory>, Option<u64>);
 
 #[pyclass(frozen, module = "rallier._native")]
 pub struct Client(Mutex<Option<params::Client>>);
@@ -48,6 +49,41 @@ fn ids(memory: Option<Py<Memory>>) -> PyResult<Option<Buffer>> {
     match memory {
         Some(ids) if ids.get().data_type != DataType::U64 => Err(refuse("row ids are uint64")),
         ids => ids.map(|ids| Buffer::input(ids, &[])).transpose(),
+    }
+}
+
+/// The arrays that a call fills. Those that are used in place never overlap.
+#[derive(Default)]
+struct Outputs {
+    buffers: Vec<Buffer>,
+    /// Their places in `buffers`, by address.
+    in_place: BTreeMap<usize, usize>,
+}
+
+impl Outputs {
+    /// The only one that `array` can share memory with, if it shares with any.
+    fn nearest(&self, array: &Memory) -> &[Buffer] {
+        let end = array.in_place().map_or(0, |addresses| addresses.end);
+        let before = self.in_place.range(..end).next_back();
+        before.map_or(&[], |(_, &at)| &self.buffers[at..=at])
+    }
+
+    fn add(&mut self, array: Py<Memory>) -> PyResult<()> {
+        let (nearest, addresses) = (self.nearest(array.get()), array.get().in_place());
+        let is_alone = !nearest
+            .iter()
+            .any(|other| other.memory().overlaps(array.get()));
+        let buffer = Buffer::output(floats(array)?, nearest)?;
+        if let Some(addresses) = addresses.filter(|addresses| is_alone && !addresses.is_empty()) {
+            self.in_place.insert(addresses.start, self.buffers.len());
+        }
+        self.buffers.push(buffer);
+        Ok(())
+    }
+
+    fn input(&self, array: Py<Memory>) -> PyResult<Buffer> {
+        let nearest = self.nearest(array.get());
+        Buffer::input(floats(array)?, nearest)
     }
 }
 
@@ -83,6 +119,8 @@ fn rule(optimizer: &Bound<'_, PyAny>, mode: &Bound<'_, PyAny>) -> PyResult<Rule>
     };
     if optimizer.is_none() {
         return Ok(Rule::from(Federated::new()).mode(mode));
+    } else if kind(optimizer)? == "average" {
+        return Ok(Rule::average().mode(mode));
     }
     let (rate, decay) = (number("lr")?, number("weight_decay")?);
     let rule: Rule = match &*kind(optimizer)? {
@@ -165,6 +203,7 @@ impl Client {
         name: &str,
         shape: Vec<usize>,
         values: Py<Memory>,
+        table: bool,
         optimizer: &Bound<'_, PyAny>,
         mode: &Bound<'_, PyAny>,
     ) -> PyResult<u64> {
@@ -173,7 +212,15 @@ impl Client {
             rule(optimizer, mode)?,
             Buffer::input(floats(values)?, &[])?,
         );
-        self.with(|client| typed!(values, T => call(py, client.init_shaped::<T>(name, &shape, values.slice(), rule))))
+        self.with(|client| {
+            typed!(values, T => match shape[..] {
+                [rows, width] if table => {
+                    call(py, client.init_table_from::<T>(name, [rows, width], values.slice(), rule))
+                }
+                _ if table => Err(refuse(format!("a table has two dimensions, not the shape {shape:?}"))),
+                _ => call(py, client.init_shaped::<T>(name, &shape, values.slice(), rule)),
+            })
+        })
     }
 
     /// `uniform` is a bound and a seed.
@@ -194,43 +241,48 @@ impl Client {
         })
     }
 
+    /// Gives the round of each pull.
     fn push_pull(
         &self,
         py: Python<'_>,
-        pushes: Vec<Part>,
-        extras: Extras,
-        pulls: Vec<Part>,
-    ) -> PyResult<()> {
-        let (mut labels, mut buffers, pulled) = (Vec::new(), Vec::new(), pulls.len());
-        for (index, (name, rows, values)) in pulls.into_iter().chain(pushes).enumerate() {
-            labels.push((name, ids(rows)?));
-            buffers.push(match index < pulled {
-                true => Buffer::output(floats(values)?, &buffers)?,
-                false => Buffer::input(floats(values)?, &buffers[..pulled])?,
-            });
+        pushes: Vec<PushPart>,
+        samples: Option<u64>,
+        round: Option<u64>,
+        pulls: Vec<PullPart>,
+    ) -> PyResult<Vec<u64>> {
+        let (mut outputs, mut wanted, mut inputs) = (Outputs::default(), Vec::new(), Vec::new());
+        for (name, rows, out, since) in pulls {
+            wanted.push((name, ids(rows)?, since));
+            outputs.add(out)?;
         }
-        let (outputs, inputs) = buffers.split_at_mut(pulled);
-        let mut pulls =
-            Vec::from_iter(outputs.iter_mut().zip(&labels).map(|(out, (name, rows))| {
-                typed!(out, T => match rows {
-                    Some(rows) => Pull::rows::<T>(name, rows.slice(), out.slice_mut()),
-                    None => Pull::dense::<T>(name, out.slice_mut()),
-                })
+        for (name, rows, values, rate) in pushes {
+            let values = values.map(|values| outputs.input(values)).transpose()?;
+            inputs.push((name, ids(rows)?, values, rate));
+        }
+        let (mut pushes, mut pulls) = (Vec::new(), Vec::new());
+        for (out, (name, rows, since)) in outputs.buffers.iter_mut().zip(&wanted) {
+            pulls.push(typed!(out, T => match (rows, *since) {
+                (Some(rows), _) => Pull::rows::<T>(name, rows.slice(), out.slice_mut()),
+                (None, Some(round)) => Pull::changed_rows::<T>(name, out.slice_mut(), round),
+                (None, None) => Pull::dense::<T>(name, out.slice_mut()),
             }));
-        let pushes = Vec::from_iter(inputs.iter().zip(&labels[pulled..]).map(
-            |(values, (name, rows))| {
-                let mut push = typed!(values, T => match rows {
-                    Some(rows) => Push::rows::<T>(name, rows.slice(), values.slice()),
-                    None => Push::dense::<T>(name, values.slice()),
-                });
-                push = extras.0.into_iter().fold(push, Push::samples);
-                push = extras.1.into_iter().fold(push, Push::learning_rate);
-                extras.2.into_iter().fold(push, Push::round)
-            },
-        ));
+        }
+        for (name, rows, values, rate) in &inputs {
+            let mut push = match (values, rows) {
+                (None, _) => Push::empty(name),
+                (Some(values), None) => typed!(values, T => Push::dense::<T>(name, values.slice())),
+                (Some(values), Some(rows)) => {
+                    typed!(values, T => Push::rows::<T>(name, rows.slice(), values.slice()))
+                }
+            };
+            push = samples.into_iter().fold(push, Push::samples);
+            push = rate.iter().copied().fold(push, Push::learning_rate);
+            pushes.push(round.into_iter().fold(push, Push::round));
+        }
         self.with(|client| call(py, client.push_pull(&pushes, &mut pulls)))?;
-        outputs.iter_mut().for_each(Buffer::write_back);
-        Ok(())
+        let rounds = pulls.iter().map(Pull::round).collect();
+        outputs.buffers.iter_mut().for_each(Buffer::write_back);
+        Ok(rounds)
     }
 
     fn get(&self, py: Python<'_>, name: &str, buffer: &str, out: Py<Memory>) -> PyResult<()> {

@@ -26,7 +26,7 @@ const WEIGHTS_KEY: &str = "rallier.params.weights";
 const VERSION: &str = "1";
 
 /// The limit of the safetensors format.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// Each buffer, by its weight's place in `weights`, in the order of the file.
 pub(super) fn tensors(weights: &[Saved]) -> Vec<(usize, &str)> {
@@ -70,6 +70,29 @@ fn layout(weights: &[Saved]) -> (Map<String, Value>, u64) {
     }
     append("checksum".into(), json!("U8"), &[4], 4);
     (entries, end)
+}
+
+/// The header of a checkpoint of `weights`, padded so that the tensors are aligned.
+fn header(weights: &[Saved]) -> Vec<u8> {
+    let (mut entries, _) = layout(weights);
+    let metadata = json!({VERSION_KEY: VERSION, WEIGHTS_KEY: json!(weights).to_string()});
+    entries.insert("__metadata__".into(), metadata);
+    let mut header = Value::Object(entries).to_string().into_bytes();
+    header.resize(header.len().next_multiple_of(8), b' ');
+    header
+}
+
+/// At least what a weight ever adds to the header.
+pub(super) fn header_bytes(spec: &Spec, buffers: &[String]) -> u64 {
+    const DIGITS: usize = u64::MAX.ilog10() as usize + 1;
+    let saved = Saved {
+        spec: spec.clone(),
+        round: 0,
+        steps: 0,
+        buffers: buffers.into(),
+    };
+    // Each tensor has two offsets, and the round and the count of steps grow too.
+    (header(&[saved]).len() + 2 * DIGITS * (buffers.len() + 1)) as u64
 }
 
 /// A folder of checkpoints, which one job at a time may use.
@@ -133,12 +156,7 @@ impl Folder {
 
     /// Starts a checkpoint. The last one stays as it is until [`Writer::finish`].
     pub fn write(&self, weights: &[Saved], mid_step: bool) -> Result<Writer<'_>> {
-        let target = self.file(mid_step);
-        let (mut entries, _) = layout(weights);
-        let metadata = json!({VERSION_KEY: VERSION, WEIGHTS_KEY: json!(weights).to_string()});
-        entries.insert("__metadata__".into(), metadata);
-        let mut header = Value::Object(entries).to_string().into_bytes();
-        header.resize(header.len().next_multiple_of(8), b' ');
+        let (target, header) = (self.file(mid_step), header(weights));
         if header.len() as u64 > MAX_HEADER_BYTES {
             let why = format!("the names and rules take over {MAX_HEADER_BYTES} bytes");
             return Err(io_error("write", &target, why));
@@ -282,4 +300,30 @@ impl<R: Read> Reader<R> {
 fn io_error(verb: &str, path: &Path, error: impl Display) -> Error {
     let message = format!("cannot {verb} {}: {error}", path.display());
     Error::new(ErrorKind::Io, "checkpoint", message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_weight_adds_more_to_the_header_than_was_counted() {
+        let saved = |index: usize| Saved {
+            spec: Spec {
+                name: format!("\"\u{1}{index}"),
+                precision: Precision::F64,
+                shape: vec![1 << 44],
+                is_table: false,
+                rule: crate::params::Sgd::new(0.1).into(),
+            },
+            round: u64::MAX,
+            steps: u64::MAX,
+            buffers: vec!["weight".into(), LEARNING_RATE.into()],
+        };
+        for count in [1, 100] {
+            let weights = Vec::from_iter((0..count).map(saved));
+            let counted = weights.iter().map(|w| header_bytes(&w.spec, &w.buffers));
+            assert!(header(&weights).len() as u64 <= counted.sum());
+        }
+    }
 }

@@ -2,6 +2,7 @@
 
 use super::Precision;
 use crate::{Error, ErrorKind};
+use bytesize::ByteSize;
 
 /// With this limit a round's total fits in a `u64`.
 const MAX_SAMPLES: u64 = 1 << 40;
@@ -53,6 +54,8 @@ pub(super) fn check_rows_size(ids: usize, row_bytes: usize) -> Result<(), String
         return Ok(());
     }
     Err(format!(
-        "{ids} rows of {row_bytes} bytes are past the limit of {MAX_ROWS_BYTES} bytes in one call"
+        "{ids} rows of {} are past the limit of {} in one call",
+        ByteSize(row_bytes as u64),
+        ByteSize(MAX_ROWS_BYTES as u64)
     ))
 }

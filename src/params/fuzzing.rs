@@ -92,6 +92,7 @@ pub fn schedule(bytes: &[u8]) {
                         round,
                         samples: 1,
                         learning_rate: None,
+                        is_empty: detail % 5 == 0,
                     }
                 };
                 let action = Action::Push(fused.map(part).collect());

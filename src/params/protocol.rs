@@ -58,6 +58,8 @@ pub(super) struct Part {
     pub round: u64,
     pub samples: u64,
     pub learning_rate: Option<f64>,
+    /// It takes part in the round with no values.
+    pub is_empty: bool,
 }
 
 /// A request to [`LEDGER`].
@@ -119,7 +121,8 @@ pub(super) struct Description {
 pub struct Status {
     /// How many rounds have ended.
     pub round: u64,
-    /// How many of those changed the weight: all but the federated ones that missed their deadline.
+    /// How many of those changed the weight: all but those whose pushes were all empty, and
+    /// federated ones that missed their deadline.
     pub steps: u64,
     /// How many pushes the open round has.
     pub pushes: usize,
@@ -138,7 +141,7 @@ pub(super) struct Stage {
     pub ids: Vec<usize>,
 }
 
-/// A request to [`READ`]. The ids of every selection follow it, and the values come back.
+/// A request to [`READ`]. The values of each selection come back in turn.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Read {
     pub after: Sequence,
@@ -149,8 +152,17 @@ pub(super) struct Read {
 pub(super) struct Selection {
     pub weight: WeightId,
     pub buffer: String,
-    /// How many rows, unless all that the server has are wanted.
-    pub ids: Option<usize>,
+    pub rows: Wanted,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Wanted {
+    All,
+    /// This many ids follow the request.
+    Listed(usize),
+    /// The rows that have changed since this round. The server first sends which they are, or
+    /// `None` if all follow.
+    ChangedSince(u64),
 }
 
 /// Which state of a weight was read. Shards with the same version belong together.

@@ -25,7 +25,7 @@ impl Registry {
             Optimizer::Sgd(optimizer) => Kernels::new(WeightedMean, *optimizer),
             Optimizer::Adam(optimizer) => Kernels::new(WeightedMean, *optimizer),
             Optimizer::Adagrad(optimizer) => Kernels::new(WeightedMean, *optimizer),
-            Optimizer::FedAvg => Kernels::new(WeightedMean, Replace),
+            Optimizer::FedAvg | Optimizer::Average => Kernels::new(WeightedMean, Replace),
             Optimizer::Custom(name) => self.custom(name)?,
         };
         match spec.is_table {

@@ -26,12 +26,19 @@ pub(super) enum Optimizer {
     Adagrad(Adagrad),
     FedAvg,
     Custom(String),
+    Average,
 }
 
 impl Rule {
     /// A synchronous rule with the kernels that the servers were given under `name`.
     pub fn custom(name: impl Into<String>) -> Self {
         Self::synchronous(Optimizer::Custom(name.into()))
+    }
+
+    /// A synchronous rule with no optimizer: the mean of a round's pushes replaces the weight. It
+    /// suits state that has no gradient, such as the running statistics of batch normalisation.
+    pub fn average() -> Self {
+        Self::synchronous(Optimizer::Average)
     }
 
     /// The same optimizer in another mode.
@@ -58,10 +65,14 @@ impl Rule {
     }
 
     pub(super) fn check_has_learning_rate(&self) -> Result<(), String> {
-        match self.optimizer {
-            Optimizer::FedAvg => Err("a federated average has no learning rate".into()),
-            _ => Ok(()),
+        match self.is_average() {
+            true => Err("an average has no learning rate".into()),
+            false => Ok(()),
         }
+    }
+
+    pub(super) fn is_average(&self) -> bool {
+        matches!(self.optimizer, Optimizer::FedAvg | Optimizer::Average)
     }
 
     pub(super) fn check(&self, clients: usize) -> Result<(), String> {
@@ -72,7 +83,10 @@ impl Rule {
             _ => Ok(()),
         };
         match (self.mode, &self.optimizer) {
-            (Mode::Federated(mode), Optimizer::FedAvg | Optimizer::Custom(_)) => {
+            (
+                Mode::Federated(mode),
+                Optimizer::FedAvg | Optimizer::Average | Optimizer::Custom(_),
+            ) => {
                 if mode.deadline == Some(Duration::ZERO) {
                     return Err("a round's deadline must be above 0".into());
                 }

@@ -2,6 +2,7 @@
 
 use super::vector::vectorised;
 use crate::{Error, ErrorKind, Result};
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::ops::{Add, Div, Mul, Sub};
@@ -178,10 +179,22 @@ impl Values {
 
 /// Zeros that take up memory only once they are written.
 pub(super) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(len).map_err(|()| {
-        let message = format!("there is no memory for {len} elements");
-        Error::new(ErrorKind::Io, "allocate", message)
-    })
+    bytemuck::allocation::try_zeroed_vec(len)
+        .map_err(|()| no_memory(len.saturating_mul(size_of::<T>())))
+}
+
+/// Memory that is never touched, and only shows that it can be had.
+pub(super) fn reserved(bytes: usize) -> Result<Vec<u8>> {
+    let mut memory = Vec::new();
+    memory
+        .try_reserve_exact(bytes)
+        .map_err(|_| no_memory(bytes))?;
+    Ok(std::hint::black_box(memory))
+}
+
+fn no_memory(bytes: usize) -> Error {
+    let message = format!("the system refuses {} of memory", ByteSize(bytes as u64));
+    Error::new(ErrorKind::Io, "allocate", message)
 }
 
 /// Names the first element that is infinite or NaN.

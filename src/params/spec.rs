@@ -97,8 +97,11 @@ impl Spec {
                 "the shape is {shape:?}, and a table needs at least one row and one column"
             ));
         }
-        if self.is_table && matches!(self.rule.mode, Mode::Federated(_)) {
-            return Err("a table cannot be federated: an update is a whole model".into());
+        if self.is_table && (matches!(self.rule.mode, Mode::Federated(_)) || self.rule.is_average())
+        {
+            return Err(
+                "a table cannot be federated or averaged: an update is a whole model".into(),
+            );
         }
         Ok(())
     }

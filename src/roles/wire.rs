@@ -5,6 +5,7 @@
 
 use super::{Role, lost};
 use crate::{Error, ErrorKind, Gang, Result};
+use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -14,6 +15,9 @@ use std::time::Duration;
 const MAX_FRAME_BYTES: usize = 256 << 20;
 const HEAD_BYTES: usize = 2048;
 const LABEL_BYTES: usize = 16;
+
+/// A tensor travels in messages of this size, so that one can be discarded with little memory.
+pub(crate) const TENSOR_CHUNK_BYTES: usize = 16 << 20;
 
 /// The most calls that a client has in flight on one server. Further ones wait, which costs less:
 /// every message wakes all the receives of its gang.
@@ -102,7 +106,8 @@ fn malformed<T>(why: impl fmt::Display) -> Error {
 }
 
 fn too_long(len: u64) -> String {
-    format!("a message of {len} bytes is past the limit of {MAX_FRAME_BYTES}")
+    let limit = ByteSize(MAX_FRAME_BYTES as u64);
+    format!("a message of {len} bytes is past the limit of {limit}")
 }
 
 /// The id and the length in a frame's head, and the bytes that came with it.
@@ -214,16 +219,44 @@ pub(crate) struct TensorStream<'a> {
 
 impl TensorStream<'_> {
     pub async fn send(self, bytes: &[u8]) -> Result<()> {
-        match bytes {
-            [] => Ok(()),
-            _ => self.peer.send(bytes, tensor_tag(self.call)).await,
+        for chunk in bytes.chunks(TENSOR_CHUNK_BYTES) {
+            self.peer.send(chunk, tensor_tag(self.call)).await?;
         }
+        Ok(())
     }
 
     pub async fn recv(self, bytes: &mut [u8]) -> Result<()> {
-        match bytes {
-            [] => Ok(()),
-            _ => self.peer.recv(bytes, tensor_tag(self.call)).await,
+        for chunk in bytes.chunks_mut(TENSOR_CHUNK_BYTES) {
+            self.peer.recv(chunk, tensor_tag(self.call)).await?;
         }
+        Ok(())
+    }
+
+    /// Receives a tensor of `len` bytes into `scratch`, which holds one chunk.
+    pub async fn discard(self, len: usize, scratch: &mut [u8]) -> Result<()> {
+        for at in (0..len).step_by(TENSOR_CHUNK_BYTES) {
+            self.recv(&mut scratch[..TENSOR_CHUNK_BYTES.min(len - at)])
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Sends a value whose length the other end does not know.
+    pub async fn send_value(self, value: &impl Serialize) -> Result<()> {
+        let bytes = encode(value)?;
+        self.send(&(bytes.len() as u32).to_le_bytes()).await?;
+        self.send(&bytes).await
+    }
+
+    pub async fn recv_value<T: DeserializeOwned>(self) -> Result<T> {
+        let mut len = [0; 4];
+        self.recv(&mut len).await?;
+        let len = u32::from_le_bytes(len) as usize;
+        if len > MAX_FRAME_BYTES {
+            return Err(malformed::<T>(too_long(len as u64)));
+        }
+        let mut bytes = vec![0; len];
+        self.recv(&mut bytes).await?;
+        decode(&bytes)
     }
 }

@@ -167,6 +167,35 @@ fn a_synchronous_mean_is_weighted_by_sample_count() {
 }
 
 #[test]
+fn an_empty_push_is_zeros_to_an_optimizer_and_nothing_to_an_average() {
+    run(async {
+        let (servers, [mut a, mut b]) = start(2).await;
+        let (zeros, fours) = (vec![0f32; LARGE], vec![4f32; LARGE]);
+        a.init("w", &zeros, Sgd::new(1.0).momentum(0.5))
+            .await
+            .unwrap();
+        a.init("mean", &zeros, Rule::average()).await.unwrap();
+        let (empty, full) = (
+            ["w", "mean"].map(Push::empty),
+            ["w", "mean"].map(|name| Push::dense(name, &fours)),
+        );
+        for (first, second, w) in [
+            (empty, full, -2.0),
+            (empty, empty, -2.0),
+            (full, empty, -5.0),
+        ] {
+            a.push_pull(&first, &mut []).await.unwrap();
+            b.push_pull(&second, &mut []).await.unwrap();
+            assert!(pull(&mut a, "w").await == [w; LARGE]);
+            assert!(pull(&mut a, "mean").await == fours);
+        }
+        let status = a.status("w").await.unwrap();
+        assert_eq!((status.round, status.steps), (3, 2));
+        servers.finish([a, b]).await;
+    });
+}
+
+#[test]
 fn the_mean_of_the_largest_values_is_finite() {
     run(async {
         let (servers, [mut a, mut b]) = start(2).await;

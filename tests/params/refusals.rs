@@ -170,7 +170,7 @@ fn the_memory_limit_counts_each_shard_and_its_state() {
             client
                 .init_table::<f32>("a", mebibyte, zeros, Adam::new(0.1))
                 .await,
-            "needs 1572864 bytes on server 0",
+            "needs 1.5 MiB on server 0",
         );
         client
             .init_table::<f32>("a", mebibyte, zeros, Sgd::new(0.1))
@@ -182,7 +182,7 @@ fn the_memory_limit_counts_each_shard_and_its_state() {
             .unwrap();
         refused(
             client.init("c", &[0.0f32], Sgd::new(0.1)).await,
-            "has 0 left",
+            "has 0 B left",
         );
         servers.finish([client]).await;
     });

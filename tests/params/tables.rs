@@ -100,3 +100,52 @@ fn a_table_has_ten_million_rows() {
         servers.finish([client]).await;
     });
 }
+
+#[test]
+fn a_copy_of_a_table_catches_up_by_its_changed_rows() {
+    const ROWS: u64 = 40_000;
+    run(async {
+        let (servers, [mut client]) = start(3).await;
+        let (mut copy, mut round) = (crate::job::pattern(0, 2 * ROWS as usize), 0);
+        let made = client.init_table_from("t", [ROWS as usize, 2], &copy, Sgd::new(1.0));
+        made.await.unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
+        // Few rows; a replaced table; more rows than a server remembers; few again.
+        for (pushes, rows, replace) in [
+            (2, 5, false),
+            (0, 0, true),
+            (1, 5, false),
+            (3, 30_000, false),
+            (1, 5, false),
+        ] {
+            if replace {
+                client
+                    .set("t", "weight", &vec![1f32; copy.len()])
+                    .await
+                    .unwrap();
+            }
+            for _ in 0..pushes {
+                let ids = Vec::from_iter((0..rows).map(|_| rng.u64(1..ROWS)));
+                client
+                    .push_rows("t", &ids, &vec![1f32; 2 * rows])
+                    .await
+                    .unwrap();
+            }
+            // Row 0 is never pushed, so this mark stays unless its whole shard is sent.
+            copy[0] = f32::MAX;
+            let mut pulls = [rallier::params::Pull::changed_rows("t", &mut copy, round)];
+            client.push_pull(&[], &mut pulls).await.unwrap();
+            let before = std::mem::replace(&mut round, pulls[0].round());
+            assert_eq!(
+                copy[0] == f32::MAX,
+                rows == 5 && before != 2,
+                "in round {round}"
+            );
+            assert!(
+                copy[1..] == pull(&mut client, "t").await[1..],
+                "in round {round}"
+            );
+        }
+        servers.finish([client]).await;
+    });
+}

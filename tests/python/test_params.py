@@ -62,6 +62,15 @@ def tables_and_modes(client, rank):
     close(client.pull("eager"), [-2])
 
 
+def arrays_that_overlap(client, rank):
+    for name in "abc":
+        client.init(name, np.zeros(2), params.Sgd(1.0))
+    memory = np.arange(1.0, 7.0)
+    gradients = {"a": memory[1:3], "b": memory[4:], "c": memory[:2]}
+    client.push_pull(gradients, {"c": memory[4:], "a": memory[:2], "b": memory[2:4]})
+    close(memory, [-2, -3, -5, -6, -1, -2])
+
+
 def refusals(client, rank):
     client.init("w", np.zeros(2), params.Sgd(1.0))
     for said, call in [
@@ -84,7 +93,9 @@ def refusals(client, rank):
             client.push_pull({"w": np.ones(2)})
 
 
-@pytest.mark.parametrize("client", [synchronous, optimizers, tables_and_modes, refusals])
+@pytest.mark.parametrize(
+    "client", [synchronous, optimizers, tables_and_modes, arrays_that_overlap, refusals]
+)
 def test_two_clients_of_two_servers(client):
     from jobs import launch
 

@@ -2,10 +2,10 @@
 //! live in the test.
 
 use crate::support::{Running, finish, rallier, start, wait_until};
-use rallier::params::{Adam, Client, Sgd};
+use rallier::params::{Adam, Client, Fill, Sgd};
 use rallier::roles::{self, Member, RoleContext};
 use rallier::{Error, ErrorKind, Gang, Result, block_on};
-use rustix::process::Signal;
+use rustix::process::{Pid, Resource, Rlimit, Signal, prlimit};
 use std::fs;
 
 use std::path::Path;
@@ -208,20 +208,69 @@ fn an_overdue_checkpoint_is_reported_and_a_last_one_that_fails_fails_the_server(
         .expect(1, "cannot write");
 }
 
+/// A size that the kernel gives in the server's `/proc/PID/status`, in bytes.
+fn memory_of(server: &Running, field: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{}/status", server.child.id())).unwrap();
+    let kib = status
+        .split_once(field)
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next();
+    kib.unwrap().parse::<usize>().unwrap() << 10
+}
+
+#[test]
+fn memory_that_cannot_be_had_refuses_the_call_and_the_server_lives_on() {
+    const WIDTH: usize = 1 << 10;
+    let (servers, mut clients) = job(1, 1, "");
+    let (client, sgd) = (&mut clients[0], Sgd::new(1.0));
+    block_on(async {
+        let (mut values, ids) = (vec![0f32; 20_000 * WIDTH], vec![0; 20_000]);
+        client.init("w", &[0f32], sgd).await.unwrap();
+        client
+            .init_table::<f32>("t", [1, WIDTH], Fill::Zeros, sgd)
+            .await
+            .unwrap();
+        let bytes = Some(memory_of(&servers[0], "VmSize:") as u64 + (40 << 20));
+        let limit = Rlimit {
+            current: bytes,
+            maximum: bytes,
+        };
+        prlimit(
+            Some(Pid::from_child(&servers[0].child)),
+            Resource::As,
+            limit,
+        )
+        .unwrap();
+        let outcomes = [
+            client
+                .init_table::<f32>("u", [ids.len(), WIDTH], Fill::Zeros, sgd)
+                .await
+                .map(drop),
+            client.push_rows("t", &ids, &values).await,
+            client.pull_rows("t", &ids, &mut values).await.map(drop),
+        ];
+        for error in outcomes.map(Result::unwrap_err) {
+            assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
+            assert!(
+                error
+                    .message()
+                    .contains("server 0 (global rank 0), the system refuses")
+            );
+        }
+        client.push("w", &[1f32]).await.unwrap();
+        client.pull("w", &mut values[..1]).await.unwrap();
+        assert_eq!(values[0], -1.0);
+    });
+    close(servers, clients);
+}
+
 #[test]
 fn thirty_two_clients_cost_the_server_no_copy_each() {
     const LEN: usize = 1 << 18;
     let (servers, mut clients) = job(1, 32, "");
-    let private_bytes = || {
-        let status = fs::read_to_string(format!("/proc/{}/status", servers[0].child.id())).unwrap();
-        let kib = status
-            .split("RssAnon:")
-            .nth(1)
-            .unwrap()
-            .split_whitespace()
-            .next();
-        kib.unwrap().parse::<usize>().unwrap() << 10
-    };
+    let private_bytes = || memory_of(&servers[0], "RssAnon:");
     let mut step = |name: &str, len: usize| {
         block_on(clients[0].init(name, &vec![0.0f32; len], Sgd::new(1.0))).unwrap();
         // Client 0 comes last, so every other push has to wait somewhere.

@@ -273,6 +273,17 @@ impl<T: Scalar> Aggregator<T> {
         self.apply_quotas();
     }
 
+    /// Counts `client` as if it had pushed zeros. Some other push must follow or have come.
+    pub(super) fn add_zeros(&mut self, client: usize, samples: u64) {
+        self.round.pushers.insert(client);
+        self.round.samples = self.round.samples.saturating_add(samples);
+    }
+
+    /// The rows of a table that were pushed in this round.
+    pub(super) fn pushed_rows(&self) -> &[u64] {
+        self.rows.as_ref().map_or(&[], Rows::ids)
+    }
+
     /// Runs the rest of the optimizer chain on the complete gradient.
     pub fn optimize(&mut self) -> Result<()> {
         while self.optimize_next()? == State::Optimizing {}

@@ -13,14 +13,14 @@ use crate::roles::{self, Role};
 use crate::runtime::clock;
 use crate::{Error, ErrorKind, Result, text};
 use async_executor::Task;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 /// Each deferred push keeps a call in flight, and the other calls need room too.
 const MAX_DEFERRED: usize = MAX_IN_FLIGHT / 2;
 
 /// A push that came before its turn. The servers have no room for it, so a copy waits here.
 struct Deferred {
-    weights: Vec<WeightId>,
+    weights: BTreeSet<WeightId>,
     delivery: Task<Result<()>>,
 }
 
@@ -71,6 +71,8 @@ impl Calls {
             check_len(bytes.len() / spec.precision.bytes(), spec.len()).map_err(refuse)?;
             spec.precision.check_finite(bytes).map_err(refuse)?;
             payload.add(&spec.placement(servers), WEIGHT, bytes);
+        } else {
+            payload.add_nothing(&spec.placement(servers));
         }
         self.session
             .act(Action::Init { spec, origin }, &payload, false)
@@ -132,6 +134,7 @@ impl Calls {
             let weight = self.learn(push.name).await?;
             parts.push(weight.check_push(push)?);
             match push.ids {
+                _ if push.is_empty => {}
                 None => payload.add(&weight.placement, WEIGHT, push.bytes),
                 Some(ids) => payload.add_rows(&weight.spec, &weight.placement, ids, push.bytes),
             }
@@ -160,7 +163,10 @@ impl Calls {
                 .clone()
                 .resume(transaction, payload.into_owned());
             match self.session.requests.spawn(delivery) {
-                Ok(delivery) => self.deferred.push(Deferred { weights, delivery }),
+                Ok(delivery) => self.deferred.push(Deferred {
+                    weights: weights.into_iter().collect(),
+                    delivery,
+                }),
                 Err(error) => {
                     return self
                         .session
@@ -266,7 +272,7 @@ impl Calls {
 
 impl Deferred {
     fn touches(&self, weights: &[WeightId]) -> bool {
-        self.weights.iter().any(|id| weights.contains(id))
+        weights.iter().any(|id| self.weights.contains(id))
     }
 }
 

@@ -95,11 +95,27 @@ impl Client {
         values: &[T],
         rule: impl Into<Rule>,
     ) -> Result<u64> {
+        self.init_from(spec::<T>(name, shape, false, rule.into()), values)
+            .await
+    }
+
+    /// [`Self::init_table`], with given first values.
+    pub async fn init_table_from<T: Scalar>(
+        &mut self,
+        name: &str,
+        shape: [usize; 2],
+        values: &[T],
+        rule: impl Into<Rule>,
+    ) -> Result<u64> {
+        self.init_from(spec::<T>(name, &shape, true, rule.into()), values)
+            .await
+    }
+
+    async fn init_from<T: Scalar>(&mut self, spec: Spec, values: &[T]) -> Result<u64> {
         let bytes = bytemuck::cast_slice(values);
         let origin = Origin::Values {
             checksum: crc32fast::hash(bytes),
         };
-        let spec = spec::<T>(name, shape, false, rule.into());
         self.run("init", async |calls| calls.init(spec, origin, bytes).await)
             .await
     }

@@ -13,6 +13,7 @@ pub struct Push<'a> {
     pub(super) samples: Option<u64>,
     pub(super) learning_rate: Option<f64>,
     pub(super) round: Option<u64>,
+    pub(super) is_empty: bool,
 }
 
 impl<'a> Push<'a> {
@@ -26,6 +27,7 @@ impl<'a> Push<'a> {
             samples: None,
             learning_rate: None,
             round: None,
+            is_empty: false,
         }
     }
 
@@ -34,6 +36,17 @@ impl<'a> Push<'a> {
         Self {
             ids: Some(ids),
             ..Self::dense(name, values)
+        }
+    }
+
+    /// Takes part in the round with no gradient, as for a weight that this batch did not use.
+    ///
+    /// It counts as zeros beside other clients' gradients, and is left out of an average of models. A
+    /// round whose pushes are all empty changes neither the weight nor its optimizer's state.
+    pub fn empty(name: &'a str) -> Self {
+        Self {
+            is_empty: true,
+            ..Self::dense::<f32>(name, &[])
         }
     }
 
@@ -67,6 +80,7 @@ pub struct Pull<'a> {
     pub(super) precision: Precision,
     pub(super) bytes: &'a mut [u8],
     pub(super) round: u64,
+    pub(super) changed_since: Option<u64>,
 }
 
 impl<'a> Pull<'a> {
@@ -79,6 +93,7 @@ impl<'a> Pull<'a> {
             precision: T::PRECISION,
             bytes: bytemuck::cast_slice_mut(out),
             round: 0,
+            changed_since: None,
         }
     }
 
@@ -87,6 +102,16 @@ impl<'a> Pull<'a> {
         Self {
             ids: Some(ids),
             ..Self::dense(name, out)
+        }
+    }
+
+    /// Brings `copy` of a whole table up to date, and moves only the rows that have changed.
+    ///
+    /// `copy` is what an earlier pull left in it, and `round` is that pull's [round](Self::round).
+    pub fn changed_rows<T: Scalar>(name: &'a str, copy: &'a mut [T], round: u64) -> Self {
+        Self {
+            changed_since: Some(round),
+            ..Self::dense(name, copy)
         }
     }
 

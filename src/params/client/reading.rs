@@ -6,7 +6,9 @@ use super::session::Session;
 use super::weight::WeightInfo;
 use crate::params::Mode;
 use crate::params::aggregator::scatter;
-use crate::params::protocol::{READ, Read, Selection, Sequence, Version};
+use crate::params::checks::check_ids;
+
+use crate::params::protocol::{READ, Read, Selection, Sequence, Version, Wanted};
 use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result};
 use futures_util::future::join_all;
@@ -18,6 +20,7 @@ struct Delivery<'a> {
     selection: Selection,
     ids: &'a [u64],
     out: &'a mut [u8],
+    row_bytes: usize,
 }
 
 /// The rows of a sharded table, as each holder sends them.
@@ -41,8 +44,9 @@ impl Session {
             let versions = self
                 .read_once(pulls, weights, &mut scattered, after)
                 .await?;
+            pulls.iter_mut().for_each(|pull| pull.round = u64::MAX);
             for &(pull, version) in &versions {
-                pulls[pull].round = version.round;
+                pulls[pull].round = pulls[pull].round.min(version.round);
                 after = after.max(version.changed_at);
             }
             // A round can end between two shards' replies, if it does not need this client.
@@ -78,6 +82,7 @@ impl Session {
         for (nth, (pull, shares)) in pulls.iter_mut().zip(scattered).enumerate() {
             let (weight, buffer, placement) =
                 (weights[nth].id, pull.buffer, &weights[nth].placement);
+            let whole = pull.changed_since.map_or(Wanted::All, Wanted::ChangedSince);
             let (mut rest, mut shares) = (&mut *pull.bytes, shares.iter_mut());
             for server in placement.sources(buffer) {
                 let (ids, out) = match (shares.next(), pull.ids) {
@@ -91,13 +96,14 @@ impl Session {
                 let selection = Selection {
                     weight,
                     buffer: buffer.into(),
-                    ids: ids.map(<[_]>::len),
+                    rows: ids.map_or(whole, |ids| Wanted::Listed(ids.len())),
                 };
                 by_server[server].push(Delivery {
                     pull: nth,
                     selection,
                     ids: ids.unwrap_or_default(),
                     out,
+                    row_bytes: weights[nth].spec.row_bytes(),
                 });
             }
         }
@@ -149,7 +155,19 @@ fn make_room(pull: &Pull, weight: &WeightInfo) -> Scattered {
 async fn receive(stream: TensorStream<'_>, deliveries: Vec<Delivery<'_>>) -> Result<()> {
     for delivery in deliveries {
         stream.send(bytemuck::cast_slice(delivery.ids)).await?;
-        stream.recv(delivery.out).await?;
+        let changed: Option<Vec<u64>> = match delivery.selection.rows {
+            Wanted::ChangedSince(_) => stream.recv_value().await?,
+            Wanted::All | Wanted::Listed(_) => None,
+        };
+        let Some(ids) = changed else {
+            stream.recv(delivery.out).await?;
+            continue;
+        };
+        let checked = check_ids(&ids, delivery.out.len() / delivery.row_bytes);
+        checked.map_err(|message| Error::new(ErrorKind::Protocol, "pull", message))?;
+        let mut rows = vec![0; ids.len() * delivery.row_bytes];
+        stream.recv(&mut rows).await?;
+        scatter(delivery.out, &ids, delivery.row_bytes, &rows);
     }
     Ok(())
 }

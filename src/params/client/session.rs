@@ -16,6 +16,7 @@ use std::time::Duration;
 /// The tensors of an action, sorted by the server that they go to.
 pub(super) struct Payload<'a>(Vec<Vec<Piece<'a>>>);
 
+#[derive(Default)]
 struct Piece<'a> {
     ids: Cow<'a, [u64]>,
     bytes: Cow<'a, [u8]>,
@@ -33,6 +34,13 @@ impl<'a> Payload<'a> {
                 ids: Cow::default(),
                 bytes,
             });
+        }
+    }
+
+    /// For a weight that its holders fill themselves. They still have to allocate it.
+    pub fn add_nothing(&mut self, placement: &Placement) {
+        for server in placement.holders.clone() {
+            self.0[server].push(Piece::default());
         }
     }
 

@@ -73,6 +73,9 @@ impl WeightInfo {
     }
 
     pub fn check_pull(&self, pull: &Pull) -> Result<()> {
+        if pull.changed_since.is_some() && !self.spec.is_table {
+            return Err(self.refuse("pull", "only a table has rows".into()));
+        }
         let checked = self.check_layout(pull.buffer, pull.ids, pull.precision, pull.bytes);
         checked.map_err(|message| self.refuse("pull", message))
     }
@@ -80,7 +83,12 @@ impl WeightInfo {
     pub fn check_push(&self, push: &Push) -> Result<Part> {
         let samples = push.samples.unwrap_or(1);
         let check = || {
-            if self.spec.is_table && push.ids.is_none() {
+            let rate = push.learning_rate.unwrap_or(0.0);
+            check_samples(samples)?;
+            check_rate("learning rate", rate, self.spec.precision)?;
+            if push.is_empty {
+                return Ok(());
+            } else if self.spec.is_table && push.ids.is_none() {
                 return Err("a table takes rows, with their ids".into());
             }
             self.check_layout(
@@ -89,12 +97,7 @@ impl WeightInfo {
                 push.precision,
                 push.bytes,
             )?;
-            check_samples(samples)?;
-            check_rate(
-                "learning rate",
-                push.learning_rate.unwrap_or(0.0),
-                push.precision,
-            )?;
+
             push.precision.check_finite(push.bytes)
         };
         check().map_err(|message| self.refuse("push", message))?;
@@ -106,6 +109,7 @@ impl WeightInfo {
             round: push.round.unwrap_or(self.next_round - u64::from(is_retry)),
             samples,
             learning_rate: push.learning_rate,
+            is_empty: push.is_empty,
         })
     }
 
@@ -165,5 +169,6 @@ fn checksum(push: &Push) -> u32 {
     hasher.update(push.bytes);
     hasher.update(&push.samples.unwrap_or(1).to_le_bytes());
     hasher.update(&push.learning_rate.unwrap_or(-1.0).to_le_bytes());
+    hasher.update(&[push.is_empty.into()]);
     hasher.finalize()
 }

@@ -1,12 +1,14 @@
 //! The weights that exist, and the memory that they take on each server.
 
 use super::rounds::Rounds;
+use crate::params::checkpoint::{MAX_HEADER_BYTES, header_bytes};
 use crate::params::checks::refusal;
 use crate::params::protocol::{Saved, WeightId};
 use crate::params::registry::Registry;
 use crate::params::spec::{Origin, Spec};
 use crate::roles::{Role, describe};
 use crate::{Error, Result};
+use bytesize::ByteSize;
 use std::collections::HashMap;
 
 const MAX_WEIGHTS: usize = 65_536;
@@ -40,16 +42,19 @@ pub(super) struct Catalog {
     ids: HashMap<String, WeightId>,
     used: Vec<u64>,
     registry: Registry,
+    /// How much of a checkpoint's header is left, if there are checkpoints.
+    header_room: Option<u64>,
 }
 
 impl Catalog {
-    pub fn new(limits: Limits, registry: Registry) -> Self {
+    pub fn new(limits: Limits, registry: Registry, checkpoints: bool) -> Self {
         Self {
             weights: Vec::new(),
             ids: HashMap::new(),
             used: vec![0; limits.memory.len()],
             limits,
             registry,
+            header_room: checkpoints.then_some(MAX_HEADER_BYTES),
         }
     }
 
@@ -92,8 +97,26 @@ impl Catalog {
         Err(first.refuse("init", format!("it exists already, {conflict}")))
     }
 
-    /// Checks that a new weight works and fits. Returns its buffers.
-    pub fn admit(&self, spec: &Spec) -> Result<Vec<String>> {
+    /// Checks that a new weight works, and fits in memory and in a checkpoint.
+    pub fn admit(&self, spec: &Spec) -> Result<()> {
+        let buffers = self.check(spec)?;
+        if self
+            .header_room
+            .is_some_and(|room| header_bytes(spec, &buffers) > room)
+        {
+            let message = format!(
+                "{:?}: a checkpoint has no room to describe another weight, in its header of \
+             {}: use fewer weights or shorter names",
+                spec.name,
+                ByteSize(MAX_HEADER_BYTES).display().si()
+            );
+            return Err(refusal("init", message));
+        }
+        Ok(())
+    }
+
+    /// Checks that a weight works and fits in memory. Returns its buffers.
+    fn check(&self, spec: &Spec) -> Result<Vec<String>> {
         let name: String = spec.name.chars().take(512).collect();
         let refuse = |message: &str| refusal("init", format!("{name:?}: {message}"));
         let checked = spec
@@ -113,9 +136,11 @@ impl Catalog {
             let needed = self.bytes_on(server, spec, &buffers);
             if needed > limit - used {
                 return Err(refuse(&format!(
-                    "it needs {needed} bytes on {}, which has {} left of its memory limit of {limit}",
+                    "it needs {} on {}, which has {} left of its memory limit of {}",
+                    ByteSize(needed),
                     describe(Role::Server, server, self.used.len()),
-                    limit - used
+                    ByteSize(limit - used),
+                    ByteSize(limit)
                 )));
             }
         }
@@ -139,7 +164,7 @@ impl Catalog {
     }
 
     pub fn restore(&mut self, saved: &Saved) -> Result<()> {
-        let buffers = self.admit(&saved.spec)?;
+        let buffers = self.check(&saved.spec)?;
         if buffers != saved.buffers {
             let (name, stored) = (&saved.spec.name, &saved.buffers);
             let message = format!("{name:?} has the buffers {stored:?}, and needs {buffers:?}");
@@ -151,7 +176,10 @@ impl Catalog {
     }
 
     fn insert(&mut self, spec: Spec, origin: Option<Origin>, rounds: Rounds) -> Result<()> {
-        let buffers = self.admit(&spec)?;
+        let buffers = self.check(&spec)?;
+        if let Some(room) = &mut self.header_room {
+            *room = room.saturating_sub(header_bytes(&spec, &buffers));
+        }
         for server in 0..self.used.len() {
             self.used[server] += self.bytes_on(server, &spec, &buffers);
         }
@@ -163,5 +191,35 @@ impl Catalog {
             origin,
         });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::params::{Fill, Precision, Sgd};
+
+    #[test]
+    fn a_weight_that_no_checkpoint_could_describe_is_refused() {
+        let limits = Limits {
+            clients: 1,
+            slots: 1,
+            memory: vec![u64::MAX],
+        };
+        let mut catalog = Catalog::new(limits, Registry::default(), true);
+        catalog.header_room = Some(4000);
+        let spec = |letter: &str| Spec {
+            name: letter.repeat(512),
+            precision: Precision::F32,
+            shape: vec![1],
+            is_table: false,
+            rule: Sgd::new(0.1).into(),
+        };
+        catalog.admit(&spec("a")).unwrap();
+        catalog
+            .create(spec("a"), Origin::Fill(Fill::Zeros))
+            .unwrap();
+        let error = catalog.admit(&spec("b")).unwrap_err();
+        assert!(error.message().contains("no room to describe"), "{error}");
     }
 }

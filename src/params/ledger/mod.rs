@@ -64,11 +64,12 @@ enum Awaited {
 
 impl Ledger {
     pub fn new(limits: Limits, registry: Registry, saves: Option<Schedule>, now: Instant) -> Self {
+        let clients = limits.clients;
         Self {
-            clients: Clients::new(limits.memory.len(), limits.clients),
-            steps: Steps::new(limits.clients),
-            saving: Saving::new(saves, limits.clients, now),
-            catalog: Catalog::new(limits, registry),
+            clients: Clients::new(limits.memory.len(), clients),
+            steps: Steps::new(clients),
+            catalog: Catalog::new(limits, registry, saves.is_some()),
+            saving: Saving::new(saves, clients, now),
             transactions: Transactions::default(),
 
             waits: BTreeMap::new(),
@@ -296,7 +297,9 @@ impl Ledger {
         self.steps.before_rounds_end(&pushes.collect());
         self.save_if_due();
         for &id in weights {
-            let pushes = self.catalog.weights[id].rounds.end(step);
+            let rounds = &mut self.catalog.weights[id].rounds;
+            let step = step && rounds.has_values();
+            let pushes = rounds.end(step);
             self.steps.end_round(id, &pushes);
             if self.steps.guess.has_rounds(id) {
                 self.saving.last_round = self.now;

@@ -28,6 +28,8 @@ struct Open {
     /// The clients that were away when it opened. They are not expected, even if they join.
     absent: BTreeSet<usize>,
     first_added: Option<Instant>,
+    /// Whether any push that was added is not empty.
+    has_values: bool,
     added: BTreeMap<usize, TransactionId>,
     /// In a synchronous round, the pushes that it has taken but not added.
     taken: BTreeMap<usize, TransactionId>,
@@ -236,11 +238,18 @@ impl Rounds {
         self.progress[client] = self.progress[client].max(self.slowest(clients).unwrap_or(0));
     }
 
-    pub fn add(&mut self, (client, transaction): PushId, clients: &Clients, now: Instant) {
+    pub fn add(
+        &mut self,
+        (client, transaction): PushId,
+        is_empty: bool,
+        clients: &Clients,
+        now: Instant,
+    ) {
         if self.pushes() == 0 {
             self.note_absent(clients);
         }
         self.open.first_added.get_or_insert(now);
+        self.open.has_values |= !is_empty;
         self.open.taken.remove(&client);
         self.open.turn = None;
         self.open.added.insert(client, transaction);
@@ -300,6 +309,10 @@ impl Rounds {
         let (gone, living): (Vec<_>, Vec<_>) =
             self.missing(clients).partition(|&c| clients.is_gone(c));
         (!gone.is_empty() && self.pushes() + living.len() < self.quota()).then_some(gone)
+    }
+
+    pub fn has_values(&self) -> bool {
+        self.open.has_values
     }
 
     pub fn added(&self) -> impl Iterator<Item = PushId> {

@@ -272,7 +272,7 @@ impl Ledger {
             let call = *call;
             let needed = match action {
                 Action::Init { spec, origin } => match self.catalog.has(spec, *origin) {
-                    Ok(false) => self.catalog.admit(spec).map(|_| true),
+                    Ok(false) => self.catalog.admit(spec).map(|()| true),
                     exists => exists.map(|_| false),
                 },
                 Action::Push(_) | Action::Set { .. } => Ok(true),
@@ -347,9 +347,12 @@ impl Ledger {
             self.steps.note_set(client);
         }
         for part in action.parts() {
-            self.catalog.weights[part.weight]
-                .rounds
-                .add((client, id), &self.clients, self.now);
+            self.catalog.weights[part.weight].rounds.add(
+                (client, id),
+                part.is_empty,
+                &self.clients,
+                self.now,
+            );
             self.touched.insert(part.weight);
         }
     }

@@ -189,9 +189,11 @@ fn describe(store: &Store) -> Vec<Saved> {
 }
 
 fn make_room(store: &mut Store, weights: &[Saved]) -> Result<()> {
-    weights
-        .iter()
-        .try_for_each(|saved| store.insert(saved.clone(), None, None))
+    for saved in weights {
+        let weight = store.allocate(saved.clone(), None, None)?;
+        store.weights.push(weight);
+    }
+    Ok(())
 }
 
 fn chunk_lens(total: usize) -> impl Iterator<Item = usize> {

@@ -1,5 +1,6 @@
 //! The parameter server: its options, and the tasks that make it up.
 
+mod changes;
 mod group;
 mod handle;
 mod memory;

@@ -1,19 +1,23 @@
 //! A server's shard of every weight.
 
-use super::staging::Piece;
+use super::changes::ChangeLog;
+use super::staging::{Piece, Staged};
 use crate::Result;
-use crate::params::aggregator::{WEIGHT, gather};
+use crate::params::aggregator::WEIGHT;
 use crate::params::checks::refusal;
 use crate::params::protocol::{Action, Part, Saved, Sequence, Version, WeightId};
 use crate::params::registry::Registry;
-use crate::params::scalar::Values;
+use crate::params::scalar::{Values, zeroed};
 use crate::params::spec::{Origin, Placement, Spec};
 use crate::params::{Aggregator, Precision, Scalar, Update};
+use std::mem;
 
 /// An aggregator of either element type.
 trait Shard: Send + Sync {
     /// Returns a buffer that can stage another push.
     fn add(&mut self, client: usize, piece: Piece, part: &Part) -> Values;
+    fn add_zeros(&mut self, client: usize, samples: u64);
+    fn pushed_rows(&self) -> &[u64];
     fn end_round(&mut self, step: bool) -> Result<()>;
     fn bytes(&self, buffer: &str) -> Result<&[u8]>;
     fn bytes_mut(&mut self, buffer: &str) -> Result<&mut [u8]>;
@@ -29,6 +33,14 @@ impl<T: Scalar> Shard for Aggregator<T> {
         };
         self.add(client, &mut update, piece.largest);
         T::into_values(update.values)
+    }
+
+    fn add_zeros(&mut self, client: usize, samples: u64) {
+        self.add_zeros(client, samples);
+    }
+
+    fn pushed_rows(&self) -> &[u64] {
+        self.pushed_rows()
     }
 
     fn end_round(&mut self, step: bool) -> Result<()> {
@@ -56,6 +68,9 @@ pub(super) struct StoredWeight {
     changed_at: Sequence,
     /// Of no elements, on a server that is no holder.
     shard: Box<dyn Shard>,
+    changes: ChangeLog,
+    /// Memory that was set aside for a table's next step, and is freed just before it.
+    set_aside: Vec<Vec<u8>>,
 }
 
 impl StoredWeight {
@@ -75,11 +90,19 @@ impl StoredWeight {
     }
 
     pub fn rows(&self, ids: &[u64]) -> Result<Vec<u8>> {
-        Ok(gather(
-            self.bytes(WEIGHT)?,
-            ids,
-            self.saved.spec.row_bytes(),
-        ))
+        let (table, width) = (self.bytes(WEIGHT)?, self.saved.spec.row_bytes());
+        let mut rows = zeroed(ids.len() * width)?;
+        for (&id, row) in ids.iter().zip(rows.chunks_exact_mut(width)) {
+            row.copy_from_slice(&table[id as usize * width..][..width]);
+        }
+        Ok(rows)
+    }
+
+    /// The rows that have changed since a read in `round`, unless all must be sent.
+    pub fn changed_since(&self, round: u64) -> Option<(Vec<u64>, Vec<u8>)> {
+        let ids = self.changes.since(self.saved.round.checked_sub(round)?)?;
+        let rows = self.rows(&ids).ok()?;
+        Some((ids, rows))
     }
 }
 
@@ -114,13 +137,25 @@ impl Store {
         spec.placement(self.servers).rows(self.rank).len() * spec.width()
     }
 
-    /// Adds a weight whose buffers are zero, unless `values` or `origin` give the weight itself.
-    pub fn insert(
-        &mut self,
+    /// The weight of an `init`. Without `values`, `origin` gives them.
+    pub fn make(&self, spec: Spec, origin: Origin, values: Option<Values>) -> Result<StoredWeight> {
+        let buffers = self.registry.buffers(&spec)?;
+        let saved = Saved {
+            spec,
+            round: 0,
+            steps: 0,
+            buffers,
+        };
+        self.allocate(saved, Some(origin), values)
+    }
+
+    /// A weight whose buffers are zero, unless `values` or `origin` give the weight itself.
+    pub fn allocate(
+        &self,
         saved: Saved,
         origin: Option<Origin>,
         values: Option<Values>,
-    ) -> Result<()> {
+    ) -> Result<StoredWeight> {
         let spec = &saved.spec;
         let values =
             values.map_or_else(|| Values::zeroed(spec.precision, self.len_here(spec)), Ok)?;
@@ -129,13 +164,14 @@ impl Store {
             Precision::F64 => self.shard::<f64>(&saved, origin, values)?,
         };
         let placement = spec.placement(self.servers);
-        self.weights.push(StoredWeight {
+        Ok(StoredWeight {
+            changes: ChangeLog::new(placement.rows(self.rank).len()),
             saved,
             placement,
             changed_at: 0,
             shard,
-        });
-        Ok(())
+            set_aside: Vec::new(),
+        })
     }
 
     fn shard<T: Scalar>(
@@ -155,38 +191,47 @@ impl Store {
         Ok(Box::new(aggregator))
     }
 
-    /// Applies `action`, whose `pieces` were staged here. Returns the buffers that are now spare.
+    /// Applies `action` with what was `staged` for it. Returns the buffers that are now spare.
     pub fn apply(
         &mut self,
         action: Action,
-        mut pieces: Vec<Piece>,
+        staged: Staged,
         client: usize,
         at: Sequence,
     ) -> Result<Vec<(WeightId, Values)>> {
-        let mut spares = Vec::new();
+        let (mut spares, mut pieces) = (Vec::new(), staged.pieces.into_iter());
         match action {
             Action::Init { spec, origin } => {
-                let buffers = self.registry.buffers(&spec)?;
-                let saved = Saved {
-                    spec,
-                    round: 0,
-                    steps: 0,
-                    buffers,
-                };
-                self.insert(saved, Some(origin), pieces.pop().map(|piece| piece.values))?;
+                let weight = staged
+                    .weight
+                    .map_or_else(|| self.make(spec, origin, None), Ok)?;
+                self.weights.push(weight);
             }
             Action::Push(mut parts) => {
                 parts.retain(|part| self.holds(part.weight));
-                for (part, piece) in parts.iter().zip(pieces) {
+                for part in parts {
                     let stored = &mut self.weights[part.weight];
-                    let spare = stored.shard.add(client, piece, part);
-                    spares.extend((!stored.saved.spec.is_table).then_some((part.weight, spare)));
+                    let spec = &stored.saved.spec;
+                    if part.is_empty && !spec.rule.is_average() {
+                        stored.shard.add_zeros(client, part.samples);
+                    } else if let Some(mut piece) =
+                        (!part.is_empty).then(|| pieces.next()).flatten()
+                    {
+                        let [for_adding, for_step] = mem::take(&mut piece.set_aside);
+                        drop(for_adding);
+                        stored.set_aside.push(for_step);
+                        let spare = stored.shard.add(client, piece, &part);
+                        spares.extend((!spec.is_table).then_some((part.weight, spare)));
+                    }
                 }
             }
             Action::Set { weight, buffer } => {
                 let stored = &mut self.weights[weight];
+                if buffer == WEIGHT {
+                    stored.changes.replace_all();
+                }
                 stored.changed_at = at;
-                if let Some(mut piece) = pieces.pop() {
+                if let Some(mut piece) = pieces.next() {
                     stored
                         .bytes_mut(&buffer)?
                         .copy_from_slice(piece.values.bytes_mut());
@@ -202,6 +247,10 @@ impl Store {
         stored.changed_at = at;
         stored.saved.round = stored.saved.round.saturating_add(1);
         stored.saved.steps = stored.saved.steps.saturating_add(step.into());
+        stored.set_aside.clear();
+        if stored.saved.spec.is_table {
+            stored.changes.end_round(stored.shard.pushed_rows());
+        }
         stored.shard.end_round(step_here)
     }
 }

@@ -1,0 +1,57 @@
+"""Federated averaging of a whole model."""
+
+import torch
+
+from .._errors import GangError
+from ..params import Client, Federated
+from .replica import Push, Replica, named_tensors, widened
+
+
+class FederatedModel:
+    """Averages a model's `state_dict` over the clients. Every client makes one at the same point.
+
+    Every client's model takes the values of client 0's, or those of the servers' checkpoint.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        model: torch.nn.Module,
+        mode: Federated | None = None,
+        *,
+        prefix: str = "",
+    ) -> None:
+        self._client = client
+        no_optimizers = dict.fromkeys(named_tensors(model, prefix))
+        self._replica = Replica(client, model, prefix, no_optimizers, mode or Federated())
+
+    @property
+    def round(self) -> int:
+        """How many rounds had ended when the model was last pulled."""
+        return self._replica.round
+
+    def average(self, samples: int = 1) -> bool:
+        """Pushes the model, which stands for `samples` samples, and loads the round's average.
+
+        Returns False if the round had ended without this client. The model is loaded even so.
+        """
+        tensors = self._replica.tensors()
+        pushes: list[Push] = []
+        for name, tensor in tensors.items():
+            if not isinstance(tensor, torch.nn.Parameter):
+                values = self._replica.changed(name, tensor)
+            elif tensor.requires_grad or self._replica.was_written(name, tensor):
+                values = widened(tensor)
+            else:
+                values = None
+            pushes.append((name, None, values, None))
+        try:
+            self._replica.exchange(pushes, tensors, samples)
+            in_time = True
+        except GangError as error:
+            if error.kind != "Late":
+                raise
+            self._replica.exchange([], tensors)
+            in_time = False
+        self._client.end_step()
+        return in_time

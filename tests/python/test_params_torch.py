@@ -1,0 +1,187 @@
+"""PyTorch models on the parameter server. Each client runs this file as a program."""
+
+import sys
+
+import pytest
+import torch
+from rallier import params
+from torch import nn, optim
+from torch.testing import assert_close
+
+STEPS = 6
+
+
+class Model(nn.Module):
+    def __init__(self, seed, sparse=False):
+        super().__init__()
+        torch.manual_seed(seed)
+        # Large enough to be sharded.
+        self.items = nn.Embedding(20_000, 4, sparse=sparse)
+        self.first, self.tied, self.frozen = (nn.Linear(4, 4) for _ in range(3))
+        self.tied.weight = self.first.weight
+        self.frozen.requires_grad_(False)
+        self.norm = nn.BatchNorm1d(4, affine=False)
+        self.rare, self.unused = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.register_buffer("mask", torch.tensor([True, False, True, True]))
+
+    def loss(self, step, rank):
+        ids = torch.arange(8) % 7 * 2_500 + (step + rank) % 3
+        hidden = self.frozen(self.tied(self.first(self.norm(self.items(ids))).tanh()))
+        if (step + rank) % 3 == 0:
+            hidden = self.rare(hidden)
+        return (hidden * self.mask).square().mean()
+
+
+def groups(model):
+    rest = [each for name, each in model.named_parameters() if not name.startswith("rare")]
+    return [{"params": rest}, {"params": model.rare.parameters(), "lr": 0.02, "weight_decay": 0.1}]
+
+
+def decay(optimizer):
+    return optim.lr_scheduler.LambdaLR(optimizer, [lambda n: 0.8**n, lambda n: 1 / (1 + n)])
+
+
+def in_one_process(make):
+    """`torch.optim` on the mean of two ranks' gradients, with the mean of their statistics."""
+    model = Model(0)
+    optimizer = make(groups(model))
+    schedule = decay(optimizer)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        before, after = {name: each.clone() for name, each in model.norm.named_buffers()}, []
+        for rank in range(2):
+            model.norm.load_state_dict(before)
+            (model.loss(step, rank) / 2).backward()
+            after.append({name: each.clone() for name, each in model.norm.named_buffers()})
+        model.norm.load_state_dict({name: (after[0][name] + after[1][name]) / 2 for name in before})
+        optimizer.step()
+        schedule.step()
+    return model
+
+
+OPTIMIZERS = [
+    (params.Sgd(0.1), lambda p: optim.SGD(p, 0.1), True),
+    (params.Sgd(0.1, 0.9), lambda p: optim.SGD(p, 0.1, 0.9), True),
+    (params.Adagrad(0.1, eps=1e-4), lambda p: optim.Adagrad(p, 0.1, eps=1e-4), True),
+    (params.Adam(0.1, eps=1e-4), lambda p: optim.Adam(p, 0.1, eps=1e-4), False),
+    (params.AdamW(0.1, eps=1e-4), lambda p: optim.AdamW(p, 0.1, eps=1e-4), True),
+]
+
+
+def train(client, rank, until):
+    """Trains half the steps, up to step `until`."""
+    for index, (ours, theirs, sparse) in enumerate(OPTIMIZERS):
+        model = Model(rank, sparse)
+        optimizer = params.TorchOptimizer(
+            client, model, ours, param_groups=groups(model), prefix=f"{index}."
+        )
+        assert optimizer.steps == until - STEPS // 2
+        schedule = decay(optimizer)
+        for step in range(until):
+            if step == optimizer.steps:
+                optimizer.zero_grad()
+                model.loss(step, rank).backward()
+                optimizer.step()
+            schedule.step()
+        if until == STEPS:
+            assert_close(model.state_dict(), in_one_process(theirs).state_dict())
+
+
+def first_half(client, rank):
+    train(client, rank, STEPS // 2)
+
+
+def second_half(client, rank):
+    train(client, rank, STEPS)
+
+
+def sparse_adam(client, rank):
+    torch.manual_seed(0)
+    ours, theirs = (nn.Embedding(20_000, 4, sparse=True) for _ in range(2))
+    theirs.load_state_dict(ours.state_dict())
+    optimizers = {
+        ours: params.TorchOptimizer(client, ours, params.Adam(0.1), prefix="sparse."),
+        theirs: optim.SparseAdam(theirs.parameters(), 0.1),
+    }
+    for step in range(STEPS):
+        for table, optimizer in optimizers.items():
+            optimizer.zero_grad()
+            table(torch.tensor([step % 2, 19_999, 19_999])).sum().backward()
+            optimizer.step()
+    assert_close(ours.weight, theirs.weight)
+
+
+def small_steps_add_up(client, rank):
+    for dtype in (torch.bfloat16, torch.float16):
+        model = nn.ParameterList([torch.ones(1, dtype=dtype)])
+        optimizer = params.TorchOptimizer(client, model, params.Sgd(2**-13), prefix=str(dtype))
+        for _ in range(32):
+            model[0].grad = torch.ones(1, dtype=dtype)
+            optimizer.step()
+        assert (model[0].dtype, model[0].item()) == (dtype, 1 - 2**-8)
+
+
+def federated(client, rank):
+    model, first = Model(rank), Model(0).state_dict()
+    shared = params.FederatedModel(client, model, prefix="federated.")
+    for name, tensor in model.state_dict().items():
+        if name in ("first.weight", "norm.running_var", "norm.num_batches_tracked"):
+            tensor += [4, 8][rank]
+            first[name] += 7
+    assert shared.average(samples=[1, 3][rank]) and shared.round == 1
+    assert_close(model.state_dict(), first)
+
+    model = nn.Linear(1, 1)
+    shared = params.FederatedModel(client, model, params.Federated(quorum=1), prefix="quorum.")
+    nn.init.constant_(model.bias, rank)
+    for turn in range(2):
+        if turn == rank:
+            assert shared.average() == (rank == 0)
+        client.gang.barrier()
+    assert model.bias.item() == 0
+
+
+def refusals(client, rank):
+    model = nn.Linear(1, 1)
+    optimizer = params.TorchOptimizer(client, model, params.Sgd(0.1, 0.9))
+    with pytest.raises(ValueError, match="give this one a prefix"):
+        params.TorchOptimizer(client, nn.Linear(1, 1), params.Sgd(0.1, 0.9))
+    with pytest.raises(RuntimeError, match="--checkpoint-dir"):
+        optimizer.state_dict()
+    optim.lr_scheduler.OneCycleLR(optimizer, 1.0, total_steps=10)
+    with pytest.raises(ValueError, match="cycle_momentum=False"):
+        optimizer.step()
+    model.load_state_dict(model.state_dict())
+    with pytest.raises(RuntimeError, match="'weight' was changed on this client"):
+        optimizer.step()
+
+
+def run(flags, *parts):
+    from jobs import launch
+
+    done = launch(f"-n 2 {flags}", __file__, *(part.__name__ for part in parts))
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_resumed_model_ends_where_torch_optim_does(tmp_path):
+    run(f"--servers 2 --checkpoint-dir {tmp_path}", first_half)
+    run(f"--servers 1 --checkpoint-dir {tmp_path}", second_half)
+    model = Model(5)
+    params.load_checkpoint(model, tmp_path, prefix="1.")
+    assert_close(model.state_dict(), in_one_process(OPTIMIZERS[1][1]).state_dict())
+    with pytest.raises(ValueError, match="has no weight 'mask'"):
+        params.load_checkpoint(model, tmp_path)
+    file = tmp_path / "checkpoint.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="damaged"):
+        params.load_checkpoint(model, file, prefix="1.")
+
+
+def test_other_kinds_of_model():
+    run("--servers 2", sparse_adam, small_steps_add_up, federated, refusals)
+
+
+if __name__ == "__main__":
+    with params.connect() as connected:
+        for part in sys.argv[1:]:
+            globals()[part](connected, connected.gang.rank)
