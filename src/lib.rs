@@ -80,4 +80,6 @@ pub use smol::future::block_on;
 pub mod fuzzing {
     pub use crate::health::fuzzing::control_frames;
     pub use crate::message::fuzzing::message_frames;
+    #[cfg(feature = "params")]
+    pub use crate::params::fuzzing::{params_checkpoint, params_request, params_schedule};
 }

@@ -43,8 +43,8 @@ pub struct ServerOptions {
     #[arg(long, value_name = "DIR")]
     checkpoint_dir: Option<PathBuf>,
 
-    /// Take a checkpoint this often
-    #[arg(long, value_name = "SECONDS", value_parser = rallier::parse_duration, requires = "checkpoint_dir")]
+    /// Take a checkpoint this often, such as 15m, or a number of seconds
+    #[arg(long, value_name = "TIME", value_parser = rallier::parse_duration, requires = "checkpoint_dir")]
     checkpoint_every: Option<Duration>,
 
     /// Refuse weights past this size on a server, such as 8G [default: the machine's memory]

@@ -24,7 +24,7 @@ fn ledger(now: Instant) -> Ledger {
 }
 
 /// Reads `bytes` as a checkpoint, and says whether they are a sound one.
-pub fn checkpoint(bytes: &[u8]) -> bool {
+pub fn params_checkpoint(bytes: &[u8]) -> bool {
     let Ok(mut file) = Reader::new(bytes, bytes.len() as u64, "fuzz".into()) else {
         return false;
     };
@@ -40,7 +40,7 @@ pub fn checkpoint(bytes: &[u8]) -> bool {
 }
 
 /// Reads `bytes` as each thing that a peer can send, and gives the ledger what it can take.
-pub fn request(bytes: &[u8]) {
+pub fn params_request(bytes: &[u8]) {
     let _ = (
         open_head(bytes),
         Envelope::open(bytes),
@@ -60,7 +60,7 @@ pub fn request(bytes: &[u8]) {
 }
 
 /// Lets `bytes` choose what clients do and when they die, and checks the ledger's promises.
-pub fn schedule(bytes: &[u8]) {
+pub fn params_schedule(bytes: &[u8]) {
     let mut run = Run::new();
     let (mut keys, mut gone) = ([[0; MODES]; CLIENTS], [false; CLIENTS]);
     for &[choice, detail] in bytes.as_chunks().0 {
@@ -263,9 +263,9 @@ mod tests {
 
         #[test]
         fn the_ledger_keeps_its_promises(bytes in prop::collection::vec(any::<u8>(), 0..400)) {
-            super::schedule(&bytes);
-            super::request(&bytes);
-            super::checkpoint(&bytes);
+            super::params_schedule(&bytes);
+            super::params_request(&bytes);
+            super::params_checkpoint(&bytes);
         }
     }
 }

@@ -24,8 +24,7 @@ mod checkpoint;
 mod checks;
 mod client;
 #[cfg(any(test, fuzzing))]
-#[doc(hidden)]
-pub mod fuzzing;
+pub(crate) mod fuzzing;
 mod ledger;
 mod optimizers;
 mod protocol;

@@ -8,13 +8,13 @@ use super::wire::{
 };
 use super::{Member, Method, Role, describe};
 use crate::{Error, ErrorKind, Result};
-use async_executor::Task;
-use async_io::Timer;
-use async_lock::Semaphore;
-use futures_lite::future::{or, try_zip};
-use futures_util::future::join_all;
+use futures::future::join_all;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use smol::Task;
+use smol::Timer;
+use smol::future::{or, try_zip};
+use smol::lock::Semaphore;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;

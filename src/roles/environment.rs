@@ -7,7 +7,6 @@ use crate::{Error, ErrorKind, Result};
 impl RoleContext {
     /// A server for `clients` clients. Its rank, and the number of servers, are the launcher's
     /// rank and size. With no launcher it is the only server.
-    #[doc(hidden)]
     pub fn server_from_env(clients: usize) -> Result<Self> {
         let (rank, servers) = place(&RoleSettings::from_env()?);
         Self::server(rank, servers, clients)

@@ -8,15 +8,13 @@ use super::wire::{
 use super::{Member, Method, Role, describe};
 use crate::logging::warn;
 use crate::{Error, ErrorKind, Result};
-
-use async_io::Timer;
-use async_lock::{Semaphore, SemaphoreGuard};
-
-use futures_lite::future::{or, poll_once, yield_now};
-use futures_util::future::{BoxFuture, FutureExt};
-use futures_util::stream::{FuturesUnordered, StreamExt};
+use futures::future::{BoxFuture, FutureExt};
+use futures::stream::{FuturesUnordered, StreamExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use smol::Timer;
+use smol::future::{or, poll_once, yield_now};
+use smol::lock::{Semaphore, SemaphoreGuard};
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
 
@@ -189,18 +187,16 @@ impl Server {
         };
         let work = async {
             let work = AssertUnwindSafe(async { handler(stream, request).await });
-            futures_lite::FutureExt::catch_unwind(work)
-                .await
-                .unwrap_or_else(|panic| {
-                    let text = panic.downcast_ref::<String>().map(String::as_str);
-                    let text = text
-                        .or(panic.downcast_ref().copied())
-                        .unwrap_or("no message");
-                    fail(
-                        ErrorKind::Handler,
-                        format!("panicked in {method:?}: {text}"),
-                    )
-                })
+            work.catch_unwind().await.unwrap_or_else(|panic| {
+                let text = panic.downcast_ref::<String>().map(String::as_str);
+                let text = text
+                    .or(panic.downcast_ref().copied())
+                    .unwrap_or("no message");
+                fail(
+                    ErrorKind::Handler,
+                    format!("panicked in {method:?}: {text}"),
+                )
+            })
         };
         let Some(deadline) = deadline else {
             return work.await;

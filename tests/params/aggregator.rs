@@ -1,4 +1,4 @@
-use crate::job::assert_near;
+use crate::job::{assert_near, refused};
 use rallier::params::{
     AggregationKernel, Aggregator, Kernels, Mean, OptimizerKernel, Replace, Sgd, State, Step,
     Update, WeightedMean,
@@ -27,13 +27,14 @@ fn a_round_goes_through_its_states() {
             "a retry counts once"
         );
         assert_eq!((w.state(), w.pushes()), (State::Aggregating, 1));
-        assert!(w.optimize().is_err() && w.pull(0).is_err());
+        refused(w.optimize(), "the state is Aggregating");
+        refused(w.pull(0), "the state is Aggregating");
         w.push(1, dense(&[3.0, 5.0])).unwrap();
         assert_eq!(
             (w.state(), w.buffer("gradient").unwrap()),
             (State::Aggregated, &[2.0, 3.0][..])
         );
-        assert!(w.push(2, dense(&[1.0, 1.0])).is_err(), "the quota is full");
+        refused(w.push(2, dense(&[1.0, 1.0])), "the state is Aggregated");
         w.optimize().unwrap();
         assert_near(w.get(), &expected);
         assert_eq!(
@@ -60,23 +61,22 @@ fn refused_and_abandoned_pushes_leave_no_trace() {
     w.push(0, dense(&[50.0, 50.0]).learning_rate(7.0)).unwrap();
     w.reset();
     w.push(0, dense(&[1.0, 1.0])).unwrap();
-    for bad in [
-        dense(&[1.0]),
-        dense(&[1.0, f32::NAN]),
-        dense(&[1.0, 1.0]).samples(0),
-        dense(&[1.0, 1.0]).learning_rate(-1.0),
-        Update::rows(vec![0], vec![1.0, 1.0]),
+    for (bad, words) in [
+        (dense(&[1.0]), "it takes 2"),
+        (dense(&[1.0, f32::NAN]), "element 1 is NaN"),
+        (dense(&[1.0, 1.0]).samples(0), "sample count is 0"),
+        (
+            dense(&[1.0, 1.0]).learning_rate(-1.0),
+            "learning rate is -1",
+        ),
+        (Update::rows(vec![0], vec![1.0, 1.0]), "only a table"),
     ] {
-        assert!(w.push(1, bad).is_err());
+        refused(w.push(1, bad), words);
     }
-    assert!(w.set("weight", &[1.0]).is_err() && w.set("weight", &[0.0, f32::INFINITY]).is_err());
-    assert!(
-        w.set("velocity", &[0.0, 0.0])
-            .unwrap_err()
-            .message()
-            .contains("\"momentum\"")
-    );
-    assert!(w.set_push_quota(0).is_err());
+    refused(w.set("weight", &[1.0]), "it takes 2");
+    refused(w.set("weight", &[0.0, f32::INFINITY]), "element 1 is inf");
+    refused(w.set("velocity", &[0.0, 0.0]), "\"momentum\"");
+    refused(w.set_push_quota(0), "at least 1 push");
     w.push(1, dense(&[3.0, 5.0])).unwrap();
     w.optimize().unwrap();
     assert_near(w.get(), &[0.8, 1.7]);
@@ -175,10 +175,9 @@ fn kernels_run_in_chains() {
 fn a_table_sums_duplicates_and_steps_only_pushed_rows() {
     let mut table = Aggregator::table(vec![0.0; 6], 2, chained()).unwrap();
     table.set_push_quota(2).unwrap();
-    assert!(
-        table
-            .push(0, Update::rows(vec![3], vec![1.0, 1.0]))
-            .is_err()
+    refused(
+        table.push(0, Update::rows(vec![3], vec![1.0, 1.0])),
+        "row 3 is out of range",
     );
     table
         .push(0, Update::rows(vec![2, 2], vec![1.5, 0.5, 1.5, 0.5]))

@@ -2,11 +2,11 @@
 
 use crate::job::{LARGE, assert_fails, connect, pull};
 use crate::support::Job;
-use futures_lite::future::poll_once;
 use rallier::params::{self, Client, Rule, Sgd, Synchronous};
 use rallier::roles::{self, Member, Role};
 use rallier::{ErrorKind, Gang};
 use rustix::process::{Pid, Signal, getpid, kill_process};
+use smol::future::poll_once;
 
 /// Two servers and three clients. Client 1, which is global rank 3, is the one to go.
 fn job() -> Job {
@@ -80,7 +80,11 @@ fn a_push_that_was_given_up_halfway_counts_on_no_shard() {
             let gradient = vec![1000.0f32; LARGE];
             // It has been offered, and cannot have been committed.
             assert!(poll_once(client.push("shrinks", &gradient)).await.is_none());
-            assert!(client.status("shrinks").await.is_err());
+            assert_fails(
+                client.status("shrinks").await,
+                ErrorKind::Cancelled,
+                "gave up an unfinished call",
+            );
         }
         Some((client, rank)) => go_on_without_client_1(client, rank).await,
         None => {}

@@ -1,10 +1,10 @@
 //! A job whose servers are threads, so that one test can drive all its clients in a set order.
 
-use async_io::Timer;
-use futures_lite::future::or;
 use rallier::params::{self, Client, Scalar};
 use rallier::roles::{self, Member};
 use rallier::{Error, ErrorKind, Gang, Result, block_on};
+use smol::Timer;
+use smol::future::or;
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -166,4 +166,9 @@ pub fn assert_fails<T>(outcome: Result<T>, kind: ErrorKind, words: &str) -> Erro
         "{error:?}"
     );
     error
+}
+
+#[track_caller]
+pub fn refused<T>(outcome: Result<T>, words: &str) {
+    assert_fails(outcome, ErrorKind::InvalidArgument, words);
 }

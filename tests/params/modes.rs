@@ -1,9 +1,9 @@
 use crate::aggregator::chained;
 use crate::job::{LARGE, assert_fails, assert_near, pattern, pull, run, start, start_with};
-use futures_lite::future::zip;
-use futures_util::future::join_all;
+use futures::future::join_all;
 use rallier::params::{Asynchronous, Client, Federated, Pull, Push, Rule, Sgd, Synchronous};
 use rallier::{ErrorKind, Result};
+use smol::future::zip;
 use std::time::Duration;
 
 const BRIEF: Duration = Duration::from_millis(50);
@@ -361,7 +361,7 @@ fn a_missed_deadline_keeps_the_previous_model() {
         let rule = Federated::new().deadline(BRIEF);
         a.init("m", &vec![3.0f32; LARGE], rule).await.unwrap();
         b.init("m", &vec![3.0f32; LARGE], rule).await.unwrap();
-        async_io::Timer::after(3 * BRIEF).await;
+        smol::Timer::after(3 * BRIEF).await;
         assert_eq!(
             a.status("m").await.unwrap().round,
             0,

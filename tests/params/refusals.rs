@@ -1,12 +1,7 @@
-use crate::job::{LARGE, assert_fails, pull, run, start, start_with};
+use crate::job::{LARGE, pull, refused, run, start, start_with};
 use rallier::params::{Adam, Asynchronous, Federated, Fill, Pull, Push, Rule, Sgd, Synchronous};
-use rallier::{ErrorKind, Result};
-use std::time::Duration;
 
-#[track_caller]
-fn refused<T>(outcome: Result<T>, words: &str) {
-    assert_fails(outcome, ErrorKind::InvalidArgument, words);
-}
+use std::time::Duration;
 
 #[test]
 fn a_refused_call_changes_nothing() {

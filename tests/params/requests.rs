@@ -1,8 +1,8 @@
 use crate::job::{Servers, assert_fails, members, run};
-use async_io::Timer;
-use futures_util::future::join_all;
+use futures::future::join_all;
 use rallier::roles::{Client, Method, Role, Server};
 use rallier::{Error, ErrorKind, ReduceOp, Result};
+use smol::Timer;
 use std::time::Duration;
 
 const LONG: Duration = Duration::from_secs(100);
@@ -16,7 +16,7 @@ const AT_ONCE: u32 = 200;
 
 async fn serve(server: Server) -> Result<()> {
     let rank = server.member().context().rank();
-    let meeting = std::sync::Arc::new(async_lock::Barrier::new(AT_ONCE as usize));
+    let meeting = std::sync::Arc::new(smol::lock::Barrier::new(AT_ONCE as usize));
     server
         .handle(WHO, move |client, ()| async move { Ok((rank, client)) })
         .handle(ECHO, |_, text| async { Ok(text) })

@@ -1,10 +1,10 @@
 //! Checkpoints hold whole training steps, under seeded random programs that crash at random.
 
 use crate::job::{FILE, pull, run, saving_in, start_with, stored_weights};
-use async_io::Timer;
-use futures_util::future::join_all;
+use futures::future::join_all;
 use rallier::Result;
 use rallier::params::{Asynchronous, Client, Push, Rule, Sgd};
+use smol::Timer;
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;

@@ -334,7 +334,9 @@ fn run_starts_servers_with_their_options() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path().join("a folder");
     for round in [0, 2] {
-        let mut command = rallier("run --servers 2 -n 2 --memory-limit 1G --checkpoint-dir");
+        let mut command = rallier(
+            "run --servers 2 -n 2 --memory-limit 1G --checkpoint-every 15m --checkpoint-dir",
+        );
         command
             .arg(&folder)
             .arg("--")

@@ -89,10 +89,10 @@ class TorchOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             if asked := [option for option in _UNSUPPORTED if group.get(option)]:
                 raise ValueError(f"the servers' optimizers have no option {asked[0]!r}")
-            options = {
-                field.name: group[field.name] for field in dataclasses.fields(self._optimizer)
-            }
-            rule = dataclasses.replace(self._optimizer, **options | {"lr": float(group["lr"])})
+            fields = dataclasses.fields(self._optimizer)
+            options: dict[str, Any] = {field.name: group[field.name] for field in fields}
+            options["lr"] = float(options["lr"])
+            rule = dataclasses.replace(self._optimizer, **options)
             for parameter in group["params"]:
                 if id(parameter) not in names:
                     raise ValueError("a parameter of a group is not in the model's state_dict")

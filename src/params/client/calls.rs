@@ -12,7 +12,7 @@ use crate::roles::wire::MAX_IN_FLIGHT;
 use crate::roles::{self, Role};
 use crate::runtime::clock;
 use crate::{Error, ErrorKind, Result, text};
-use async_executor::Task;
+use smol::Task;
 use std::collections::{BTreeSet, HashMap};
 
 /// Each deferred push keeps a call in flight, and the other calls need room too.

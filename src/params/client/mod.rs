@@ -14,10 +14,10 @@ use super::spec::{Origin, Spec};
 use super::{Fill, Precision, Rule, Scalar};
 use crate::roles::{self, Member, Role};
 use crate::{Error, ErrorKind, Result};
-use async_io::Timer;
 use calls::Calls;
-use futures_lite::future::or;
 use session::Session;
+use smol::Timer;
+use smol::future::or;
 use std::time::Duration;
 
 /// Pushes to and pulls from the servers of its job.

@@ -11,7 +11,7 @@ use crate::params::checks::check_ids;
 use crate::params::protocol::{READ, Read, Selection, Sequence, Version, Wanted};
 use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result};
-use futures_util::future::join_all;
+use futures::future::join_all;
 use std::time::Instant;
 
 /// What one server sends for one pull.

@@ -9,7 +9,7 @@ use crate::params::protocol::{
 use crate::params::spec::{Placement, Spec};
 use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result, roles};
-use futures_util::future::join_all;
+use futures::future::join_all;
 use std::borrow::Cow;
 use std::time::Duration;
 

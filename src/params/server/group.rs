@@ -6,7 +6,7 @@ use crate::params::protocol::{Command, LEDGER_SERVER, Saved};
 use crate::roles::wire::{RolePeer, decode, encode};
 use crate::roles::{Role, lost};
 use crate::{Error, Gang, Result};
-use futures_util::future::join_all;
+use futures::future::join_all;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::io::Read;

@@ -5,7 +5,7 @@ use crate::logging::warn;
 use crate::params::ledger::{CallId, Ledger};
 use crate::params::protocol::{Answer, Command, Query};
 use crate::{Error, ErrorKind, Result};
-use async_channel::{Receiver, Sender};
+use smol::channel::{Receiver, Sender};
 use std::collections::HashMap;
 use std::mem;
 use std::sync::Mutex;
@@ -44,7 +44,7 @@ impl Clock {
 impl LedgerHandle {
     pub fn new(ledger: Ledger) -> Self {
         let now = Instant::now();
-        let (outbox, commands) = async_channel::unbounded();
+        let (outbox, commands) = smol::channel::unbounded();
         let state = Mutex::new(State {
             ledger,
             callers: HashMap::new(),
@@ -85,7 +85,7 @@ impl LedgerHandle {
     }
 
     pub async fn ask(&self, client: usize, query: Query) -> Result<Answer> {
-        let (caller, answer) = async_channel::bounded(1);
+        let (caller, answer) = smol::channel::bounded(1);
         let call = {
             let mut state = lock(&self.state);
             state.calls += 1;

@@ -11,11 +11,11 @@ use crate::params::ledger::{Ledger, Limits, Schedule};
 use crate::params::protocol::{Command, LEDGER, LEDGER_SERVER, READ, STAGE};
 use crate::roles::{self, Member, without_timeout};
 use crate::{Error, ErrorKind, Result};
-use async_io::Timer;
-use async_lock::OnceCell;
-use futures_lite::StreamExt;
-use futures_util::future::{BoxFuture, FutureExt};
-use futures_util::stream::FuturesUnordered;
+use futures::StreamExt;
+use futures::future::{BoxFuture, FutureExt};
+use futures::stream::FuturesUnordered;
+use smol::Timer;
+use smol::lock::OnceCell;
 use std::future::pending;
 use std::path::Path;
 use std::sync::Arc;
@@ -69,7 +69,7 @@ pub(super) async fn run(
         stop.await;
         service.stop(true).await
     };
-    futures_lite::future::or(async { tasks.next().await.unwrap_or(Ok(())) }, stop).await
+    smol::future::or(async { tasks.next().await.unwrap_or(Ok(())) }, stop).await
 }
 
 fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Server {

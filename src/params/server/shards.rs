@@ -9,8 +9,8 @@ use crate::params::scalar::{reserved, zeroed};
 use crate::roles::wire::{TENSOR_CHUNK_BYTES, TensorStream};
 use crate::roles::{Role, describe};
 use crate::{Error, Result};
-use async_lock::RwLock;
 use event_listener::Event;
+use smol::lock::RwLock;
 use std::sync::Mutex;
 
 /// What a new weight must leave free, for the many small allocations of a server.
@@ -25,7 +25,7 @@ pub(super) struct Shards {
     progress: Mutex<Result<Sequence>>,
     progressed: Event,
     /// Takes what a client sends with a call that there is no memory for.
-    scratch: async_lock::Mutex<Vec<u8>>,
+    scratch: smol::lock::Mutex<Vec<u8>>,
 }
 
 impl Shards {
