@@ -3,6 +3,7 @@
 use super::Gang;
 use crate::engine::Turn;
 use crate::health::Decision;
+use crate::runtime::clock;
 use crate::sys::process;
 use crate::{Error, ErrorKind, Result, text};
 use rallier_core::Call;
@@ -13,6 +14,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// No collective call has this number, so a shrunk gang's id is no sub-gang's.
 const OCCASION: u64 = u64::MAX;
+/// How often a shrink tries to pass its barrier while links break, within a heartbeat timeout.
+const LINK_ATTEMPTS: usize = 16;
 
 /// How a gang that [`Gang::shrink`] made relates to the old one.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -77,7 +80,7 @@ impl Gang {
 
     async fn regroup(&self) -> Result<Self> {
         // Earlier attempts stay, to answer members that are still in them.
-        let mut attempts = vec![self.clone()];
+        let (mut attempts, started) = (vec![self.clone()], clock::now());
         let (mut ended, mut completed, mut outsiders) = (BTreeSet::new(), None, 0);
         loop {
             let failed = &attempts[attempts.len() - 1];
@@ -114,6 +117,14 @@ impl Gang {
                         completed_calls,
                     });
                     return Ok(next);
+                }
+                // A network that resets connections may spare the next one.
+                Err(error)
+                    if error.kind() == ErrorKind::Link
+                        && attempts.len() < LINK_ATTEMPTS
+                        && clock::since(started) < self.health().heartbeat_timeout() =>
+                {
+                    attempts.push(next);
                 }
                 // Living members cannot make a link or a communicator, even at the second try.
                 Err(error)
