@@ -5,6 +5,7 @@
 It needs two idle cores, and fails below 1.7 times the throughput of one thread.
 """
 
+import os
 import sys
 import tempfile
 import time
@@ -32,26 +33,42 @@ def compare(gang: rallier.Gang, model: str, shape: tuple[int, int]) -> float:
     with tempfile.TemporaryDirectory() as out:
         pipeline.split(model, gang.size, out, measurements=measured)
         runner = pipeline.Runner(out, gang, options=options(1))
-    sessions = [onnxruntime.InferenceSession(model, options(n)) for n in (1, 2) if is_last]
+    alone = onnxruntime.InferenceSession(model, options(1))
+    # The launcher gives each rank its own core, and a session's threads inherit that.
+    own = os.sched_getaffinity(0)
+    everyones = set().union(*gang.all_gather_objects(own))
+    os.sched_setaffinity(0, everyones - own or own)
+    threaded = onnxruntime.InferenceSession(model, options(2)) if is_last else None
+    os.sched_setaffinity(0, own)
+
+    def seconds(session: onnxruntime.InferenceSession | None) -> float:
+        """For all batches, going by a third of them: a session has no pipeline to fill."""
+        gang.barrier()
+        start = time.perf_counter()
+        if session is not None:
+            for _ in range(BATCHES // 3):
+                session.run(None, batch)
+        return 3 * (time.perf_counter() - start)
 
     # They take turns, since a machine's speed drifts.
-    times = np.ones((ROUNDS, 3))
+    times = np.ones((ROUNDS, 4))
+    (expected,) = alone.run(None, batch)
     for row in times:
-        for column, session in enumerate(sessions):
-            start = time.perf_counter()
-            for _ in range(BATCHES):
-                (expected,) = session.run(None, batch)
-            row[column] = time.perf_counter() - start
+        row[1] = seconds(threaded)
+        row[0] = seconds(alone if is_last else None)
+        # Whole models on all ranks at once show what this machine's cores can give.
+        row[3] = 1 / gang.all_sum(1 / seconds(alone))
         gang.barrier()
         start = time.perf_counter()
         results = list(runner.stream([batch] * BATCHES))
         row[2] = time.perf_counter() - start
         for result in results:
             np.testing.assert_allclose(result["last_hidden_state"], expected, atol=1e-4)
-    _, threads, stages = np.median(times[:, :1] / times, axis=0)
+    _, threads, stages, copies = np.median(times[:, :1] / times, axis=0)
     if is_last:
         rate = BATCHES / np.median(times[:, 0])
-        print(f"{shape}: one thread {rate:.1f} batches/s; two {threads:.2f}x; stages {stages:.2f}x")
+        print(f"{shape}: one thread {rate:.1f} batches/s; two threads {threads:.2f}x; ", end="")
+        print(f"two stages {stages:.2f}x; two whole copies {copies:.2f}x", flush=True)
     return gang.broadcast_objects(float(stages), gang.size - 1)
 
 
