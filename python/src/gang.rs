@@ -1,16 +1,19 @@
 //! A gang, with arguments that the Python half has put in order.
 
-use crate::blocking::{call, poll_for_a_slice};
+mod running;
+
+use crate::blocking::call;
 use crate::errors::{exception, refuse};
 use crate::handle::Handle;
 use crate::memory::Memory;
-use crate::progress::{Call, Task, duration, lock};
+use crate::progress::{Task, duration, lock};
 use crate::queue::Queue;
 use crate::racing::{Shape, Waiters};
 use crate::request::{Arrays, Collective, Counts, LIST_TAG, Message, Request};
 use crate::store::PythonStore;
 use pyo3::prelude::*;
-use rallier::{Error, ErrorKind, GangOptions, Operation, Received, ReduceOp};
+use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp};
+use running::Kind;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
@@ -87,98 +90,6 @@ impl Gang {
         let closed = || Error::new(ErrorKind::Closed, "gang", "this rank has closed the gang");
         let gang = lock(&self.gang).clone();
         gang.ok_or_else(|| exception(py, closed()))
-    }
-
-    fn timeout_or_default(&self, seconds: Option<f64>) -> PyResult<Duration> {
-        seconds.map_or_else(|| Ok(*lock(&self.timeout)), duration)
-    }
-
-    /// Hands `call` to the progress thread. With `eager`, it is polled once here.
-    fn start(&self, py: Python<'_>, call: Call, kind: Kind, eager: bool) -> PyResult<Arc<Task>> {
-        let task = py.detach(|| Task::start(call, kind.is_receive, kind.is_urgent, eager))?;
-        let mut tasks = lock(&self.tasks);
-        if tasks.len() == tasks.capacity() {
-            tasks.retain(|task| task.upgrade().is_some_and(|task| !task.is_finished()));
-        }
-        tasks.push(Arc::downgrade(&task));
-        Ok(task)
-    }
-
-    /// Runs `call` on this thread. If a signal handler raises, it is dropped.
-    fn finish(&self, py: Python<'_>, mut call: Call, kind: Kind) -> PyResult<Option<Received>> {
-        if let Some(outcome) = py.detach(|| poll_for_a_slice(call.as_mut())) {
-            return outcome.map_err(|error| exception(py, error));
-        }
-        // As a task it goes on while signal handlers run, which may use this gang too.
-        let handle = Handle::new(self.start(py, call, kind, false)?);
-        handle.outcome(py, None).inspect_err(|_| handle.cancel(py))
-    }
-
-    /// Runs a collective that takes no arrays, in its turn.
-    fn in_turn<T: Send + 'static, F: Future<Output = rallier::Result<T>> + Send>(
-        &self,
-        py: Python<'_>,
-        shape: Option<Shape>,
-        begin: impl FnOnce(rallier::Gang) -> F + Send + 'static,
-    ) -> PyResult<T> {
-        let (gang, (sender, result)) = (self.get(py)?, std::sync::mpsc::channel());
-        let waiting = shape.map(|shape| self.waiters.enter(&gang, shape));
-        let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
-        let kind = Kind::of(&gang);
-        let call = self.queue.push(gang, move |gang| async move {
-            let _ = sender.send(begin(gang).await?);
-            Ok(None)
-        });
-        self.finish(py, call, kind)?;
-        result
-            .try_recv()
-            .map_err(|_| refuse("the call gave nothing"))
-    }
-
-    fn submit(
-        &self,
-        py: Python<'_>,
-        gang: rallier::Gang,
-        (mut collective, arrays): (Collective, Arrays),
-        asynchronous: bool,
-        timeout: Option<f64>,
-    ) -> PyResult<Option<Handle>> {
-        if let Some(first) = arrays.0.iter().chain(&arrays.1).next()
-            && collective.operation.reduces()
-        {
-            collective.op = reduction_for(first.get().kind, collective.op)?;
-        }
-        let request = Request::new(arrays, self.timeout_or_default(timeout)?)?;
-        let (shape, kind) = (request.shape(&collective), Kind::of(&gang));
-        let eager = request.bytes() <= EAGER_BYTES;
-        let begin = move |gang| request.collective(gang, collective);
-        if asynchronous {
-            let call = self.queue.push(gang, begin);
-            self.started.fetch_add(1, Relaxed);
-            let handle = Handle::new(self.start(py, call, kind, eager)?);
-            return Ok(Some(handle.racing(shape, &self.waiters, &self.gang)));
-        }
-        let waiting = shape.map(|shape| self.waiters.enter(&gang, shape));
-        let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
-        let call = self.queue.push(gang, begin);
-        self.started.fetch_add(1, Relaxed);
-        self.finish(py, call, kind).map(|_| None)
-    }
-}
-
-/// What the progress thread needs to know of a call.
-#[derive(Clone, Copy)]
-struct Kind {
-    is_receive: bool,
-    is_urgent: bool,
-}
-
-impl Kind {
-    fn of(gang: &rallier::Gang) -> Self {
-        Self {
-            is_receive: false,
-            is_urgent: gang.is_high_priority(),
-        }
     }
 }
 
@@ -512,22 +423,4 @@ fn message(
         }
         _ => return Err(refuse("the message has no peer")),
     })
-}
-
-/// The reduction that gives `op`'s meaning on items of this [`Memory::kind`].
-fn reduction_for(kind: char, op: ReduceOp) -> PyResult<ReduceOp> {
-    use ReduceOp::*;
-    match (kind, op) {
-        ('b', Sum | Max) => Ok(Max),
-        ('b', Product | Min) => Ok(Min),
-        ('b', Mean) => Err(refuse("booleans have no mean: convert them to numbers")),
-        ('c', Sum | Mean) => Ok(op),
-        ('c', _) => Err(refuse(format!(
-            "complex numbers take Sum and Mean, not {op}"
-        ))),
-        ('V', _) => Err(refuse(
-            "elements of this type can be moved, but not reduced",
-        )),
-        _ => Ok(op),
-    }
 }

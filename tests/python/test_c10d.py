@@ -1,5 +1,6 @@
 """The backend inside PyTorch's own process group: the dispatcher, new groups, and Gloo's place."""
 
+import json
 import os
 import subprocess
 import sys
@@ -82,6 +83,14 @@ def test_the_group_has_a_store_and_true_answers(rank):
 def test_gather_into_one_tensor(rank):
     dist.gather_single(torch.tensor([rank, 5]), whole := torch.zeros(2, 2).long(), dst=1)
     assert whole.tolist() == [[[0, 0], [0, 0]], [[0, 5], [1, 5]]][rank]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="PyTorch records only its own backends")
+@group_of(2, TORCH_FR_BUFFER_SIZE="10")
+def test_the_flight_recorder_runs_when_it_is_asked_for(rank):
+    total(None, 1)
+    trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(backend="rallier"))
+    assert [entry["profiling_name"] for entry in trace["entries"]] == ["rallier:all_reduce"]
 
 
 @group_of(3)

@@ -38,7 +38,20 @@ def create(name: str, given: Any, pg_options: object) -> Backend:
         backend = Backend(name, gang, True, options)
     backend.options.global_ranks_in_group = given.global_ranks_in_group
     backend.options.group_name = given.group_id
+    _choose_flight_recorder(name)
     return backend
+
+
+def _choose_flight_recorder(name: str) -> None:
+    """PyTorch's recorder takes a stack trace of every call, which doubles the time of a small one.
+
+    A gang records its own last calls, so that one is attached only when its variable asks for it.
+    """
+    exempt: set[str] = getattr(distributed_c10d, "_FR_SELF_RECORDING_BACKENDS", set())
+    if os.getenv("TORCH_FR_BUFFER_SIZE") or os.getenv("TORCH_NCCL_TRACE_BUFFER_SIZE"):
+        exempt.discard(name)
+    else:
+        exempt.add(name)
 
 
 def gang_of(group: Any) -> _native.Gang:
