@@ -31,6 +31,9 @@ LEAST_PASSED = 110
 NAME = "gloo" if os.getenv("RALLIER_REPLACE_GLOO") else "rallier"
 # In a group named "gloo", it expects Gloo's number of threads in DDP's log.
 LEFT_OUT = {"test_ddp_logging_data_cpu"} if NAME == "gloo" else set()
+# The profiler shows PyTorch's event for each call, but none named "gloo:...". Results are still checked.
+distributed_test.PROFILING_SUPPORTED_BACKENDS.remove("gloo")
+distributed_test.SEND_RECV_PROFILING_SUPPORTED_BACKENDS.remove("gloo")
 
 
 def on_rallier(create):
