@@ -54,7 +54,7 @@ fn launcher(settings: &Settings) -> String {
 
 fn meeting(meeting: &MeetingPlace) -> String {
     match meeting {
-        MeetingPlace::Address { host, port } => format!("{host}, port {port}"),
+        MeetingPlace::Address { hosts, port } => format!("{}, port {port}", hosts.join(" or ")),
         MeetingPlace::TorchStore { .. } => "torchrun's store".into(),
         MeetingPlace::Folder { .. } => "the folder in RALLIER_STORE".into(),
     }

@@ -104,8 +104,8 @@ pub(super) struct Launched {
     pub launcher: &'static str,
     pub place: Place,
     pub local: Option<Place>,
-    /// Rank 0's host, where the launcher tells it.
-    pub host: Option<String>,
+    /// The hosts that rank 0 may be on, where the launcher tells.
+    pub hosts: Vec<String>,
     /// Where the launcher tells no port but names the job, a port derived from that name.
     pub port: Option<u16>,
 }
@@ -211,11 +211,10 @@ impl Launcher {
     /// What tells this launch from any other, if anything does.
     pub fn job_name(&self, variables: Variables) -> Option<String> {
         let name = match self.name {
-            // The variable holds a token, which no message may show.
-            RALLIER_RUN => format!(
-                "{:x}",
-                digest(&[variables.text(blame::VARIABLE).ok()??.as_bytes()])
-            ),
+            RALLIER_RUN => {
+                let (.., slot) = blame::parse_variable(&variables.text(blame::VARIABLE).ok()??)?;
+                format!("{:x}", slot.launcher)
+            }
             MPICH => hydra_proxy()?.1?,
             _ => variables.quote(self.job)?,
         };
@@ -273,7 +272,7 @@ impl Launched {
             launcher: "none",
             place,
             local: None,
-            host: None,
+            hosts: Vec::new(),
             port: None,
         }
     }

@@ -12,8 +12,8 @@ const DEFAULT_PORT: u16 = 29_500;
 /// Where the ranks find each other.
 #[derive(Clone)]
 pub(crate) enum MeetingPlace {
-    /// Rank 0 listens here. An IPv6 `host` has no brackets.
-    Address { host: String, port: u16 },
+    /// Rank 0 listens on one of `hosts`. An IPv6 address has no brackets.
+    Address { hosts: Vec<String>, port: u16 },
     /// Rank 0 publishes its address in this folder. `host` is `MASTER_ADDR`, if that is set.
     Folder { path: PathBuf, host: Option<String> },
     /// Rank 0 publishes its address in torchrun's store, under keys that start with `prefix`.
@@ -28,7 +28,8 @@ impl MeetingPlace {
     /// Rank 0's host, as far as it is known.
     pub fn host(&self) -> Option<&str> {
         match self {
-            Self::Address { host, .. } | Self::TorchStore { host, .. } => Some(host),
+            Self::Address { hosts, .. } => hosts.first().map(String::as_str),
+            Self::TorchStore { host, .. } => Some(host),
             Self::Folder { host, .. } => host.as_deref(),
         }
     }
@@ -44,12 +45,12 @@ impl Launched {
                 host: given_host,
             }));
         }
-        let implied_host = if self.is_on_one_host() {
-            Some("127.0.0.1".to_owned())
-        } else {
-            self.host.clone()
+        let hosts = match given_host {
+            Some(host) => vec![host],
+            None if self.is_on_one_host() => vec!["127.0.0.1".into()],
+            None => self.hosts.clone(),
         };
-        let Some(host) = given_host.or(implied_host) else {
+        let Some(host) = hosts.first().cloned() else {
             return match self.place.size {
                 1 => Ok(None),
                 size => Err(config_error(format!(
@@ -62,7 +63,7 @@ impl Launched {
         let port = given_port.or(self.port).unwrap_or(DEFAULT_PORT);
         let agent_store = variables.parse("TORCHELASTIC_USE_AGENT_STORE", values::flag)?;
         if agent_store != Some(true) {
-            return Ok(Some(MeetingPlace::Address { host, port }));
+            return Ok(Some(MeetingPlace::Address { hosts, port }));
         }
         // The restart count is left out of the keys: only the agent whose worker failed raises it,
         // so it differs between nodes. What an earlier attempt left in the store does no harm.

@@ -43,7 +43,7 @@ fn job(variables: &str) -> String {
         |place: Option<Place>| place.map_or("-".into(), |p| format!("{}/{}", p.rank, p.size));
     let meeting = match settings.meeting {
         None => "-".into(),
-        Some(MeetingPlace::Address { host, port }) => format!("{host} {port}"),
+        Some(MeetingPlace::Address { hosts, port }) => format!("{} {port}", hosts.join(",")),
         Some(store) => format!("store {:?}", store.host()),
     };
     let (place, local) = (show(settings.place), show(settings.local));
@@ -163,7 +163,7 @@ fn ranks_meet_unless_their_launchers_name_different_jobs() {
     let exported = format!("{SLURM};RANK=6;WORLD_SIZE=7");
     let step_for_each = format!("{SLURM};SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=1;{STANDARD}");
     let named = format!("{SLURM};RALLIER_JOB_ID=a");
-    let launched = format!("{STANDARD};RALLIER_LAUNCHER=1:a");
+    let launched = format!("{STANDARD};RALLIER_LAUNCHER=1:a:0");
     for (one, change, size, meet) in [
         (SLURM, "SLURM_PROCID=0", 7, true),
         (SLURM, "SLURM_JOB_ID=2", 7, false),
@@ -191,7 +191,8 @@ fn ranks_meet_unless_their_launchers_name_different_jobs() {
         (&torchrun, "TORCHELASTIC_RUN_ID=y", 2, false),
         (&unnamed, "MASTER_PORT=8", 2, false),
         (&unnamed, "SLURM_JOB_ID=2", 2, false),
-        (&launched, "RALLIER_LAUNCHER=1:b", 2, false),
+        (&launched, "RALLIER_LAUNCHER=1:a:1", 2, true),
+        (&launched, "RALLIER_LAUNCHER=1:b:1", 2, false),
         (OPEN_MPI, "PMIX_NAMESPACE=b", 3, false),
         (FLUX, "FLUX_JOB_ID=f2", 2, false),
         (JSRUN, "LSB_JOBID=2", 2, false),
@@ -227,7 +228,25 @@ fn slurm_meets_on_the_first_node_at_a_port_of_the_step() {
         let found = job(&format!("{SLURM};SLURM_STEP_NODELIST={list}"));
         assert_eq!(found, format!("Slurm 6/7 0/1 {first} 20103"));
     }
-    assert_refused(&format!("{SLURM};SLURM_STEP_NODELIST=n[1"), "list of nodes");
+    assert_refused(
+        &format!("{SLURM};SLURM_STEP_NODELIST=n[1"),
+        "such as n[01-04]",
+    );
+}
+
+#[test]
+fn where_slurm_may_put_rank_0_anywhere_every_node_is_tried() {
+    let nodes = "SLURM_STEP_NODELIST=r[1-2]n[07,09-10],login";
+    for layout in ["SLURM_DISTRIBUTION=arbitrary", "SLURM_HET_SIZE=2"] {
+        assert_eq!(
+            job(&format!("{SLURM};{nodes};{layout}")),
+            "Slurm 6/7 0/1 r1n07,r1n09,r1n10,r2n07,r2n09,r2n10,login 20103"
+        );
+    }
+    assert_refused(
+        &format!("{SLURM};SLURM_STEP_NODELIST=n[0-999][0-999]"),
+        "up to 65536 nodes",
+    );
 }
 
 #[test]

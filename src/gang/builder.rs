@@ -265,7 +265,10 @@ impl Builder {
         Ok(match (&self.address, &self.store) {
             (Some(address), _) => {
                 let (host, port) = parse_address(address)?;
-                Some(Meeting::Address { host, port })
+                Some(Meeting::Address {
+                    hosts: vec![host],
+                    port,
+                })
             }
             (None, Some(store)) => {
                 // It says only whether the job may stay on loopback, and where rank 0 may be.

@@ -8,7 +8,10 @@ use super::task::Event;
 use super::{Decision, Members, Suspicion};
 use crate::net::Connection;
 use crate::net::rendezvous::Joined;
-use crate::sys::{blame::report_blame, process};
+use crate::sys::{
+    blame::{Verdict, report_blame},
+    process,
+};
 use crate::{Error, ErrorKind, Result, text};
 use smol::channel::Receiver;
 use std::sync::Arc;
@@ -138,8 +141,10 @@ impl GangHealth {
             let culprit = failure.culprit().map(|rank| self.members.job_ranks[rank]);
             let text = failure.message().into();
             job.note_failure(Cause { culprit, text });
-            if let Some(culprit) = culprit.and_then(|rank| job.roster.members[rank].launched_as) {
-                report_blame(culprit);
+            let slot = culprit.and_then(|rank| job.roster.members[rank].slot);
+            report_blame(slot, Verdict::Failed);
+            if failure.kind() == ErrorKind::Unresponsive {
+                report_blame(slot, Verdict::Removed);
             }
         }
         let mut message = failure.message().to_owned();
@@ -195,7 +200,19 @@ impl GangHealth {
             answer,
         });
         let closed = || Error::new(ErrorKind::Closed, "shrink", "this rank has closed the gang");
-        decision.recv().await.map_err(|_| closed())?
+        let decision = decision.recv().await.map_err(|_| closed())??;
+        if decision.has_quorum() && decision.survivors.first() == Some(&self.members.rank) {
+            let counted = |rank: &usize| {
+                decision.survivors.binary_search(rank).is_ok() || decision.ended.contains(rank)
+            };
+            for rank in (0..self.members.size()).filter(|rank| !counted(rank)) {
+                report_blame(
+                    self.members.member(rank).and_then(|member| member.slot),
+                    Verdict::Removed,
+                );
+            }
+        }
+        Ok(decision)
     }
 
     /// The caller has got over its errors so far, so they explain nothing that it does later.

@@ -16,6 +16,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// Variables of an outer launcher that would send the ranks to the wrong meeting place.
@@ -149,14 +150,15 @@ impl Launch {
             ("MASTER_ADDR", host.to_string()),
             ("MASTER_PORT", inbox.port().to_string()),
             ("RALLIER_SECRET", secret),
-            (blame::VARIABLE, inbox.address()),
         ];
         let roles = servers::Roles::new(self, host).map_err(cannot("find a free port"))?;
+        let inbox = Arc::new(inbox);
         let topology = cores::Topology::of_this_thread();
         let commands = (0..self.processes()).map(|rank| {
             let share = topology.share(rank, self.processes());
             let mut command = command_of(rank);
             command.envs(shared.clone());
+            command.env(blame::VARIABLE, inbox.variable(rank));
             command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
             for name in OUTER_VARIABLES {
                 command.env_remove(name);
@@ -169,7 +171,7 @@ impl Launch {
             }
             (command, if self.pin { share } else { Vec::new() })
         });
-        let outcome = supervisor::run(self, commands, inbox)?;
+        let outcome = supervisor::run(self, commands, inbox.clone())?;
         if !outcome.success() {
             output::print_notice(&outcome);
         }

@@ -25,15 +25,19 @@ impl Exit {
     pub fn is_server(&self) -> bool {
         self.rank < self.servers
     }
+
+    fn name(&self) -> String {
+        match self.rank.checked_sub(self.servers) {
+            _ if self.servers == 0 => format!("rank {}", self.rank),
+            Some(client) => format!("client {client} (global rank {})", self.rank),
+            None => format!("server {0} (global rank {0})", self.rank),
+        }
+    }
 }
 
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.rank.checked_sub(self.servers) {
-            _ if self.servers == 0 => write!(f, "rank {} ", self.rank)?,
-            Some(client) => write!(f, "client {client} (global rank {}) ", self.rank)?,
-            None => write!(f, "server {0} (global rank {0}) ", self.rank)?,
-        }
+        write!(f, "{} ", self.name())?;
         match self.status.signal() {
             Some(signal) => write!(f, "was killed by {}", signals::name(signal)),
             None => write!(f, "exited with status {}", code_of(self.status)),
@@ -82,7 +86,17 @@ impl Outcome {
             || exits.iter().any(|e| e.is_server() && !e.status.success());
         let first = exits.iter().find(|exit| !exit.status.success());
         let failure = first.filter(|_| job_failed).map(|&victim| {
-            let culprit = first_cause(victim, &by_rank, blames);
+            // A server tells its clients why it fails before it exits, so they may end first.
+            let failed_earlier = |server: &Exit| {
+                let blamed = |blame: &Blame| blame.reporter == server.rank && blame.at < victim.at;
+                server.is_server() && !server.status.success() && blames.iter().any(blamed)
+            };
+            let start = by_rank
+                .iter()
+                .copied()
+                .find(failed_earlier)
+                .unwrap_or(victim);
+            let culprit = first_cause(start, &by_rank, blames);
             match signal {
                 Some(signal) => Failure::Signalled(signal),
                 None if culprit.status.success() || culprit.forced => {
@@ -167,13 +181,13 @@ impl fmt::Display for Outcome {
             Some(Failure::Failed(exit)) => write!(f, "the job failed: {exit}"),
             Some(Failure::Blamed { culprit, .. }) if culprit.forced => write!(
                 f,
-                "the job failed: the other ranks' errors name rank {}, which was still running",
-                culprit.rank
+                "the job failed: the other ranks' errors name {}, which was still running",
+                culprit.name()
             ),
             Some(Failure::Blamed { culprit, .. }) => write!(
                 f,
-                "the job failed: the other ranks' errors name rank {}, which exited with status 0",
-                culprit.rank
+                "the job failed: the other ranks' errors name {}, which exited with status 0",
+                culprit.name()
             ),
         }
     }
@@ -197,6 +211,7 @@ mod tests {
         let blame = |&(reporter, culprit)| Blame {
             reporter,
             culprit,
+            verdict: crate::sys::blame::Verdict::Failed,
             at,
         };
         let blames: Vec<_> = blames.iter().map(blame).collect();
@@ -209,6 +224,29 @@ mod tests {
         assert_eq!(verdict(&[1, 2, 3], &[], 0), (Some(0), 1));
         assert_eq!(verdict(&[1, 2, 3], &[(1, 2), (0, 1)], 0), (Some(2), 3));
         assert_eq!(verdict(&[1, 2, 0], &[(0, 2)], 0), (Some(2), 1));
+    }
+
+    #[test]
+    fn a_server_that_failed_first_leads_to_its_culprit() {
+        let at = Instant::now();
+        let exit = |(rank, code): (usize, i32)| Exit {
+            rank,
+            servers: 1,
+            status: ExitStatus::from_raw(code << 8),
+            at: at + Duration::from_secs(1),
+            forced: false,
+        };
+        let verdict = crate::sys::blame::Verdict::Failed;
+        let blames = [Blame {
+            reporter: 0,
+            culprit: 2,
+            verdict,
+            at,
+        }];
+        let culprit = |server| {
+            Outcome::judge(&[(2, 0), (1, 1), (0, server)].map(exit), &blames, 2, None).culprit()
+        };
+        assert_eq!([culprit(1), culprit(0)], [Some(2), Some(1)]);
     }
 
     #[test]

@@ -4,10 +4,11 @@ use super::outcome::{Exit, Outcome};
 use super::output::{Output, Sink, Stream};
 use super::process::{self, Processes};
 use super::{Launch, cannot};
-use crate::sys::blame::{Blame, Inbox};
+use crate::sys::blame::{Blame, Inbox, Verdict};
 use crate::sys::signals::{self, Signals};
 use crate::{Error, ErrorKind, Result};
 use rustix::process::{Pid, Signal};
+use std::collections::BTreeSet;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus, Stdio};
@@ -45,6 +46,10 @@ struct Supervisor<'a> {
     phase: Phase,
     exits: Vec<Exit>,
     blames: Vec<Blame>,
+    /// The running ranks that others have gone on without.
+    removed: BTreeSet<usize>,
+    /// Since when no other rank has been running, and the last signal that those were sent.
+    ending_removed: Option<(Instant, Signal)>,
     /// The signal that the job is ending for, if that is why it is ending.
     signal: Option<Signal>,
     servers_told_to_end: bool,
@@ -54,7 +59,7 @@ struct Supervisor<'a> {
 pub(super) fn run(
     launch: &Launch,
     commands: impl Iterator<Item = (Command, Vec<usize>)>,
-    inbox: Inbox,
+    inbox: Arc<Inbox>,
 ) -> Result<Outcome> {
     let mut signals = Signals::catch("launch")?;
     let (sender, events) = mpsc::channel();
@@ -89,8 +94,7 @@ pub(super) fn spawn_thread<T: Send + 'static>(
 struct Listener(Arc<Inbox>, Option<JoinHandle<()>>);
 
 impl Listener {
-    fn start(inbox: Inbox, events: Sender<Event>) -> io::Result<Self> {
-        let inbox = Arc::new(inbox);
+    fn start(inbox: Arc<Inbox>, events: Sender<Event>) -> io::Result<Self> {
         let reader = Arc::clone(&inbox);
         let thread = spawn_thread("rallier-blame", move || {
             while let Some(blame) = reader.receive() {
@@ -162,6 +166,8 @@ impl<'a> Supervisor<'a> {
             phase: Phase::Running,
             exits: Vec::new(),
             blames: Vec::new(),
+            removed: BTreeSet::new(),
+            ending_removed: None,
             signal: None,
             servers_told_to_end: false,
         })
@@ -170,20 +176,33 @@ impl<'a> Supervisor<'a> {
     fn on_event(&mut self, event: Event) {
         match event {
             Event::Exited(rank, status) => self.on_exit(rank, status),
-            // With servers, a report does not say in which gang its ranks are counted.
-            Event::Blamed(_) if self.launch.servers > 0 => {}
-            Event::Blamed(blame) if blame.reporter.max(blame.culprit) < self.launch.ranks => {
-                if self.blames.len() == BLAMES_PER_RANK * self.launch.ranks {
+            Event::Blamed(blame)
+                if blame.reporter.max(blame.culprit) >= self.launch.processes() => {}
+            Event::Blamed(Blame {
+                culprit,
+                verdict: Verdict::Removed,
+                ..
+            }) => {
+                if culprit >= self.launch.servers
+                    && self.exits.iter().all(|exit| exit.rank != culprit)
+                {
+                    self.removed.insert(culprit);
+                }
+            }
+            Event::Blamed(blame) => {
+                if self.blames.len() == BLAMES_PER_RANK * self.launch.processes() {
                     self.blames.remove(0);
                 }
                 self.blames.push(blame);
             }
-            Event::Blamed(_) => {}
         }
     }
 
     fn on_exit(&mut self, rank: usize, mut status: ExitStatus) {
-        if self.servers_told_to_end && status.signal() == Some(Signal::TERM.as_raw()) {
+        if self.servers_told_to_end
+            && rank < self.launch.servers
+            && status.signal() == Some(Signal::TERM.as_raw())
+        {
             status = ExitStatus::default();
         }
         let told_to_end = matches!(self.phase, Phase::Ending(_) | Phase::Killed);
@@ -195,6 +214,7 @@ impl<'a> Supervisor<'a> {
             forced: told_to_end && self.signal.is_none(),
         };
         self.exits.push(exit);
+        self.removed.remove(&rank);
         if !matches!(self.phase, Phase::Running) {
             return;
         }
@@ -237,7 +257,7 @@ impl<'a> Supervisor<'a> {
                 self.servers_told_to_end = true;
                 (0..self.launch.servers).for_each(|rank| self.processes.signal(rank, Signal::TERM));
             }
-            Phase::Running => self.resume_removed_ranks(),
+            Phase::Running => self.end_removed_ranks(),
             Phase::Settling(since) if since.elapsed() >= SETTLE => self.ask_to_end(Signal::TERM),
             Phase::Ending(since) if since.elapsed() >= self.launch.grace => {
                 let (left, grace) = (
@@ -260,20 +280,26 @@ impl<'a> Supervisor<'a> {
         !self.servers_told_to_end && long_gone.count() == self.launch.ranks
     }
 
-    /// A stopped rank that the others went on without would keep the job open for good. Woken,
-    /// it learns that it was removed. To a rank that is running, the signal does nothing.
-    fn resume_removed_ranks(&self) {
-        if self
-            .exits
-            .iter()
-            .filter(|exit| exit.status.success())
-            .count()
-            >= self.launch.min_ranks
+    /// A frozen or stuck rank that the others went on without would keep the job open for good.
+    /// Once they have succeeded it is resumed, to learn that it was removed, and then ended.
+    fn end_removed_ranks(&mut self) {
+        let ranks = || self.exits.iter().filter(|exit| !exit.is_server());
+        let succeeded = ranks().filter(|exit| exit.status.success()).count();
+        if succeeded < self.launch.min_ranks
+            || ranks().count() + self.removed.len() < self.launch.ranks
         {
-            for blame in &self.blames {
-                self.processes.signal(blame.culprit, Signal::CONT);
-            }
+            return;
         }
+        let signal = match self.ending_removed {
+            None => Signal::CONT,
+            Some((at, Signal::CONT)) if at.elapsed() >= SETTLE => Signal::TERM,
+            Some((at, Signal::TERM)) if at.elapsed() >= self.launch.grace => Signal::KILL,
+            Some(_) => return,
+        };
+        self.ending_removed = Some((Instant::now(), signal));
+        self.removed
+            .iter()
+            .for_each(|&rank| self.processes.signal(rank, signal));
     }
 
     fn ask_to_end(&mut self, signal: Signal) {

@@ -1,8 +1,8 @@
 //! The processes that met at one rendezvous, and how to reach them.
 
 use super::{Connection, Contact, Credentials, DialError, Key, PROTOCOL, Route};
-use crate::sys::host;
 use crate::sys::random::{digest, random};
+use crate::sys::{blame, host};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -20,6 +20,7 @@ pub(crate) struct Member {
     pub name: String,
     /// Its `RANK`, which differs from its rank here if the job is a part of a larger one.
     pub launched_as: Option<usize>,
+    pub slot: Option<blame::Slot>,
     machine: u64,
     /// The cores that it may run on.
     cores: Vec<u16>,
@@ -51,6 +52,7 @@ impl Member {
             launched_as: std::env::var("RANK")
                 .ok()
                 .and_then(|rank| rank.trim().parse().ok()),
+            slot: blame::own_slot(),
             machine: host::machine_key(),
             cores: host::cores(),
             heartbeat_timeout,

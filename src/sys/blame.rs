@@ -3,7 +3,8 @@
 //! The first process to exit is often not the cause: a rank that raised an error may still be
 //! unwinding when a neighbour has noticed and quit, and a frozen rank never exits at all.
 
-use super::random::{random, random_text};
+use super::random::{digest, random, random_text};
+use serde::{Deserialize, Serialize};
 use std::io;
 use std::net::{IpAddr, Shutdown, TcpListener};
 use std::ops::Range;
@@ -12,34 +13,68 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-/// Holds `PORT:TOKEN`. Any process can send to the socket, but only ranks know the token.
+/// Holds `PORT:TOKEN:INDEX`. Any process can send to the socket, but only ranks know the token.
 pub(crate) const VARIABLE: &str = "RALLIER_LAUNCHER";
 
 /// Below the ports that Linux gives to outgoing connections, so that none of those can take the
 /// port before rank 0 listens on it.
 const PORTS: Range<u16> = 10_000..20_000;
 
-/// `reporter` got an error that names `culprit`.
+/// `reporter` got an error that names `culprit`, or has given it up. Both are indices of a [`Slot`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Blame {
     pub reporter: usize,
     pub culprit: usize,
+    pub verdict: Verdict,
     pub at: Instant,
 }
 
-/// Tells the launcher, if there is one, that a gang failed because of the process with this `RANK`.
-pub(crate) fn report_blame(culprit: usize) {
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Verdict {
+    /// The culprit made a gang fail.
+    Failed,
+    /// It may be running, but nobody waits for it any more.
+    Removed,
+}
+
+/// Which of a launcher's processes this is. Unlike `RANK`, the index counts servers and clients together.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Slot {
+    /// Names the launcher, without giving its token away.
+    pub launcher: u64,
+    index: usize,
+}
+
+/// The port, the token and the slot in a value of [`VARIABLE`].
+pub(crate) fn parse_variable(value: &str) -> Option<(u16, &str, Slot)> {
+    let (port, rest) = value.split_once(':')?;
+    let (token, index) = rest.split_once(':')?;
+    let slot = Slot {
+        launcher: digest(&[token.as_bytes()]),
+        index: index.parse().ok()?,
+    };
+    Some((port.parse().ok()?, token, slot))
+}
+
+pub(crate) fn own_slot() -> Option<Slot> {
+    Some(parse_variable(&std::env::var(VARIABLE).ok()?)?.2)
+}
+
+/// Tells this process's launcher, if it also started `culprit`.
+pub(crate) fn report_blame(culprit: Option<Slot>, verdict: Verdict) {
     let send = || {
-        let (address, rank) = (std::env::var(VARIABLE).ok()?, std::env::var("RANK").ok()?);
-        let (port, token) = address.split_once(':')?;
+        let variable = std::env::var(VARIABLE).ok()?;
+        let (port, token, own) = parse_variable(&variable)?;
+        let culprit = culprit.filter(|culprit| culprit.launcher == own.launcher)?;
         let socket = UnixDatagram::unbound().ok()?;
         // The launcher's queue is short, and fills when many ranks fail at once.
         socket
             .set_write_timeout(Some(Duration::from_millis(20)))
             .ok()?;
-        let message = format!("{token} {rank} {culprit}");
-        let launcher = socket_address(port.parse().ok()?).ok()?;
-        socket.send_to_addr(message.as_bytes(), &launcher).ok()
+        let message = postcard::to_stdvec(&(token, own.index, culprit.index, verdict)).ok()?;
+        socket
+            .send_to_addr(&message, &socket_address(port).ok()?)
+            .ok()
     };
     send();
 }
@@ -82,8 +117,9 @@ impl Inbox {
         self.port
     }
 
-    pub fn address(&self) -> String {
-        format!("{}:{}", self.port, self.token)
+    /// The value of [`VARIABLE`] for the process with this index.
+    pub fn variable(&self, index: usize) -> String {
+        format!("{}:{}:{index}", self.port, self.token)
     }
 
     /// Waits for the next report. `None` once the inbox is closed and empty.
@@ -102,11 +138,12 @@ impl Inbox {
     }
 
     fn parse(&self, message: &[u8]) -> Option<Blame> {
-        let ranks = str::from_utf8(message).ok()?.strip_prefix(&self.token)?;
-        let (reporter, culprit) = ranks.trim().split_once(' ')?;
-        Some(Blame {
-            reporter: reporter.parse().ok()?,
-            culprit: culprit.parse().ok()?,
+        let (token, reporter, culprit, verdict): (&str, _, _, _) =
+            postcard::from_bytes(message).ok()?;
+        (token == self.token).then(|| Blame {
+            reporter,
+            culprit,
+            verdict,
             at: Instant::now(),
         })
     }

@@ -5,6 +5,7 @@ mod deaths;
 mod freezes;
 mod helpers;
 mod jobs;
+mod launcher;
 mod mismatches;
 mod processes;
 mod records;

@@ -107,7 +107,9 @@ impl<'a> Client<'a> {
 
     fn place(&self) -> String {
         match &self.rendezvous.meeting {
-            Meeting::Address { host, port } => format!("port {port} of {host}"),
+            Meeting::Address { hosts, port } => {
+                format!("port {port} of {}", text::list(hosts.iter().cloned()))
+            }
             Meeting::Store { .. } => "the store, or the address in it,".into(),
         }
     }
@@ -186,8 +188,8 @@ impl<'a> Client<'a> {
             ..
         } = self.rendezvous;
         let (candidates, identity, place) = match meeting {
-            Meeting::Address { host, port } => {
-                (self.addresses(host, *port).await?, None, self.place())
+            Meeting::Address { hosts, port } => {
+                (self.addresses(hosts, *port).await?, None, self.place())
             }
             Meeting::Store { store, host } => {
                 let contact = self.published_contact(&**store, host.as_deref()).await?;
@@ -204,13 +206,16 @@ impl<'a> Client<'a> {
         dialled.map_err(|error| self.explain(error, &place))
     }
 
-    async fn addresses(&self, host: &str, port: u16) -> Result<Vec<SockAddr>, AttemptError> {
-        let ips = match self.rendezvous.exposure.only {
-            Some(loopback) => vec![loopback],
-            None => resolve(host).await.map_err(|error| {
+    async fn addresses(&self, hosts: &[String], port: u16) -> Result<Vec<SockAddr>, AttemptError> {
+        let mut ips = Vec::from_iter(self.rendezvous.exposure.only);
+        for host in hosts
+            .iter()
+            .filter(|_| self.rendezvous.exposure.only.is_none())
+        {
+            ips.extend(resolve(host).await.map_err(|error| {
                 AttemptError::Transient(format!("the name {host:?} does not resolve: {error}"))
-            })?,
-        };
+            })?);
+        }
         Ok(Vec::from_iter(
             ips.into_iter().map(|ip| SocketAddr::new(ip, port).into()),
         ))

@@ -24,8 +24,8 @@ use std::time::Duration;
 /// Where the ranks find each other.
 #[derive(Clone)]
 pub(crate) enum Meeting {
-    /// Rank 0 listens here. An IPv6 `host` has no brackets.
-    Address { host: String, port: u16 },
+    /// Rank 0 listens on one of `hosts`. An IPv6 address has no brackets.
+    Address { hosts: Vec<String>, port: u16 },
     /// Rank 0 publishes its address in `store`. `host` is `MASTER_ADDR`, if that is set.
     Store {
         store: Arc<dyn Store>,
@@ -37,7 +37,7 @@ impl Meeting {
     /// Rank 0's host, as far as it is known.
     pub fn host(&self) -> Option<&str> {
         match self {
-            Self::Address { host, .. } => Some(host),
+            Self::Address { hosts, .. } => hosts.first().map(String::as_str),
             Self::Store { host, .. } => host.as_deref(),
         }
     }
@@ -46,7 +46,7 @@ impl Meeting {
 impl From<MeetingPlace> for Meeting {
     fn from(place: MeetingPlace) -> Self {
         match place {
-            MeetingPlace::Address { host, port } => Self::Address { host, port },
+            MeetingPlace::Address { hosts, port } => Self::Address { hosts, port },
             MeetingPlace::Folder { path, host } => Self::Store {
                 store: Arc::new(FolderStore::new(path)),
                 host,

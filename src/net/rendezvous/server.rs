@@ -274,8 +274,9 @@ impl Server<'_> {
                 "the job listens only on {only}, so ranks on other hosts need another MASTER_ADDR \
                  on every rank"
             )),
-            (None, Meeting::Address { host, .. }) if is_lost => Some(format!(
-                "{host} does not seem to be the host of rank 0 ({}): check MASTER_ADDR",
+            (None, Meeting::Address { hosts, .. }) if is_lost => Some(format!(
+                "{} does not seem to be the host of rank 0 ({}): check MASTER_ADDR",
+                hosts.join(" or "),
                 self.own.name
             )),
             _ => None,
