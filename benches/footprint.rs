@@ -2,7 +2,7 @@
 //!
 //! It fails if a figure is over its target.
 
-use rallier::{Gang, Launch, ReduceOp, Result};
+use rallier::{ErrorKind, Gang, Launch, ReduceOp, Result};
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
@@ -66,7 +66,7 @@ async fn take_part(topic: &str) -> Result<()> {
             let failed = gang
                 .broadcast(&mut buffer, (gang.rank() + 1) % gang.size())
                 .await
-                .is_err();
+                .is_err_and(|error| error.kind() == ErrorKind::Mismatch);
             let seconds = if failed {
                 began.elapsed().as_secs_f64()
             } else {

@@ -44,7 +44,7 @@ struct Streams<'s> {
     /// The bytes of one ring.
     capacity: usize,
     rings: Vec<Ring, { MAX_RANKS * (MAX_RANKS - 1) }>,
-    seats: Vec<Seat, MAX_RANKS>,
+    ranks: Vec<RankState, MAX_RANKS>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -54,7 +54,7 @@ struct Ring {
 }
 
 #[derive(Default)]
-struct Seat {
+struct RankState {
     waker: WakerRegistration,
     taken: bool,
     ended: bool,
@@ -75,7 +75,7 @@ impl<'s, M: RawMutex> MemoryNetwork<'s, M> {
             storage,
             capacity: (given / needed.max(1)).min(u16::MAX.into()),
             rings: (0..needed).map(|_| Ring::default()).collect(),
-            seats: (0..size).map(|_| Seat::default()).collect(),
+            ranks: (0..size).map(|_| RankState::default()).collect(),
         };
         Ok(Self {
             size,
@@ -85,8 +85,8 @@ impl<'s, M: RawMutex> MemoryNetwork<'s, M> {
 
     /// The transport of `rank`, which is handed out once.
     pub fn transport(&self, rank: usize) -> Result<MemoryTransport<'_, 's, M>, SetupError> {
-        let take = |seat: &mut Seat| core::mem::replace(&mut seat.taken, true);
-        match self.with(|streams| streams.seats.get_mut(rank).map(take)) {
+        let take = |state: &mut RankState| core::mem::replace(&mut state.taken, true);
+        match self.with(|streams| streams.ranks.get_mut(rank).map(take)) {
             None => Err(SetupError::Rank {
                 rank,
                 size: self.size,
@@ -107,7 +107,7 @@ impl<'s, M: RawMutex> MemoryNetwork<'s, M> {
 
 impl Streams<'_> {
     fn ring(&mut self, from: usize, to: usize) -> (&mut Ring, &mut [u8]) {
-        let size = self.seats.len();
+        let size = self.ranks.len();
         assert!(from != to && from.max(to) < size, "there is no such stream");
         let index = from * (size - 1) + to - usize::from(to > from);
         (
@@ -125,7 +125,7 @@ impl Streams<'_> {
         space[..wrapped.len()].copy_from_slice(wrapped);
         ring.len += count as u16;
         if count > 0 {
-            self.seats[to].waker.wake();
+            self.ranks[to].waker.wake();
         }
         count
     }
@@ -149,17 +149,17 @@ impl Streams<'_> {
         ring.start = ((usize::from(ring.start) + count) % space.len()) as u16;
         ring.len -= count as u16;
         if count > 0 {
-            self.seats[from].waker.wake();
+            self.ranks[from].waker.wake();
         }
     }
 
     fn has_ended(&self, a: usize, b: usize) -> bool {
-        self.seats[a].ended || self.seats[b].ended
+        self.ranks[a].ended || self.ranks[b].ended
     }
 
     fn end(&mut self, rank: usize) {
-        self.seats[rank].ended = true;
-        self.seats.iter_mut().for_each(|seat| seat.waker.wake());
+        self.ranks[rank].ended = true;
+        self.ranks.iter_mut().for_each(|state| state.waker.wake());
     }
 }
 
@@ -227,7 +227,7 @@ impl<M: RawMutex> Transport for MemoryTransport<'_, '_, M> {
             {
                 return Poll::Ready(Ok(()));
             }
-            streams.seats[rank].waker.register(cx.waker());
+            streams.ranks[rank].waker.register(cx.waker());
             Poll::Pending
         })
     }

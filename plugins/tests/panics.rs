@@ -70,6 +70,9 @@ fn panics_become_errors_with_their_text() {
     let mut link = backend.open(socket, LinkOptions::default()).unwrap();
     assert_eq!(link.try_send(b"ab", b""), Ok(2));
     assert_eq!(link.arm(Directions::default()), None);
-    assert!(link.try_send(b"ab", b"").is_err());
+    assert_eq!(
+        link.try_send(b"ab", b""),
+        Err(LinkError::Failed(libc::ENOTRECOVERABLE))
+    );
     assert!(link.failure().unwrap().contains("panicked: in arm"));
 }

@@ -110,10 +110,17 @@ fn what_needs_another_ranks_own_data_is_refused() {
             assert_eq!(error.kind(), ErrorKind::InvalidArgument);
             assert!(error.to_string().contains("fake gang"), "{error}");
         }
-        assert!(gang.all_gather(&mut [0; 3], &[1]).await.is_err());
+        let error = gang.all_gather(&mut [0; 3], &[1]).await.unwrap_err();
+        assert!(
+            error.message().contains("has 3 elements, but needs 4"),
+            "{error}"
+        );
         assert_eq!(gang.all_sum(1).await.unwrap(), 4);
     });
-    assert!(Gang::fake(4, 4).is_err() && Gang::fake(0, 0).is_err());
+    for (rank, size, said) in [(4, 4, "rank 4 is out of range"), (0, 0, "ranks, not 0")] {
+        let error = Gang::fake(rank, size).unwrap_err();
+        assert!(error.message().contains(said), "{error}");
+    }
 }
 
 #[test]

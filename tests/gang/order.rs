@@ -72,7 +72,7 @@ fn dropping_an_unfinished_call_fails_the_gang_on_every_member() {
             assert_eq!(error.kind(), ErrorKind::Cancelled, "{error}");
             assert_eq!(error.culprits(), [1], "{error}");
             assert!(error.message().contains("all_reduce"), "{error}");
-            assert!(gang.barrier().await.is_err());
+            assert_eq!(gang.barrier().await.unwrap_err().message(), error.message());
         });
     }
 }
@@ -91,7 +91,10 @@ fn a_leaked_call_fails_the_next_one_and_its_buffer_is_left_alone() {
         assert!(poll_once(&mut call).await.is_none());
         std::mem::forget(call);
         values.fill(7.0);
-        assert!(gang.barrier().await.is_err());
+        assert_eq!(
+            gang.barrier().await.unwrap_err().kind(),
+            ErrorKind::OutOfOrder
+        );
         assert!(values.iter().all(|&value| value == 7.0));
     });
 }

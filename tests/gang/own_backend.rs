@@ -9,16 +9,16 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 /// Sends nothing until it is flushed.
-struct Hoarding;
+struct Buffered;
 
-struct HoardingLink {
+struct BufferedLink {
     socket: BufReader<UnixStream>,
     held: Vec<u8>,
 }
 
-impl Backend for Hoarding {
+impl Backend for Buffered {
     fn name(&self) -> &str {
-        "hoarding"
+        "buffered"
     }
 
     fn reach(&self) -> Reach {
@@ -34,11 +34,11 @@ impl Backend for Hoarding {
     fn open(&self, socket: OwnedFd, _: LinkOptions) -> io::Result<Box<dyn Link>> {
         let (socket, held) = (BufReader::new(UnixStream::from(socket)), Vec::new());
         socket.get_ref().set_nonblocking(true)?;
-        Ok(Box::new(HoardingLink { socket, held }))
+        Ok(Box::new(BufferedLink { socket, held }))
     }
 }
 
-impl Link for HoardingLink {
+impl Link for BufferedLink {
     fn try_send(&mut self, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
         if self.held.len() > 400_000 {
             return Ok(0);
@@ -94,7 +94,7 @@ async fn exercise(gang: &Gang) {
             .unwrap();
         assert!(got == bytes(last + 7, len));
     }
-    assert_eq!(gang.backend(next).as_deref(), Some("hoarding"));
+    assert_eq!(gang.backend(next).as_deref(), Some("buffered"));
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn a_backend_that_needs_flushing_serves_a_gang_its_sub_gangs_and_its_survivors()
     Job::new(3).backend("tcp").victim(2).run_main(|| {
         rallier::block_on(async {
             let gang = Gang::builder()
-                .with_backend(Hoarding)
+                .with_backend(Buffered)
                 .build()
                 .await
                 .unwrap();
@@ -130,8 +130,8 @@ fn a_backend_that_needs_flushing_serves_a_gang_its_sub_gangs_and_its_survivors()
 fn named_backends_can_come_before_a_programs_own() {
     Job::new(2).backend("shm").run_main(|| {
         rallier::block_on(async {
-            for (names, first) in [("tcp", "hoarding"), ("tcp,Hoarding", "tcp")] {
-                let builder = Gang::builder().with_backend(Hoarding).backend(names);
+            for (names, first) in [("tcp", "buffered"), ("tcp,Buffered", "tcp")] {
+                let builder = Gang::builder().with_backend(Buffered).backend(names);
                 let gang = builder.build().await.unwrap();
                 assert_eq!(gang.all_sum(1).await, Ok(2));
                 assert_eq!(gang.backend(1 - gang.rank()).as_deref(), Some(first));

@@ -36,13 +36,13 @@ pub(super) fn step(team: &Team, data: Span, index: usize) -> Step {
         return Step::NONE;
     }
     // Seats number the ranks that are left after the merging.
-    let number = |seat: usize| seat + seat.min(pairs);
-    let (seat, distance) = (if paired { me / 2 } else { me - pairs }, 1 << round);
-    let weight = |seat: usize| {
-        let first = seat & !(distance - 1);
+    let number = |position: usize| position + position.min(pairs);
+    let (position, distance) = (if paired { me / 2 } else { me - pairs }, 1 << round);
+    let weight = |position: usize| {
+        let first = position & !(distance - 1);
         team.weight(number(first), number(first + distance) - number(first))
     };
-    let peer = team.rank(number(seat ^ distance));
-    let scale = team.scale(weight(seat), weight(seat ^ distance));
+    let peer = team.rank(number(position ^ distance));
+    let scale = team.scale(weight(position), weight(position ^ distance));
     Step::NONE.send(peer, data).reduce(peer, data, data, scale)
 }

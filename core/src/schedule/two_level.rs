@@ -93,11 +93,11 @@ fn all_gather(pass: &Pass, levels: &Levels, phase: usize, index: usize) -> Step 
         1 => Step::NONE,
         2 => {
             let widest = phases[2] / (leaders.size - 1);
-            let (round, seat) = (index / widest, index % widest);
+            let (round, position) = (index / widest, index % widest);
             let block = |behind: usize| {
                 let rank = hosts
                     .members(leaders.member(leaders.before(behind)))
-                    .get(seat)?;
+                    .get(position)?;
                 Some(pass.output_block(*rank as usize))
             };
             let (next, last) = (
@@ -105,7 +105,8 @@ fn all_gather(pass: &Pass, levels: &Levels, phase: usize, index: usize) -> Step 
                 leaders.rank(leaders.before(1)),
             );
             Step {
-                send: block(round).and_then(|from| Step::NONE.send_ahead(next, from, seat).send),
+                send: block(round)
+                    .and_then(|from| Step::NONE.send_ahead(next, from, position).send),
                 work: block(round + 1).and_then(|into| Step::NONE.recv(last, into).work),
             }
         }

@@ -31,7 +31,7 @@ struct Port {
 }
 
 #[derive(Default)]
-struct Seat {
+struct RankState {
     /// The streams from other ranks.
     incoming: BTreeMap<usize, Stream>,
     unflushed: VecDeque<(usize, Vec<u8>)>,
@@ -49,7 +49,7 @@ pub struct Wires<'a> {
     conditions: Conditions,
     pub random: Rng,
     pub now: u64,
-    seats: Vec<Seat>,
+    ranks: Vec<RankState>,
     host_ports: Vec<Port>,
     /// Time, a random tie-break, and rank.
     queue: BinaryHeap<Reverse<(u64, u32, usize)>>,
@@ -63,7 +63,7 @@ impl<'a> Wires<'a> {
             conditions,
             random: Rng::with_seed(conditions.seed),
             now: 0,
-            seats: (0..cluster.size).map(|_| Seat::default()).collect(),
+            ranks: (0..cluster.size).map(|_| RankState::default()).collect(),
             host_ports: vec![Port::default(); cluster.size],
             queue: BinaryHeap::new(),
             written: 0,
@@ -83,8 +83,8 @@ impl<'a> Wires<'a> {
     /// Makes `rank` due at `time`, or now if that has passed, unless it is due sooner.
     pub fn wake(&mut self, rank: usize, time: u64) {
         let time = time.max(self.now) + self.jitter();
-        if self.seats[rank].due.is_none_or(|due| time < due) {
-            self.seats[rank].due = Some(time);
+        if self.ranks[rank].due.is_none_or(|due| time < due) {
+            self.ranks[rank].due = Some(time);
             self.queue.push(Reverse((time, self.random.u32(..), rank)));
         }
     }
@@ -92,9 +92,9 @@ impl<'a> Wires<'a> {
     pub fn next_due(&mut self) -> Option<usize> {
         loop {
             let Reverse((time, _, rank)) = self.queue.pop()?;
-            let seat = &mut self.seats[rank];
-            if seat.due == Some(time) {
-                (self.now, seat.due, seat.interest) = (time, None, Interest::default());
+            let state = &mut self.ranks[rank];
+            if state.due == Some(time) {
+                (self.now, state.due, state.interest) = (time, None, Interest::default());
                 return Some(rank);
             }
         }
@@ -103,10 +103,10 @@ impl<'a> Wires<'a> {
     pub fn time_out_one_of(&mut self, waiting: &[usize]) {
         let rank = waiting[self.random.usize(..waiting.len())];
         assert!(
-            !self.seats[rank].timed_out,
+            !self.ranks[rank].timed_out,
             "rank {rank} waits on after its transport gave up"
         );
-        self.seats[rank].timed_out = true;
+        self.ranks[rank].timed_out = true;
         self.wake(rank, 0);
     }
 
@@ -117,9 +117,9 @@ impl<'a> Wires<'a> {
     }
 
     pub fn unread(&self) -> usize {
-        self.seats
+        self.ranks
             .iter()
-            .flat_map(|seat| seat.incoming.values())
+            .flat_map(|state| state.incoming.values())
             .map(|stream| stream.held)
             .sum()
     }
@@ -136,12 +136,12 @@ impl<'a> Wires<'a> {
     }
 
     fn has_ended(&self, rank: usize, peer: usize) -> bool {
-        self.seats[peer].aborted || self.check_uncut(rank, peer).is_err()
+        self.ranks[peer].aborted || self.check_uncut(rank, peer).is_err()
     }
 
     fn room(&self, from: usize, to: usize) -> usize {
         self.conditions.capacity
-            - self.seats[to]
+            - self.ranks[to]
                 .incoming
                 .get(&from)
                 .map_or(0, |stream| stream.held)
@@ -163,18 +163,18 @@ impl<'a> Wires<'a> {
         body: &[u8],
     ) -> Result<usize, LinkError> {
         self.check_uncut(from, to)?;
-        if self.seats[to].aborted {
+        if self.ranks[to].aborted {
             return Err(LinkError::Closed);
         }
         let count = self.portion(self.room(from, to).min(head.len() + body.len()));
-        if count == 0 || self.now < self.seats[from].sending {
+        if count == 0 || self.now < self.ranks[from].sending {
             return Ok(0);
         }
         let of_head = count.min(head.len());
         let bytes = [&head[..of_head], &body[..count - of_head]].concat();
-        self.seats[to].incoming.entry(from).or_default().held += count;
+        self.ranks[to].incoming.entry(from).or_default().held += count;
         match self.conditions.buffered {
-            true => self.seats[from].unflushed.push_back((to, bytes)),
+            true => self.ranks[from].unflushed.push_back((to, bytes)),
             false => self.transmit(from, to, bytes),
         }
         let before = self.fault();
@@ -188,14 +188,14 @@ impl<'a> Wires<'a> {
 
     /// Sends all that `from` has written, or at random only some of it.
     pub fn flush(&mut self, from: usize) -> bool {
-        let waiting = self.seats[from].unflushed.len();
+        let waiting = self.ranks[from].unflushed.len();
         let count = if waiting > 0 && self.random.u8(..4) == 0 {
             waiting / 2
         } else {
             waiting
         };
         for _ in 0..count {
-            let (to, bytes) = self.seats[from]
+            let (to, bytes) = self.ranks[from]
                 .unflushed
                 .pop_front()
                 .expect("it was counted");
@@ -215,13 +215,13 @@ impl<'a> Wires<'a> {
             bytes,
             read: 0,
         };
-        self.seats[to]
+        self.ranks[to]
             .incoming
             .entry(from)
             .or_default()
             .packets
             .push_back(packet);
-        if self.seats[to].interest.recv == Some(from) {
+        if self.ranks[to].interest.recv == Some(from) {
             self.reconsider(to);
         }
     }
@@ -247,8 +247,8 @@ impl<'a> Wires<'a> {
             self.host_ports[source].sending = sent;
             self.host_ports[target].receiving = received;
         }
-        self.seats[from].sending = sent;
-        let receiving = &mut self.seats[to].receiving[usize::from(source == target)];
+        self.ranks[from].sending = sent;
+        let receiving = &mut self.ranks[to].receiving[usize::from(source == target)];
         *receiving = received.max(*receiving + a + mb);
         *receiving + link.delay as u64
     }
@@ -263,9 +263,9 @@ impl<'a> Wires<'a> {
     ) -> Result<(), LinkError> {
         self.check_uncut(from, to)?;
         let mut left = self.portion(limit);
-        let stream = self.seats[to].incoming.get(&from);
+        let stream = self.ranks[to].incoming.get(&from);
         let packets = stream.into_iter().flat_map(|stream| &stream.packets);
-        if self.seats[from].aborted && packets.clone().next().is_none() {
+        if self.ranks[from].aborted && packets.clone().next().is_none() {
             return Err(LinkError::Closed);
         }
         for packet in packets.take_while(|packet| packet.arrival <= self.now) {
@@ -280,7 +280,7 @@ impl<'a> Wires<'a> {
     }
 
     pub fn consume(&mut self, from: usize, to: usize, mut count: usize) {
-        let stream = self.seats[to].incoming.entry(from).or_default();
+        let stream = self.ranks[to].incoming.entry(from).or_default();
         stream.held -= count;
         while count > 0 {
             let packet = &mut stream.packets[0];
@@ -291,31 +291,31 @@ impl<'a> Wires<'a> {
             }
         }
         if stream.held == 0 {
-            self.seats[to].incoming.remove(&from);
+            self.ranks[to].incoming.remove(&from);
         }
-        if self.seats[from].interest.send == Some(to) {
+        if self.ranks[from].interest.send == Some(to) {
             self.reconsider(from);
         }
     }
 
     pub fn wait(&mut self, rank: usize, interest: Interest) -> Result<(), LinkError> {
-        if self.seats[rank].timed_out {
+        if self.ranks[rank].timed_out {
             return Err(LinkError::Aborted);
         }
-        self.seats[rank].interest = interest;
+        self.ranks[rank].interest = interest;
         self.reconsider(rank);
         Ok(())
     }
 
     /// Makes `rank` due when the first thing that it waits for is known to happen.
     fn reconsider(&mut self, rank: usize) {
-        let seat = &self.seats[rank];
+        let state = &self.ranks[rank];
         let Interest {
             send, recv, flush, ..
-        } = seat.interest;
+        } = state.interest;
         let can_send = |&to: &usize| self.room(rank, to) > 0 || self.has_ended(rank, to);
         let arrival = |from| {
-            let next = seat
+            let next = state
                 .incoming
                 .get(&from)
                 .and_then(|stream| stream.packets.front());
@@ -323,7 +323,7 @@ impl<'a> Wires<'a> {
                 .or(self.has_ended(rank, from).then_some(0))
         };
         let times = [
-            send.filter(can_send).map(|_| seat.sending),
+            send.filter(can_send).map(|_| state.sending),
             recv.and_then(arrival),
             flush.then_some(0),
         ];
@@ -333,7 +333,7 @@ impl<'a> Wires<'a> {
     }
 
     pub fn abort(&mut self, rank: usize) {
-        self.seats[rank].aborted = true;
-        (0..self.seats.len()).for_each(|other| self.reconsider(other));
+        self.ranks[rank].aborted = true;
+        (0..self.ranks.len()).for_each(|other| self.reconsider(other));
     }
 }
