@@ -10,6 +10,7 @@ use std::sync::OnceLock;
 pub struct Device {
     pub verbs: &'static Verbs,
     pub name: String,
+    transport: c_int,
     pub context: *mut ibv_context,
     pub domain: Handle,
     pub limits: ibv_device_attr,
@@ -85,6 +86,7 @@ impl Device {
                     Ok(Self {
                         verbs,
                         name: name.clone().into(),
+                        transport: (*device.cast::<ibv_device>()).transport_type,
                         context,
                         domain,
                         limits,
@@ -93,16 +95,48 @@ impl Device {
             opened.map_err(|error| format!("{name}: {error} (may this user open /dev/infiniband?)"))
         }
     }
+}
 
-    pub fn port(&self, number: u8) -> Option<ibv_port_attr> {
+/// What choosing a port needs to know of a device.
+pub trait Card {
+    fn name(&self) -> &str;
+    /// One of `IBV_TRANSPORT_`.
+    fn transport(&self) -> c_int;
+    fn port_count(&self) -> u8;
+    fn port(&self, number: u8) -> Option<ibv_port_attr>;
+    /// `None` for an empty entry.
+    fn gid(&self, port: u8, index: u8) -> Option<ibv_gid_entry>;
+    fn partition_key(&self, port: u8, index: u16) -> Option<u16>;
+}
+
+impl Card for Device {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn transport(&self) -> c_int {
+        self.transport
+    }
+
+    fn port_count(&self) -> u8 {
+        self.limits.phys_port_cnt
+    }
+
+    fn partition_key(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open, and the pointer is to a local.
+        (unsafe { (self.verbs.ibv_query_pkey)(self.context, port, index.into(), &mut key) } == 0)
+            .then_some(u16::from_be(key))
+    }
+
+    fn port(&self, number: u8) -> Option<ibv_port_attr> {
         let mut port = ibv_port_attr::default();
         // SAFETY: the context is open, and the pointer is to a local.
         (unsafe { (self.verbs.ibv_query_port)(self.context, number, &mut port) } == 0)
             .then_some(port)
     }
 
-    /// `None` for an empty entry.
-    pub fn gid(&self, port: u8, index: u8) -> Option<ibv_gid_entry> {
+    fn gid(&self, port: u8, index: u8) -> Option<ibv_gid_entry> {
         let (mut entry, size) = (ibv_gid_entry::default(), size_of::<ibv_gid_entry>());
         let query = self.verbs._ibv_query_gid_ex;
         // SAFETY: as in `port`.

@@ -6,10 +6,14 @@
 mod device;
 mod handshake;
 mod link;
+mod pairing;
 mod ports;
 mod queue;
 mod ring;
+mod settings;
 mod sys;
+#[cfg(test)]
+mod tests;
 
 use rallier_core::link::{Backend, Link, LinkOptions, Reach};
 use std::io;
@@ -30,13 +34,14 @@ impl Backend for Rdma {
     }
 
     fn probe(&self) -> io::Result<()> {
-        // Only trying shows whether memory can be locked, and the device has reliable connections.
-        queue::Queue::new(ports::choose(None)?.device, 1).map(drop)
+        let ports = ports::usable(device::all()?, &settings::Settings::from_env()?, None)?;
+        // Only trying shows whether memory can be locked.
+        queue::Queue::new(ports[0].device, 1).map(drop)
     }
 
-    fn open(&self, socket: OwnedFd, _: LinkOptions) -> io::Result<Box<dyn Link>> {
+    fn open(&self, socket: OwnedFd, options: LinkOptions) -> io::Result<Box<dyn Link>> {
         let socket = TcpStream::from(socket);
-        let (queue, peer) = handshake::connect(&socket)?;
+        let (queue, peer) = handshake::connect(&socket, options.dialled)?;
         Ok(Box::new(link::RdmaLink::new(queue, peer, socket)?))
     }
 }

@@ -69,7 +69,10 @@ impl Queue {
                 .into_iter()
                 .enumerate()
             {
-                let region = (verbs.ibv_reg_mr)(domain, queue.at(ring * RING).cast(), RING, access);
+                // A frame is read only after its completion, so its bytes may land in any order.
+                // A device or a kernel that cannot relax the order ignores the flag.
+                let (at, access) = (queue.at(ring * RING), access | IBV_ACCESS_RELAXED_ORDERING);
+                let region = (verbs.ibv_reg_mr_iova2)(domain, at.cast(), RING, at as u64, access);
                 queue.regions[ring] =
                     made("ibv_reg_mr", region).map_err(advise_on_locked_memory)?;
             }

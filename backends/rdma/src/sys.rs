@@ -49,13 +49,15 @@ macro_rules! declare {
 pub type Handle = *mut c_void;
 
 declare! {
+    const IBV_TRANSPORT_IB: c_int = 0;
+    const IBV_TRANSPORT_IWARP: c_int = 1;
     const IBV_PORT_ACTIVE: u32 = 4;
-    const IBV_LINK_LAYER_INFINIBAND: u8 = 1;
     const IBV_LINK_LAYER_ETHERNET: u8 = 2;
     const IBV_QPF_GRH_REQUIRED: u8 = 1;
     const IBV_GID_TYPE_ROCE_V2: u32 = 2;
     const IBV_ACCESS_LOCAL_WRITE: c_int = 1;
     const IBV_ACCESS_REMOTE_WRITE: c_int = 2;
+    const IBV_ACCESS_RELAXED_ORDERING: c_int = 1 << 20;
     const IBV_QPT_RC: u32 = 2;
     const IBV_QPS_INIT: u32 = 1;
     const IBV_QPS_RTR: u32 = 2;
@@ -83,6 +85,7 @@ declare! {
     const IBV_WC_RETRY_EXC_ERR: u32 = 12;
     const IBV_WC_RECV_RDMA_WITH_IMM: u32 = 129;
 
+    struct ibv_device { _ops: [usize; 2], node_type: c_int, transport_type: c_int }
     struct ibv_context {
         device: Handle,
         _earlier: [usize; 11],
@@ -98,8 +101,9 @@ declare! {
     }
     struct ibv_port_attr {
         state: u32, max_mtu: u32, active_mtu: u32, gid_tbl_len: c_int, port_cap_flags: u32,
-        max_msg_sz: u32, _counters: [u16; 5], lid: u16, _between: [u8; 10], link_layer: u8,
-        flags: u8, _rest: [u32; 16],
+        max_msg_sz: u32, _counters: [u32; 2], pkey_tbl_len: u16, lid: u16, _between: [u8; 7],
+        active_width: u8, active_speed: u8, phys_state: u8, link_layer: u8, flags: u8,
+        _rest: [u32; 16],
     }
     struct ibv_gid_entry {
         gid: [u64; 2], gid_index: u32, port_num: u32, gid_type: u32, ndev_ifindex: u32,
@@ -168,8 +172,9 @@ functions! {
     ibv_query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     ibv_query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     _ibv_query_gid_ex(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+    ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     ibv_alloc_pd(*mut ibv_context) -> Handle;
-    ibv_reg_mr(Handle, *mut c_void, usize, c_int) -> *mut ibv_mr;
+    ibv_reg_mr_iova2(Handle, *mut c_void, usize, u64, c_int) -> *mut ibv_mr;
     ibv_dereg_mr(*mut ibv_mr) -> c_int;
     ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
