@@ -9,7 +9,7 @@ use crate::memory::Memory;
 use crate::progress::{Task, duration, lock};
 use crate::queue::Queue;
 use crate::racing::{Shape, Waiters};
-use crate::request::{Arrays, Collective, Counts, LIST_TAG, Message, Request};
+use crate::request::{Arrays, Collective, Counts, IdleTime, LIST_TAG, Message, Request};
 use crate::store::PythonStore;
 use pyo3::prelude::*;
 use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp};
@@ -246,7 +246,11 @@ impl Gang {
             is_receive: matches!(what, Message::Recv { .. }),
             ..Kind::of(&gang)
         };
-        let received = self.finish(py, Box::pin(request.message(gang, what, tag, false)), kind)?;
+        let received = self.finish(
+            py,
+            Box::pin(request.message(gang, what, tag, (false, None))),
+            kind,
+        )?;
         Ok(received.map(|received| (received.source, received.len)))
     }
 
@@ -266,10 +270,10 @@ impl Gang {
             is_receive: matches!(what, Message::Recv { .. }),
             ..Kind::of(&gang)
         };
-        let pause = request.bytes() > EAGER_BYTES;
-        let call = Box::pin(request.message(gang, what, tag, pause));
+        let (pause, idle) = (request.bytes() > EAGER_BYTES, IdleTime::default());
+        let call = Box::pin(request.message(gang, what, tag, (pause, Some(idle.clone()))));
         let handle = Handle::new(self.start(py, call, kind, true)?);
-        Ok(handle.limited(self.timeout_or_default(None)?, what, tag))
+        Ok(handle.limited(self.timeout_or_default(None)?, what, tag, idle))
     }
 
     fn monitored_barrier(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
@@ -382,7 +386,7 @@ impl Gang {
         let tasks = std::mem::take(&mut *lock(&self.tasks));
         let deadline = Instant::now() + LAST_CALLS;
         for task in tasks.iter().filter_map(Weak::upgrade) {
-            if task.is_receive || !task.wait(py, Some(deadline))? {
+            if task.is_receive || !task.wait(py, || Instant::now() >= deadline)? {
                 py.detach(|| task.cancel("this rank left the gang before the call had finished"));
             }
         }

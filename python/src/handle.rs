@@ -4,7 +4,7 @@ use crate::errors::exception;
 use crate::gang::Slot;
 use crate::progress::{Task, duration, lock};
 use crate::racing::{Shape, Waiters};
-use crate::request::Message;
+use crate::request::{IdleTime, Message};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use rallier::{Error, ErrorKind, Received};
@@ -15,8 +15,9 @@ use std::time::{Duration, Instant};
 #[pyclass(frozen, module = "rallier._native")]
 pub struct Handle {
     task: Arc<Task>,
-    /// For a message: how long a wait for it may take, what it is, and its tag.
+    /// For a message: how long a wait for it may go without progress, what it is, and its tag.
     limit: Option<(Duration, Message, u64)>,
+    idle: Option<IdleTime>,
     race: Option<Race>,
 }
 
@@ -32,13 +33,15 @@ impl Handle {
         Self {
             task,
             limit: None,
+            idle: None,
             race: None,
         }
     }
 
-    pub fn limited(self, timeout: Duration, message: Message, tag: u64) -> Self {
+    pub fn limited(self, timeout: Duration, message: Message, tag: u64, idle: IdleTime) -> Self {
         Self {
             limit: Some((timeout, message, tag)),
+            idle: Some(idle),
             ..self
         }
     }
@@ -61,9 +64,13 @@ impl Handle {
                 Some(race.waiters.enter(&gang, race.shape))
             });
             let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
-            let limit = limit.or(own_limit.map(|(limit, ..)| limit));
-            let deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
-            self.task.wait(py, deadline)?;
+            let began = Instant::now();
+            self.task
+                .wait(py, || match (limit, own_limit.zip(self.idle.as_ref())) {
+                    (Some(limit), _) => began.elapsed() >= limit,
+                    (None, Some(((limit, ..), idle))) => began.elapsed().min(*lock(idle)) >= limit,
+                    (None, None) => false,
+                })?;
         }
         match (self.task.outcome(), own_limit) {
             (Some(outcome), _) => outcome.clone().map_err(|error| exception(py, error)),

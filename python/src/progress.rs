@@ -1,48 +1,27 @@
-//! Asynchronous calls. A thread of their own moves them, unless a caller is waiting anyway.
+//! Asynchronous calls. The library's progress thread moves them, unless a caller is waiting anyway.
 //!
 //! That thread never takes the GIL. Python threads collect what has finished, for callbacks.
 
 use crate::blocking::poll_for_a_slice;
 use crate::errors::refuse;
-use async_executor::Executor;
-use futures_lite::future;
 use pyo3::prelude::*;
-use rallier::{Error, ErrorKind, Received};
+use rallier::{Error, ErrorKind, Gang, Received};
+use smol::future;
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub type Outcome = rallier::Result<Option<Received>>;
 pub type Call = Pin<Box<dyn Future<Output = Outcome> + Send>>;
 
-static URGENT: Executor<'static> = Executor::new();
-static BULK: Executor<'static> = Executor::new();
 /// The tokens of finished calls; `None` once Python is exiting.
 static FINISHED: Mutex<Option<VecDeque<u64>>> = Mutex::new(Some(VecDeque::new()));
 static NEWLY_FINISHED: Condvar = Condvar::new();
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Starts the thread, once. False in a forked child, which has not got it.
-fn has_thread() -> PyResult<bool> {
-    static OWNER: OnceLock<Option<u32>> = OnceLock::new();
-    let owner = OWNER.get_or_init(|| {
-        let thread = std::thread::Builder::new().name("rallier-progress".into());
-        let started = thread.spawn(|| {
-            future::block_on(async {
-                loop {
-                    future::or(URGENT.tick(), BULK.tick()).await;
-                }
-            })
-        });
-        started.ok().map(|_| std::process::id())
-    });
-    let owner = owner.ok_or_else(|| std::io::Error::other("cannot start a thread"))?;
-    Ok(owner == std::process::id())
 }
 
 #[derive(Default)]
@@ -65,7 +44,12 @@ struct Watchers {
 
 impl Task {
     /// With `eager`, `call` is polled once here first.
-    pub fn start(call: Call, is_receive: bool, urgent: bool, eager: bool) -> PyResult<Arc<Self>> {
+    pub fn start(
+        call: Call,
+        gang: &Gang,
+        is_receive: bool,
+        eager: bool,
+    ) -> rallier::Result<Arc<Self>> {
         let task = Arc::new(Self {
             call: Mutex::new(Some(call)),
             is_receive,
@@ -74,12 +58,14 @@ impl Task {
         if eager {
             let _ = task.poll(&mut Context::from_waker(Waker::noop()));
         }
-        if !task.is_finished() && has_thread()? {
+        if !task.is_finished() {
             let moved = task.clone();
-            let executor = if urgent { &URGENT } else { &BULK };
-            executor
-                .spawn(future::poll_fn(move |cx| moved.poll_behind(cx, 0)))
-                .detach();
+            match gang.spawn(future::poll_fn(move |cx| moved.poll_behind(cx, 0))) {
+                Ok(background) => background.detach(),
+                // A forked child has no such thread. There the call is run, or refused, by its wait.
+                Err(error) if error.kind() == ErrorKind::InvalidArgument => {}
+                Err(error) => return Err(error),
+            }
         }
         Ok(task)
     }
@@ -138,11 +124,10 @@ impl Task {
         self.outcome.get()
     }
 
-    /// Moves the call on the calling thread, which spares it two hand-overs. False if `deadline`
-    /// comes first.
-    pub fn wait(&self, py: Python<'_>, deadline: Option<Instant>) -> PyResult<bool> {
-        // A waiting call is woken many times a second, so the deadline needs no timer.
-        let is_late = || deadline.is_some_and(|end| end <= Instant::now());
+    /// Moves the call on the calling thread, which spares it two hand-overs. False if
+    /// `is_late` comes first.
+    pub fn wait(&self, py: Python<'_>, is_late: impl Fn() -> bool + Sync) -> PyResult<bool> {
+        // It is polled in every slice, so being late needs no timer.
         let mut ended = pin!(future::poll_fn(|cx| {
             match self.poll_behind(cx, usize::MAX) {
                 Poll::Pending if !is_late() => Poll::Pending,

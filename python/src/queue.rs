@@ -4,8 +4,8 @@
 //! packs its strided arrays first and unpacks them afterwards, and the next call needs the result.
 
 use crate::progress::{Call, Outcome, lock};
-use futures_lite::future::poll_fn;
 use rallier::{ErrorKind, Gang};
+use smol::future::poll_fn;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};

@@ -4,13 +4,14 @@ use crate::buffer::Buffer;
 use crate::element::ElementType;
 use crate::errors::refuse;
 use crate::memory::Memory;
-use crate::progress::Outcome;
+use crate::progress::{Outcome, lock};
 use crate::racing::Shape;
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, try_join_all};
-use futures_lite::future::yield_now;
 use pyo3::prelude::*;
 use rallier::{Algorithm, DataType, Element, Error, ErrorKind, Gang, Pending, Received, ReduceOp};
 use rallier::{Operation, Receiving, Result, Sending, Sequence, bf16, f16};
+use smol::future::{poll_fn, yield_now};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 /// Lists of arrays travel as messages, which need no packing. No caller's tag is this high.
@@ -62,6 +63,9 @@ pub enum Message {
         exact: bool,
     },
 }
+
+/// How long a message had gone without progress when it was last polled.
+pub type IdleTime = Arc<Mutex<Duration>>;
 
 /// The buffers of a call, and what all its parts have in common.
 pub struct Request {
@@ -140,7 +144,14 @@ impl Request {
     }
 
     /// The first poll takes the message's place in the order. With `pause`, it does no more.
-    pub async fn message(mut self, gang: Gang, what: Message, tag: u64, pause: bool) -> Outcome {
+    /// Each poll notes in `idle` how long it has waited.
+    pub async fn message(
+        mut self,
+        gang: Gang,
+        what: Message,
+        tag: u64,
+        (pause, idle): (bool, Option<IdleTime>),
+    ) -> Outcome {
         self.pack();
         let Self {
             outputs,
@@ -151,7 +162,9 @@ impl Request {
         let mut received = match what {
             Message::Send { to } => {
                 let sending = typed!(data_type, T => settings.send::<T>(gang, &inputs[0], to, tag));
-                return after(pause, sending).await.map(|()| None);
+                return watched(sending, Sending::idle_time, pause, idle)
+                    .await
+                    .map(|()| None);
             }
             Message::SendRecv { to, from } => {
                 typed!(data_type, T => {
@@ -164,7 +177,7 @@ impl Request {
             Message::Recv { from, exact } => {
                 let (room, output) = (outputs[0].memory().bytes, &mut outputs[0]);
                 let receiving = typed!(data_type, T => settings.recv::<T>(gang, output, from, tag));
-                let received = after(pause, receiving).await?;
+                let received = watched(receiving, Receiving::idle_time, pause, idle).await?;
                 if exact {
                     settings.require_exact(gang, Ok(received), room)?;
                 }
@@ -177,11 +190,21 @@ impl Request {
     }
 }
 
-async fn after<T>(pause: bool, call: impl Future<Output = T>) -> T {
+async fn watched<F: Future + Unpin>(
+    mut call: F,
+    idle_time: fn(&F) -> Duration,
+    pause: bool,
+    idle: Option<IdleTime>,
+) -> F::Output {
     if pause {
         yield_now().await;
     }
-    call.await
+    poll_fn(move |cx| {
+        let outcome = call.poll_unpin(cx);
+        idle.iter().for_each(|idle| *lock(idle) = idle_time(&call));
+        outcome
+    })
+    .await
 }
 
 impl Settings {

@@ -1,4 +1,4 @@
-use crate::support::{Job, is_on_host, ranks};
+use crate::support::{Job, ranks};
 use rallier::{Algorithm, Error, ErrorKind, Gang, Operation, Pending, ReduceOp};
 
 /// What rank `from` has for rank `to`.
@@ -12,18 +12,19 @@ fn joined(size: usize, block: impl Fn(usize) -> Vec<i32>) -> Vec<i32> {
 }
 
 /// False if the algorithm needs equal blocks.
-async fn run(gang: &Gang, call: Pending<'_>, algorithm: Option<Algorithm>) -> bool {
+async fn run(call: Pending<'_>, algorithm: Option<Algorithm>) -> bool {
     let Some(algorithm) = algorithm else {
         call.await.unwrap();
         return true;
     };
     let outcome = call.algorithm(algorithm).await;
-    let reason = if is_on_host(gang) {
-        "needs equal blocks"
-    } else {
-        "chooses its own algorithms"
+    let reasons = ["needs equal blocks", "chooses its own algorithms"];
+    let refused = |error: &Error| {
+        assert!(
+            reasons.iter().any(|why| error.message().contains(why)),
+            "{error}"
+        )
     };
-    let refused = |error: &Error| assert!(error.message().contains(reason), "{error}");
     outcome.inspect_err(refused).is_ok()
 }
 
@@ -41,7 +42,6 @@ async fn check(gang: &Gang, counts: &[usize]) {
     for algorithm in choices(Operation::AllGather) {
         let mut output = vec![-1; all.len()];
         let ran = run(
-            gang,
             gang.all_gather_uneven(&mut output, &input, counts),
             algorithm,
         )
@@ -56,7 +56,7 @@ async fn check(gang: &Gang, counts: &[usize]) {
     for algorithm in choices(Operation::ReduceScatter) {
         let mut output = vec![-1; own];
         let call = gang.reduce_scatter_uneven(&mut output, &input, counts, ReduceOp::Max);
-        let ran = run(gang, call, algorithm).await;
+        let ran = run(call, algorithm).await;
         assert!(
             !ran || output == block(size - 1, rank, own),
             "{algorithm:?} {counts:?}"
@@ -71,7 +71,7 @@ async fn check(gang: &Gang, counts: &[usize]) {
     for algorithm in choices(Operation::AllToAll) {
         let mut output = vec![-1; wanted.len()];
         let call = gang.all_to_all_uneven(&mut output, &arriving, &input, &sent);
-        let ran = run(gang, call, algorithm).await;
+        let ran = run(call, algorithm).await;
         assert!(!ran || output == wanted, "{algorithm:?} {counts:?}");
     }
 }

@@ -264,3 +264,38 @@ def test_hosts_that_share_no_secret_are_told_how_to_mend_it():
             dist.init_process_group("rallier", f"file://{folder}/store", rank=rank, world_size=2)
 
     run(body, 2, RALLIER_TIMEOUT="5")
+
+
+def test_leaving_a_with_block_with_status_zero_closes_the_gang():
+    program = """
+import sys, time, rallier
+with rallier.Gang.from_env() as gang:
+    if gang.rank == 0:
+        sys.exit(0)
+    time.sleep(0.3)
+print("closed")"""
+    done = launch("-n 2", "-c", program)
+    assert (done.returncode, done.stdout) == (0, "closed\n"), done.stderr
+
+
+def test_a_wait_outlasts_the_timeout_while_its_message_moves_and_the_sender_exits_at_once():
+    program = """
+import time, rallier
+gang, sent = rallier.Gang.from_env(timeout=2), bytes(range(256)) * 16_000
+got, began = bytearray(len(sent)), time.monotonic()
+(gang.recv(got, 0, async_op=True) if gang.rank else gang.send(sent, 1, async_op=True)).wait()
+if gang.rank:
+    print(got == sent, time.monotonic() - began > 3)"""
+    slow = (
+        "ip link set lo up mtu 1500; tc qdisc add dev lo root tbf rate 8mbit burst 16k latency 50ms"
+    )
+    job = [sys.executable, "-m", "rallier", "run", "-n", "2", "--", sys.executable, "-c", program]
+    done = subprocess.run(
+        ["unshare", "--net", "sh", "-ec", f'{slow}; exec "$@"', "sh", *job],
+        env=os.environ | {"RALLIER_BACKEND": "tcp"},
+        capture_output=True,
+        text=True,
+        timeout=LIMIT,
+        check=False,
+    )
+    assert (done.returncode, done.stdout) == (0, "True True\n"), done.stderr

@@ -26,7 +26,8 @@ impl Gang {
         kind: Kind,
         eager: bool,
     ) -> PyResult<Arc<Task>> {
-        let task = py.detach(|| Task::start(call, kind.is_receive, kind.is_urgent, eager))?;
+        let task = py.detach(move || Task::start(call, &kind.gang, kind.is_receive, eager));
+        let task = task.map_err(|error| exception(py, error))?;
         let mut tasks = lock(&self.tasks);
         if tasks.len() == tasks.capacity() {
             tasks.retain(|task| task.upgrade().is_some_and(|task| !task.is_finished()));
@@ -103,17 +104,16 @@ impl Gang {
 }
 
 /// What the progress thread needs to know of a call.
-#[derive(Clone, Copy)]
 pub(super) struct Kind {
     pub is_receive: bool,
-    pub is_urgent: bool,
+    pub gang: rallier::Gang,
 }
 
 impl Kind {
     pub(super) fn of(gang: &rallier::Gang) -> Self {
         Self {
             is_receive: false,
-            is_urgent: gang.is_high_priority(),
+            gang: gang.clone(),
         }
     }
 }
