@@ -7,8 +7,8 @@ use std::io::{self, BufRead, BufReader, IoSlice, Write};
 use std::os::unix::net::UnixStream;
 use std::task::{Context, Poll};
 
-use async_io::Async;
 use rallier_core::{Call, Collective, Driver, Interest, LinkError, ReduceOp, Transport};
+use smol::Async;
 
 struct Wire {
     socket: Async<UnixStream>,
@@ -106,7 +106,7 @@ async fn average(wires: Wires) -> Result<Vec<f32>, rallier_core::Error> {
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let start = |wires| std::thread::spawn(|| async_io::block_on(average(wires)));
+    let start = |wires| std::thread::spawn(|| smol::block_on(average(wires)));
     let threads: Vec<_> = connect(4)?.into_iter().map(start).collect();
     for (rank, thread) in threads.into_iter().enumerate() {
         let values = thread.join().expect("a rank panicked")?;

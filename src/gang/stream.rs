@@ -2,9 +2,8 @@
 
 use super::Gang;
 use crate::engine::Turn;
-use crate::{DeviceBuffer, Element, ReduceOp, Result, Stream};
+use crate::{DeviceBuffer, Element, ReduceOp, Result, Sequence, Stream};
 use rallier_core::{Call, DeviceCall};
-use std::time::Duration;
 
 /// A gang's collectives on device memory, each like [`Gang`]'s method of the same name.
 ///
@@ -31,7 +30,6 @@ use std::time::Duration;
 pub struct OnStream<'a> {
     gang: &'a Gang,
     stream: Stream,
-    timeout: Duration,
     native_reductions: bool,
 }
 
@@ -41,7 +39,6 @@ impl Gang {
         OnStream {
             gang: self,
             stream,
-            timeout: self.timeout(),
             native_reductions: false,
         }
     }
@@ -73,7 +70,7 @@ macro_rules! methods {
             pub fn $name<T: Element>(
                 self,
                 $($argument: $type),*
-            ) -> impl Future<Output = Result<()>> + Send + use<'a, T> {
+            ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + use<'a, T>> {
                 let call = Call::$name::<T>($($given),*).reproducible(self.gang.engine().options.reproducible);
                 self.enqueue(DeviceCall::on(call, $buffers, self.stream))
             }
@@ -114,12 +111,6 @@ methods! {
 }
 
 impl<'a> OnStream<'a> {
-    /// Gives the calls another timeout than the gang's, on the host and on the device.
-    #[must_use]
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
-    }
-
     /// Keeps reductions on the device even where that breaks a rule of [`ReduceOp`]. NCCL's `Min`
     /// and `Max` drop a NaN, and its `Mean` can overflow or lose small values. Every member must
     /// choose alike.
@@ -131,13 +122,20 @@ impl<'a> OnStream<'a> {
         }
     }
 
-    fn enqueue(self, call: DeviceCall<'a>) -> impl Future<Output = Result<()>> + Send + 'a {
-        let mut turn = Turn::take(self.gang.engine(), call.operation().name());
-        async move {
-            let outcome = turn
-                .enqueue(&call, self.timeout, self.native_reductions)
-                .await;
-            turn.finish(outcome)
-        }
+    fn enqueue(
+        self,
+        call: DeviceCall<'a>,
+    ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + 'a> {
+        let (gang, operation) = (self.gang, call.operation().name());
+        let signature = call.signature(gang.rank(), gang.size()).ok();
+        let is_empty = call.memory().iter().all(|buffer| buffer.is_empty());
+        let shape = signature
+            .filter(|_| !is_empty)
+            .map(|signature| signature.digest());
+        gang.engine()
+            .sequence(operation, shape, move |mut turn| async move {
+                let outcome = turn.enqueue(&call, self.native_reductions).await;
+                turn.finish(outcome)
+            })
     }
 }

@@ -18,13 +18,8 @@ async fn run(call: Pending<'_>, algorithm: Option<Algorithm>) -> bool {
         return true;
     };
     let outcome = call.algorithm(algorithm).await;
-    let reasons = ["needs equal blocks", "chooses its own algorithms"];
-    let refused = |error: &Error| {
-        assert!(
-            reasons.iter().any(|why| error.message().contains(why)),
-            "{error}"
-        )
-    };
+    let refused =
+        |error: &Error| assert!(error.message().contains("needs equal blocks"), "{error}");
     outcome.inspect_err(refused).is_ok()
 }
 

@@ -27,7 +27,9 @@ def blocks(language):
 
 def run(*command, **options):
     words = [str(word) for word in command]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=200, check=False, **options)
+    done = subprocess.run(
+        words, capture_output=True, text=True, timeout=200, check=False, **options
+    )
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -40,7 +42,9 @@ def folder(tmp_path_factory):
     """The examples share it, so that one can run the stages that another wrote."""
     folder, width = tmp_path_factory.mktemp("manual"), 8
     names = ["input_ids", "attention_mask", "token_type_ids"]
-    inputs = [helper.make_tensor_value_info(n, TensorProto.INT64, ["batch", "words"]) for n in names]
+    inputs = [
+        helper.make_tensor_value_info(n, TensorProto.INT64, ["batch", "words"]) for n in names
+    ]
     shape = ["batch", "words", width]
     output = helper.make_tensor_value_info("last_hidden_state", TensorProto.FLOAT, shape)
     nodes = [
@@ -64,7 +68,13 @@ def test_rust(code, tmp_path):
     (tmp_path / "example.rs").write_text(code)
     kind = "bin" if "fn main()" in code else "lib"
     crates = [f"--extern={name}={BUILT}/lib{name}.rlib" for name in ("rallier", "rallier_core")]
-    flags = ["--edition=2024", f"--crate-type={kind}", "-Dwarnings", "-Adead_code", f"-L{BUILT}/deps"]
+    flags = [
+        "--edition=2024",
+        f"--crate-type={kind}",
+        "-Dwarnings",
+        "-Adead_code",
+        f"-L{BUILT}/deps",
+    ]
     run("rustc", *flags, *crates, "--out-dir", tmp_path, tmp_path / "example.rs")
     program = tmp_path / "example"
     if kind == "lib":

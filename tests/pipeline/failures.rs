@@ -4,12 +4,12 @@ use crate::graphs::graph;
 use crate::interpreter::Interpreter;
 use crate::runner::start;
 use crate::support::Job;
-use futures_lite::FutureExt;
 use rallier::pipeline::{
     Pipeline, Schedule, ScheduleKind, SplitOptions, StageResult, Tensor, Values,
 };
 use rallier::{ErrorKind, Gang, GangOptions, block_on, fake_gangs, setup_parallel_gangs};
 use rustix::process::{Signal, getpid, kill_process};
+use smol::future::FutureExt;
 use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
@@ -102,7 +102,7 @@ fn a_dropped_step_is_named() {
     Job::new(2).backend("shm").run(async |gang| {
         let mesh = setup_parallel_gangs(gang, 1, 2).await.unwrap();
         let (mut pipeline, mut stage) = start(&mesh, 2).await;
-        let (started, has_started) = async_channel::unbounded();
+        let (started, has_started) = smol::channel::unbounded();
         let other = gang.clone();
         // Rank 0 gives up while rank 1 is in its forward pass.
         stage.hook = Box::new(move |pass, batch, _| match (pass, batch.stage) {

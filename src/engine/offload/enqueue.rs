@@ -6,17 +6,12 @@ use crate::engine::runner::Runner;
 use crate::error::invalid;
 use crate::sys::{lock, process};
 use crate::{Device, Result};
+use rallier_core::fingerprint::Signature;
 use rallier_core::{Call, DeviceCall};
-use std::time::Duration;
 
 impl Turn<'_> {
     /// With `native`, the backend's reductions need not keep the library's rules.
-    pub async fn enqueue(
-        &mut self,
-        call: &DeviceCall<'_>,
-        timeout: Duration,
-        native: bool,
-    ) -> Result<()> {
+    pub async fn enqueue(&mut self, call: &DeviceCall<'_>, native: bool) -> Result<()> {
         let (gang, operation) = (self.gang, self.operation);
         self.first().await?;
         let delegate = gang.delegate.get();
@@ -32,15 +27,13 @@ impl Turn<'_> {
                            call at each replay: make the call between graphs";
             return Err(invalid(operation, message));
         }
-        if timeout != gang.options.timeout {
-            self.place.options.get_or_insert_default().timeout = Some(timeout);
-        }
+        let timeout = self.timeout().unwrap_or(gang.options.timeout);
         let kind = (call.operation(), call.data_type(), call.reduction());
         if let Some(obstacle) = delegate.obstacle(signature, kind, native) {
             return self.reduce_on_host(delegate, call, obstacle, timeout).await;
         }
         if let Runner::Offload(offload) = &mut lock(&gang.runners).runner {
-            offload.proposal = Some(Proposal::new(signature, call.counts()));
+            offload.proposal = Some(Proposal::new(self.marked(signature), call.counts()));
         }
         self.run(Call::barrier()).await?;
         {
@@ -53,5 +46,16 @@ impl Turn<'_> {
             gang.health.failure.news.notify(usize::MAX);
         }
         self.ready(delegate, timeout).await
+    }
+
+    /// `signature`, with what the caller's label and element type add to that of any call.
+    fn marked(&self, signature: Signature) -> Signature {
+        let of = |call: Call<'_>| call.signature(0, 1).unwrap_or_default();
+        let (plain, marked) = (of(Call::barrier()), of(self.apply_options(Call::barrier())));
+        Signature {
+            kind: signature.kind | (marked.kind ^ plain.kind),
+            detail: signature.detail ^ marked.detail,
+            ..signature
+        }
     }
 }

@@ -110,8 +110,9 @@ fn a_calls_own_timeout_holds_on_the_host_and_on_the_device() {
             }
             let began = Instant::now();
             let outcome = if case == "on a stream" {
-                let on = gang.on(stream).timeout(SHORT);
-                on.all_reduce(buffer, ReduceOp::Sum)
+                gang.on(stream)
+                    .all_reduce(buffer, ReduceOp::Sum)
+                    .timeout(SHORT)
                     .await
                     .and(gang.synchronize().await)
             } else {
@@ -125,4 +126,23 @@ fn a_calls_own_timeout_holds_on_the_host_and_on_the_device() {
             assert_eq!(gang.completed_calls(), 1, "{case}");
         });
     }
+}
+
+#[test]
+#[ignore = "needs GPUs, or tests/run nccl"]
+fn calls_on_a_stream_with_other_labels_are_a_mismatch() {
+    job().run_owned(async |gang| {
+        let stream = stream_for(&gang);
+        let (on, buffer) = (gang.on(stream), upload(&[1f32; 8], stream));
+        on.all_reduce(buffer, ReduceOp::Sum).label(7).await.unwrap();
+        gang.synchronize().await.unwrap();
+        // The mismatch may reach a slow rank while it is still in here.
+        _ = gang.barrier().await;
+        let call = on
+            .all_reduce(buffer, ReduceOp::Sum)
+            .label(u64::from(gang.rank() == 0));
+        let error = call.await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+        assert!(error.message().contains("their labels"), "{error}");
+    });
 }
