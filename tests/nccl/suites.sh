@@ -1,4 +1,5 @@
 # shellcheck shell=bash
+# shellcheck disable=SC2034  # the scripts that read this use them
 # The tests of the conformance and fault suites that apply to a gang on NCCL.
 
 CONFORMANCE=(collectives:: uneven:: subgangs:: meshes:: objects:: reductions:: calls_run_in_the_order
