@@ -61,7 +61,27 @@ def memory(array: object) -> Memory:
         return tensor_memory(array)
     if masked is not None and isinstance(array, masked.MaskedArray):
         raise ValueError("a masked array's mask would not travel with it: pass its filled() values")
+    if getattr(getattr(array, "dtype", None), "names", None) and _hides_fields(array):
+        raise ValueError(
+            "the array is a view of some fields of its records, and the others would be overwritten "
+            "too: pass a copy from numpy.lib.recfunctions.repack_fields"
+        )
     return Memory.of(array)
+
+
+def _hides_fields(records: Any) -> bool:
+    """Whether the gaps between the fields may be another array's fields, and not padding."""
+    dtype, whole = records.dtype, getattr(records.base, "dtype", records.dtype)
+    has_gaps = sum(dtype[name].itemsize for name in dtype.names) < dtype.itemsize
+    return has_gaps and whole != dtype and bool(whole.names or not dtype.isalignedstruct)
+
+
+def widened_memory(wide: Any, narrow: Any) -> Memory:
+    """That of a contiguous float32 copy of `narrow`, whose own dtype the ranks still compare."""
+    tensor_memory(narrow), tensor_memory(wide)
+    element = _elements[wide.dtype].standing_for(_elements[narrow.dtype])
+    address, size = wide.data_ptr(), wide.nbytes
+    return Memory(wide.untyped_storage(), address, size, address, size, element)
 
 
 def natural(number: int, what: str, bits: int = 63) -> int:

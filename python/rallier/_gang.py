@@ -398,28 +398,30 @@ class Gang:
             "all_to_all", output, input, async_op, algorithm, label, counts=counted
         )
 
-    def all_sum(self, value: float) -> float:
+    def all_sum(self, value: float, *, label: int | None = None) -> float:
         """The sum of every member's `value`: in int64 for an integer, otherwise in float64."""
         import numpy
 
         total = numpy.array([value], numpy.int64 if hasattr(value, "bit_count") else numpy.float64)
-        self.all_reduce(total)
+        self.all_reduce(total, label=label)
         return total.item()
 
-    def broadcast_flag(self, flag: bool, root: int = 0) -> bool:
+    def broadcast_flag(self, flag: bool, root: int = 0, *, label: int | None = None) -> bool:
         """The root's `flag`."""
         byte = bytearray([bool(flag)])
-        self.broadcast(byte, root)
+        self.broadcast(byte, root, label=label)
         return bool(byte[0])
 
-    def broadcast_objects(self, objects: T, root: int = 0) -> T:
+    def broadcast_objects(self, objects: T, root: int = 0, *, label: int | None = None) -> T:
         """The root's `objects`. They are pickled, so the root can run any code on the others."""
         own = _pickled(objects if root == self.rank else None)
-        return _unpickled(root, self._native.broadcast_object(own, natural(root, "the root")))
+        root, label = natural(root, "the root"), label and natural(label, "the label", 64)
+        return _unpickled(root, self._native.broadcast_object(own, root, label))
 
-    def all_gather_objects(self, objects: T) -> list[T]:
+    def all_gather_objects(self, objects: T, *, label: int | None = None) -> list[T]:
         """Every member's `objects`. They are pickled, so each can run any code on the others."""
-        everyone = self._native.all_gather_objects(_pickled(objects))
+        label = label and natural(label, "the label", 64)
+        everyone = self._native.all_gather_objects(_pickled(objects), label)
         return [_unpickled(rank, each) for rank, each in enumerate(everyone)]
 
     def send(

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 /// The type of an array's elements, under the name that NumPy and PyTorch have for it.
-#[pyclass(frozen, module = "rallier._native")]
+#[pyclass(frozen, skip_from_py_object, module = "rallier._native")]
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ElementType {
     /// What a call takes the bytes for. A complex number is two of them.
@@ -38,6 +38,15 @@ impl ElementType {
             kind,
             bytes,
             name: (!"iuf".contains(kind)).then(|| name.into()),
+        }
+    }
+
+    /// The same numbers, as a stand-in for `other`, which the ranks then compare.
+    fn standing_for(&self, other: &Self) -> Self {
+        let name = Some(format!("{other} as {self}").into());
+        Self {
+            name,
+            ..self.clone()
         }
     }
 }

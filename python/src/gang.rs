@@ -8,11 +8,11 @@ use crate::handle::Handle;
 use crate::memory::Memory;
 use crate::progress::{Task, duration, lock};
 use crate::queue::Queue;
-use crate::racing::{Shape, Waiters};
+use crate::racing::Shape;
 use crate::request::{Arrays, Collective, Counts, IdleTime, LIST_TAG, Message, Request};
 use crate::store::PythonStore;
 use pyo3::prelude::*;
-use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp};
+use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp, Sequence};
 use running::Kind;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -26,16 +26,14 @@ const LAST_CALLS: Duration = Duration::from_secs(10);
 
 /// The timeout, and whether the gang has high priority, is reproducible and is monitored.
 type Options = (Option<f64>, Option<bool>, Option<bool>, Option<bool>);
-/// The library's gang, until this rank leaves it.
-pub type Slot = Arc<Mutex<Option<rallier::Gang>>>;
 /// A pickle, or why there is none.
 type Object = (bool, Vec<u8>);
 
 #[pyclass(frozen, module = "rallier._native")]
 pub struct Gang {
-    gang: Slot,
+    /// The library's gang, until this rank leaves it.
+    gang: Mutex<Option<rallier::Gang>>,
     queue: Arc<Queue>,
-    waiters: Arc<Waiters>,
     tasks: Mutex<Vec<Weak<Task>>>,
     timeout: Mutex<Duration>,
     /// How many collectives on arrays have been called, finished or not.
@@ -54,9 +52,8 @@ impl From<rallier::Gang> for Gang {
             rank: gang.rank(),
             size: gang.size(),
             timeout: Mutex::new(gang.timeout()),
-            gang: Arc::new(Mutex::new(Some(gang))),
+            gang: Mutex::new(Some(gang)),
             queue: Queue::new(),
-            waiters: Arc::default(),
             tasks: Mutex::default(),
             started: AtomicU64::new(0),
             subgangs: Mutex::default(),
@@ -288,18 +285,30 @@ impl Gang {
         py: Python<'_>,
         mut object: Object,
         root: usize,
+        label: Option<u64>,
     ) -> PyResult<Object> {
-        let shape = Shape::new("broadcast_objects", root);
-        self.in_turn(py, Some(shape), move |gang| async move {
-            gang.broadcast_objects(&mut object, root).await?;
+        let shape = label
+            .is_none()
+            .then(|| Shape::new("broadcast_objects", root));
+        self.in_turn(py, shape, move |gang| async move {
+            let call = gang.broadcast_objects(&mut object, root);
+            label.into_iter().fold(call, Sequence::label).await?;
             Ok(object)
         })
     }
 
-    fn all_gather_objects(&self, py: Python<'_>, object: Object) -> PyResult<Vec<Object>> {
-        let shape = Shape::new("all_gather_objects", ());
-        self.in_turn(py, Some(shape), |gang| async move {
-            gang.all_gather_objects(&object).await
+    fn all_gather_objects(
+        &self,
+        py: Python<'_>,
+        object: Object,
+        label: Option<u64>,
+    ) -> PyResult<Vec<Object>> {
+        let shape = label
+            .is_none()
+            .then(|| Shape::new("all_gather_objects", ()));
+        self.in_turn(py, shape, move |gang| async move {
+            let call = gang.all_gather_objects(&object);
+            label.into_iter().fold(call, Sequence::label).await
         })
     }
 
@@ -309,8 +318,8 @@ impl Gang {
         ranks: Vec<usize>,
         given: Options,
     ) -> PyResult<Option<Self>> {
-        let options = options(given)?;
-        self.in_turn(py, None, move |gang| async move {
+        let (options, shape) = (options(given)?, Shape::new("create_gang", &ranks));
+        self.in_turn(py, Some(shape), move |gang| async move {
             Ok(gang
                 .create_gang_with(&ranks, options)
                 .await?
@@ -335,7 +344,7 @@ impl Gang {
     }
 
     fn split(&self, py: Python<'_>, colour: Option<u64>, key: i64) -> PyResult<Option<Self>> {
-        self.in_turn(py, None, move |gang| async move {
+        self.in_turn(py, Some(Shape::new("split", ())), move |gang| async move {
             Ok(gang.split(colour, key).await?.map(Self::from))
         })
     }

@@ -1,14 +1,12 @@
 //! What Python holds of an asynchronous call.
 
 use crate::errors::exception;
-use crate::gang::Slot;
 use crate::progress::{Task, duration, lock};
-use crate::racing::{Shape, Waiters};
 use crate::request::{IdleTime, Message};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use rallier::{Error, ErrorKind, Received};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Dropping this does not stop the call.
@@ -18,14 +16,6 @@ pub struct Handle {
     /// For a message: how long a wait for it may go without progress, what it is, and its tag.
     limit: Option<(Duration, Message, u64)>,
     idle: Option<IdleTime>,
-    race: Option<Race>,
-}
-
-/// What a wait for a collective needs to notice a racing thread.
-struct Race {
-    shape: Shape,
-    waiters: Arc<Waiters>,
-    gang: Weak<Mutex<Option<rallier::Gang>>>,
 }
 
 impl Handle {
@@ -34,7 +24,6 @@ impl Handle {
             task,
             limit: None,
             idle: None,
-            race: None,
         }
     }
 
@@ -46,24 +35,10 @@ impl Handle {
         }
     }
 
-    pub fn racing(self, shape: Option<Shape>, waiters: &Arc<Waiters>, gang: &Slot) -> Self {
-        let race = shape.map(|shape| Race {
-            shape,
-            waiters: waiters.clone(),
-            gang: Arc::downgrade(gang),
-        });
-        Self { race, ..self }
-    }
-
     /// Waits for the call, for up to `limit` if there is one.
     pub fn outcome(&self, py: Python<'_>, limit: Option<Duration>) -> PyResult<Option<Received>> {
         let own_limit = self.limit.filter(|_| limit.is_none());
         if !self.task.is_finished() {
-            let waiting = self.race.as_ref().and_then(|race| {
-                let gang = lock(&*race.gang.upgrade()?).clone()?;
-                Some(race.waiters.enter(&gang, race.shape))
-            });
-            let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
             let began = Instant::now();
             self.task
                 .wait(py, || match (limit, own_limit.zip(self.idle.as_ref())) {

@@ -4,11 +4,13 @@
 //! packs its strided arrays first and unpacks them afterwards, and the next call needs the result.
 
 use crate::progress::{Call, Outcome, lock};
+use crate::racing::Shape;
 use rallier::{ErrorKind, Gang};
 use smol::future::poll_fn;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker};
+use std::thread::ThreadId;
 
 pub struct Queue {
     state: Mutex<State>,
@@ -20,8 +22,10 @@ pub struct Queue {
 #[derive(Default)]
 struct State {
     tickets: u64,
-    /// Each unfinished call's ticket, in rising order, and who waits for its turn.
-    calls: VecDeque<(u64, Option<Waker>)>,
+    /// Each unfinished call's ticket, in rising order, who waits for its turn, and its shape.
+    calls: VecDeque<(u64, Option<Waker>, Option<Shape>)>,
+    /// The threads that have made calls with a shape since there were none.
+    threads: Vec<ThreadId>,
 }
 
 struct Ticket {
@@ -44,19 +48,24 @@ impl Queue {
     pub fn push<F: Future<Output = Outcome> + Send>(
         self: &Arc<Self>,
         gang: Gang,
+        shape: Option<Shape>,
         begin: impl FnOnce(Gang) -> F + Send + 'static,
-    ) -> Call {
+    ) -> rallier::Result<Call> {
         let mut state = lock(&self.state);
+        if let Some(shape) = shape.filter(|&shape| gang.size() > 1 && state.has_rival(shape)) {
+            drop(state);
+            return Err(shape.fail(&gang));
+        }
         let number = state.tickets;
         state.tickets += 1;
-        state.calls.push_back((number, None));
+        state.calls.push_back((number, None, shape));
         drop(state);
         let mut ticket = Ticket {
             queue: self.clone(),
             number,
             gang: Some(gang),
         };
-        Box::pin(async move {
+        Ok(Box::pin(async move {
             let gang = poll_fn(|cx| ticket.poll_turn(cx)).await;
             let outcome = begin(gang).await;
             match &outcome {
@@ -66,13 +75,25 @@ impl Queue {
                 _ => {}
             }
             outcome
-        })
+        }))
     }
 }
 
 impl State {
+    /// Whether another thread has an unfinished call of this shape.
+    fn has_rival(&mut self, shape: Shape) -> bool {
+        if self.calls.is_empty() {
+            self.threads.clear();
+        }
+        if !self.threads.contains(&shape.started_by) {
+            self.threads.push(shape.started_by);
+        }
+        let mut shapes = self.calls.iter().filter_map(|&(.., other)| other);
+        self.threads.len() > 1 && shapes.any(|other| shape.races(other))
+    }
+
     fn place(&self, ticket: u64) -> usize {
-        self.calls.partition_point(|&(number, _)| number < ticket)
+        self.calls.partition_point(|&(number, ..)| number < ticket)
     }
 }
 
@@ -97,7 +118,10 @@ impl Drop for Ticket {
         let mut state = lock(&self.queue.state);
         let place = state.place(self.number);
         state.calls.remove(place);
-        let next = state.calls.front_mut().and_then(|(_, waker)| waker.take());
+        let next = state
+            .calls
+            .front_mut()
+            .and_then(|(_, waker, _)| waker.take());
         drop(state);
         next.into_iter().for_each(Waker::wake);
     }

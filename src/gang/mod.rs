@@ -253,6 +253,9 @@ impl Inner {
             .get()
             .map(|delegate| delegate.leave(closed));
         drain::drain(self);
+        if !self.engine.health.failure.has_failed() {
+            self.messages.warn_of_unreceived();
+        }
         // The goodbye goes before the links close, so that a peer never finds a link closed with no reason given.
         self.engine.health.leave(closed);
         self.links.close();

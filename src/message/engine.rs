@@ -294,6 +294,12 @@ impl<L: LinkSource> MessageEngine<L> {
         channel
     }
 
+    /// Takes in what has arrived, and tells of the messages that no receive has matched.
+    pub fn unmatched(&mut self) -> Option<(usize, usize, u64)> {
+        self.pump(None, None);
+        self.matching.unmatched()
+    }
+
     pub fn close_links(&mut self) {
         self.channels(None).for_each(|channel| channel.port = None);
     }

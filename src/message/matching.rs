@@ -99,6 +99,12 @@ impl Matching {
         Some(envelope.body)
     }
 
+    /// How many messages no receive has matched, and the source and tag of one of them.
+    pub fn unmatched(&self) -> Option<(usize, usize, u64)> {
+        let (&(tag, source, _), _) = self.unexpected.first_key_value()?;
+        Some((self.unexpected.len(), source, tag))
+    }
+
     /// Forgets a receive. Its message, if it had one, keeps its place in the order.
     pub fn withdraw(&mut self, recv: PostedRecv) {
         self.posted.remove(&recv.key());

@@ -27,6 +27,7 @@ pub use sending::Sending;
 use crate::engine::Trace;
 use crate::health::GangHealth;
 use crate::link::{Capabilities, Claim, Lane, LinkTable, Port, drain::lock_briefly};
+use crate::logging::warn;
 use crate::runtime::Waiter;
 use crate::sys::lock;
 use engine::{LinkSource, MessageEngine};
@@ -98,6 +99,16 @@ impl Messages {
                 .port
                 .iter_mut()
                 .for_each(|port| visit(channel.peer, port));
+        }
+    }
+
+    /// Their sends have returned `Ok`, so this is the only word of them.
+    pub fn warn_of_unreceived(&self) {
+        if let Some((count, source, tag)) = lock(&self.state).engine.unmatched() {
+            warn!(
+                "rank {} leaves without receiving {count} of its messages, such as one from rank {source} with tag {tag}",
+                self.health.members.rank
+            );
         }
     }
 

@@ -186,6 +186,33 @@ def test_threads_that_race_in_calls_of_one_shape_fail_the_group(rank, async_op):
             dist.barrier(group)
 
 
+@group_of(2)
+def test_asynchronous_calls_of_one_shape_from_two_threads_fail_the_group_with_nobody_waiting(rank):
+    group = dist.new_group()
+    if rank == 0:
+        first = dist.all_reduce(torch.ones(5), group=group, async_op=True)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(dist.all_reduce, torch.ones(6), group=group, async_op=True).result()
+            with pytest.raises(rallier.GangError, match="two threads of rank 0 .* label="):
+                pool.submit(dist.all_reduce, torch.ones(5), group=group, async_op=True).result()
+        with pytest.raises(rallier.GangError, match="label="):
+            first.wait()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "reduce_scatter"])
+@pytest.mark.parametrize("other", [torch.float8_e5m2, torch.float32])
+@group_of(2)
+def test_reductions_of_other_narrow_floats_are_a_mismatch(rank, call, other):
+    ones = torch.ones(2, 4).to([torch.float8_e4m3fn, other][rank])
+    with pytest.raises(rallier.GangError, match="element types") as raised:
+        if call == "all_reduce":
+            dist.all_reduce(ones)
+        else:
+            dist.reduce_scatter(ones[0].clone(), list(ones))
+    assert raised.value.kind == "Mismatch"
+
+
 @pytest.mark.parametrize("how", ["call", "wait", "backward", "rendezvous"])
 @group_of(2)
 def test_ctrl_c_ends_any_wait(rank, how):
@@ -299,3 +326,13 @@ if gang.rank:
         check=False,
     )
     assert (done.returncode, done.stdout) == (0, "True True\n"), done.stderr
+
+
+def test_a_message_that_nobody_receives_is_reported():
+    program = """
+import rallier
+with rallier.Gang.from_env() as gang:
+    if gang.rank == 0:
+        gang.send(b"lost", 1, tag=9)"""
+    said = "rank 1 leaves without receiving 1 of its messages, such as one from rank 0 with tag 9"
+    assert said in launch("-n 2", "-c", program).stderr

@@ -263,3 +263,23 @@ def test_compute_threads(variable, given):
             assert torch.get_num_threads() == (given or (7 if variable else share))
 
     run(body, 2, OMP_NUM_THREADS=variable)
+
+
+@gang_of(2)
+def test_a_view_of_some_fields_is_refused_and_padding_is_not(gang):
+    fields = [("a", "u1"), ("b", "u1"), ("c", "u2")]
+    for align in (False, True):
+        records = np.full(3, gang.rank, np.dtype(fields, align=align))
+        with pytest.raises(ValueError, match="some fields"):
+            gang.broadcast(records[["a", "c"]])
+        assert records["b"].tolist() == [gang.rank] * 3
+    padded = np.full(3, gang.rank + 1, np.dtype([fields[0], fields[2]], align=True))
+    gang.broadcast(padded[1:])
+    assert padded["c"].tolist() == [gang.rank + 1, 1, 1]
+
+
+@gang_of(2)
+def test_objects_take_a_label(gang):
+    assert gang.all_gather_objects(gang.rank, label=2**64 - 1) == [0, 1]
+    with pytest.raises(rallier.GangError, match="their labels"):
+        gang.all_gather_objects(gang.rank, label=gang.rank)

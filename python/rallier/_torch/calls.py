@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Backend, ReduceOp
 
 from .. import _native
-from .._arrays import OPERATION, REDUCTION, natural, tensor_memory
+from .._arrays import OPERATION, REDUCTION, natural, tensor_memory, widened_memory
 from .._native import Handle
 from .work import Work
 
@@ -151,8 +151,10 @@ class Calls(Backend):
             _replace(tensor, self._sparse_reduction(tensor, op, timeout))
         else:
             tensor_memory(tensor)  # It refuses a tensor whose storage is gone.
-            wide = tensor.detach().float()
-            self._reduce(operation, False, wide, op, root, timeout)
+            wide = tensor.detach().float().contiguous()
+            self.gang.collective(
+                operation, False, widened_memory(wide, tensor), None, op, root, timeout
+            )
             _replace(tensor, wide)
         return None
 
@@ -242,9 +244,12 @@ class Calls(Backend):
 
     def _reduce_scatter_widened(self, output: Tensor, inputs: Tensors, opts: Any) -> None:
         self.gang.wait_for_earlier_calls()
-        wide, parts = torch.empty(output.shape), [each.detach().float() for each in inputs]
-        if handle := self._on_lists("reduce_scatter", [wide], parts, opts, op=_op(opts)):
-            handle.wait()
+        wide = torch.empty(output.shape, dtype=torch.float32)
+        parts = [widened_memory(each.detach().float().contiguous(), each) for each in inputs]
+        memories = [widened_memory(wide, output)], parts
+        self.gang.collective_on_lists(
+            _REDUCE_SCATTER, False, *memories, _op(opts), 0, _timeout(opts)
+        )
         _replace(output, wide)
 
     def all_to_all_single(

@@ -59,14 +59,12 @@ impl Gang {
         begin: impl FnOnce(rallier::Gang) -> F + Send + 'static,
     ) -> PyResult<T> {
         let (gang, (sender, result)) = (self.get(py)?, std::sync::mpsc::channel());
-        let waiting = shape.map(|shape| self.waiters.enter(&gang, shape));
-        let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
         let kind = Kind::of(&gang);
-        let call = self.queue.push(gang, move |gang| async move {
+        let call = self.queue.push(gang, shape, move |gang| async move {
             let _ = sender.send(begin(gang).await?);
             Ok(None)
         });
-        self.finish(py, call, kind)?;
+        self.finish(py, call.map_err(|error| exception(py, error))?, kind)?;
         result
             .try_recv()
             .map_err(|_| refuse("the call gave nothing"))
@@ -89,17 +87,13 @@ impl Gang {
         let (shape, kind) = (request.shape(&collective), Kind::of(&gang));
         let eager = request.bytes() <= EAGER_BYTES;
         let begin = move |gang| request.collective(gang, collective);
-        if asynchronous {
-            let call = self.queue.push(gang, begin);
-            self.started.fetch_add(1, Relaxed);
-            let handle = Handle::new(self.start(py, call, kind, eager)?);
-            return Ok(Some(handle.racing(shape, &self.waiters, &self.gang)));
-        }
-        let waiting = shape.map(|shape| self.waiters.enter(&gang, shape));
-        let _waiting = waiting.transpose().map_err(|error| exception(py, error))?;
-        let call = self.queue.push(gang, begin);
+        let call = self.queue.push(gang, shape, begin);
+        let call = call.map_err(|error| exception(py, error))?;
         self.started.fetch_add(1, Relaxed);
-        self.finish(py, call, kind).map(|_| None)
+        match asynchronous {
+            true => Ok(Some(Handle::new(self.start(py, call, kind, eager)?))),
+            false => self.finish(py, call, kind).map(|_| None),
+        }
     }
 }
 
