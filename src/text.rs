@@ -33,14 +33,19 @@ pub(crate) fn seconds(time: Duration) -> String {
 /// `text` with its control characters escaped, so that a peer's words can neither steer a terminal
 /// nor forge a line of a log.
 pub(crate) fn printable(text: String) -> String {
-    if !text.contains(char::is_control) {
+    if !text.contains(is_control) {
         return text;
     }
-    let escape = |c: char| match c.is_control() {
+    let escape = |c: char| match is_control(c) {
         true => c.escape_default().to_string(),
         false => c.to_string(),
     };
     text.chars().map(escape).collect()
+}
+
+/// Also those that separate lines, or turn the direction of what follows.
+fn is_control(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Reads a peer's text as [`printable`].

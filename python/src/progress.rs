@@ -60,7 +60,12 @@ impl Task {
         }
         if !task.is_finished() {
             let moved = task.clone();
-            match gang.spawn(future::poll_fn(move |cx| moved.poll_behind(cx, 0))) {
+            let behind = async move {
+                // `spawn` polls once here, which is only wanted of a short call.
+                future::yield_now().await;
+                future::poll_fn(|cx| moved.poll_behind(cx, 0)).await;
+            };
+            match gang.spawn(behind) {
                 Ok(background) => background.detach(),
                 // A forked child has no such thread. There the call is run, or refused, by its wait.
                 Err(error) if error.kind() == ErrorKind::InvalidArgument => {}

@@ -2,7 +2,7 @@
 
 use super::Engine;
 use super::pending::Run;
-use crate::runtime::{clock, control, progress};
+use crate::runtime::{clock, control};
 use crate::{Error, ErrorKind, Result};
 use rallier_core::Call;
 use std::task::{Context, Poll};
@@ -149,11 +149,8 @@ impl<'a> Turn<'a> {
         let Shape::Digest(shape) = self.place.shape else {
             return Ok(());
         };
-        // The progress thread is no caller, and neither is one that polls once with no waker.
-        let task = match progress::is_this_thread() {
-            true => 0,
-            false => cx.waker().data().addr(),
-        };
+        // One that polls with no waker does not wait, and has the address zero.
+        let task = cx.waker().data().addr();
         let is_new = std::mem::replace(&mut self.place.task, task) != task;
         match is_new
             && (self.gang.order).note_waiting((shape, self.place.thread, self.place.ticket), task)

@@ -6,7 +6,7 @@ use crate::runtime::progress;
 use smol::Task;
 use smol::future::FutureExt;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 /// A future that runs on the library's progress thread. Awaiting this gives its output, and
 /// dropping this drops it.
@@ -16,6 +16,9 @@ pub struct Background<T>(Task<T>);
 
 impl Gang {
     /// Runs `calls` on the library's progress thread, so that they move while this thread computes.
+    /// It is polled once here first, so what it calls before it first waits has its place in the
+    /// gang's order when this returns.
+    ///
     /// That thread serves the whole process, so `calls` must not block or compute for long. Those of
     /// a [high-priority](crate::GangOptions::high_priority) gang are polled first.
     ///
@@ -24,7 +27,7 @@ impl Gang {
     /// # let gang = rallier::Gang::fake(0, 2)?;
     /// let (own, mut bucket) = (gang.clone(), vec![1f32; 1000]);
     /// let reducing = gang.spawn(async move {
-    ///     own.all_reduce(&mut bucket, rallier::ReduceOp::Sum).label(1).await.map(|()| bucket)
+    ///     own.all_reduce(&mut bucket, rallier::ReduceOp::Sum).await.map(|()| bucket)
     /// })?;
     /// // Compute the next bucket here.
     /// assert_eq!(reducing.await?[0], 2.0);
@@ -34,7 +37,15 @@ impl Gang {
         &self,
         calls: impl Future<Output = T> + Send + 'static,
     ) -> Result<Background<T>> {
-        progress::spawn("spawn", self.is_high_priority(), calls).map(Background)
+        let mut calls = Box::pin(calls);
+        let first = calls.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        let rest = async move {
+            match first {
+                Poll::Ready(output) => output,
+                Poll::Pending => calls.await,
+            }
+        };
+        progress::spawn("spawn", self.is_high_priority(), rest).map(Background)
     }
 }
 

@@ -9,10 +9,11 @@ use crate::sys::lock;
 use smol::Task;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-/// How soon a link that had something to take in is looked at again.
-const WHILE_MOVING: Duration = Duration::from_millis(1);
+/// After a link had something to take in, each pause is this part of the time since then.
+const PAUSE_DIVISOR: u32 = 4;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(200);
 
 pub(super) fn start_with_first_link(messages: &Arc<Messages>) -> Task<()> {
     let (links, messages) = (messages.links.clone(), Arc::downgrade(messages));
@@ -40,7 +41,7 @@ pub(super) fn start(
 }
 
 async fn serve(messages: Weak<Messages>) {
-    let mut sleeper = Sleeper::default();
+    let (mut sleeper, mut moved) = (Sleeper::default(), None);
     let poll = |cx: &mut std::task::Context<'_>| {
         let Some(messages) = messages.upgrade() else {
             return Poll::Ready(());
@@ -50,7 +51,11 @@ async fn serve(messages: Weak<Messages>) {
         // A call looks and goes to sleep under this lock, so it cannot miss news in between.
         let mut state = lock(&messages.state);
         if state.engine.pump_idle_links() {
-            had_news |= sleeper.arm(news, WHILE_MOVING, cx);
+            moved = Some(Instant::now());
+        }
+        if let Some(moved) = moved {
+            let pause = (moved.elapsed() / PAUSE_DIVISOR).clamp(SHORTEST_PAUSE, clock::TICK);
+            had_news |= sleeper.arm(news, pause, cx);
         }
         messages.wake_ready(&mut state);
         (messages.sleepers).wake_due(if had_news {

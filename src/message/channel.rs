@@ -43,6 +43,8 @@ pub(super) struct Destination<'a> {
 struct Inflow {
     /// The id of the receive that takes it.
     receive: u64,
+    /// It is stored whole before a receive takes it, so that dropping the receive loses nothing.
+    is_short: bool,
     granted: u64,
     /// The bytes in the receive's buffer. Those in `stored` come next.
     received: usize,
@@ -182,6 +184,22 @@ impl Channel {
         }
     }
 
+    /// Grants a short message that was announced for lack of credit, and gives it once it is here.
+    pub fn fetch_short(&mut self, id: u64, bytes: u64, receive: u64) -> Option<Vec<u8>> {
+        let inflow = self.inflows.get_mut(&id)?;
+        (inflow.receive, inflow.granted) = (receive, bytes);
+        let has_arrived = inflow.stored.len() as u64 == bytes;
+        if !std::mem::replace(&mut inflow.is_short, true) {
+            self.post(Frame::Grant { id, bytes }, &[]);
+        }
+        // An empty message is here at once, but its sender waits for the grant.
+        let is_granted =
+            bytes > 0 || self.outbox.notify_when_flushed(receive) <= self.outbox.flushed;
+        (has_arrived && is_granted)
+            .then(|| self.inflows.remove(&id))?
+            .map(|inflow| inflow.stored)
+    }
+
     /// Collects what was stored for a receive, and grants more. Returns the bytes that it has.
     /// The first call gives the id of the receive.
     pub fn continue_receive(
@@ -304,7 +322,7 @@ impl Channel {
                         inflow.received += count;
                         count
                     }
-                    None if self.deferrals < DEFERRALS => {
+                    None if !inflow.is_short && self.deferrals < DEFERRALS => {
                         self.deferrals += 1;
                         matching.ready.push(Ready::Call(inflow.receive));
                         0

@@ -1,13 +1,13 @@
 //! The message protocol with every peer. It is given the time, and never waits.
 
-use super::Received;
 use super::channel::{Channel, Destination, MAX_ANNOUNCED};
 use super::frame::{ElementType, MessageInfo};
 use super::matching::{Body, Matching, PostedRecv};
-use crate::Result;
+use super::{MAX_EAGER_BYTES, Received};
 use crate::error::invalid;
 use crate::link::Claim;
 use crate::runtime::clock;
+use crate::{Error, Result};
 use rallier_core::LinkError;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -55,7 +55,6 @@ pub(super) enum SendStage {
 
 pub(super) struct RecvState {
     pub posted: PostedRecv,
-    element: ElementType,
     /// The announced message that is arriving.
     pub incoming: Option<Incoming>,
 }
@@ -154,20 +153,21 @@ impl<L: LinkSource> MessageEngine<L> {
         &mut self,
         from: Option<usize>,
         tag: u64,
-        element: ElementType,
+        (element, room): (ElementType, usize),
     ) -> (Progress, RecvState) {
         let progress = self.next_call(from);
         let posted = PostedRecv {
             id: progress.id,
             from,
             tag,
+            element,
+            room,
         };
         self.matching.post(posted);
         (
             progress,
             RecvState {
                 posted,
-                element,
                 incoming: None,
             },
         )
@@ -180,7 +180,7 @@ impl<L: LinkSource> MessageEngine<L> {
         (recv, buffer): (&mut RecvState, &mut [u8]),
         now: Duration,
     ) -> Option<Result<Received>> {
-        let (posted, element) = (recv.posted, recv.element);
+        let (posted, element) = (recv.posted, recv.posted.element);
         let received = |source, bytes: usize| {
             let (tag, len) = (posted.tag, bytes / element.data_type.size());
             Some(Ok(Received { source, tag, len }))
@@ -190,15 +190,23 @@ impl<L: LinkSource> MessageEngine<L> {
             if self.matching.peek(posted).is_none() {
                 self.pump(posted.from, None);
             }
-            let Some((source, info)) = self.matching.peek(posted) else {
-                progress.note(None, now);
-                return None;
-            };
-            if let Err(error) = check_fit(source, info, element, buffer.len()) {
-                self.withdraw(posted);
-                return Some(Err(error));
+            progress.note(None, now);
+            let matched = self.matching.peek(posted);
+            if let Some((source, info)) = self.matching.take_refusal(posted) {
+                return Some(Err(refusal(posted, source, info)));
             }
+            let (source, info) = matched?;
             let bytes = info.bytes as usize;
+            if let Some(id) = (self.matching.announced(posted)).filter(|_| bytes <= MAX_EAGER_BYTES)
+            {
+                self.pump(Some(source), None);
+                let payload = self.channel(source).fetch_short(id, info.bytes, posted.id);
+                self.report(source);
+                progress.note(Some(self.channel(source).data_read), now);
+                buffer[..bytes].copy_from_slice(&payload?);
+                self.matching.take(posted);
+                return received(source, bytes);
+            }
             match self.matching.take(posted)? {
                 Body::Eager(payload) => {
                     buffer[..bytes].copy_from_slice(&payload);
@@ -229,16 +237,10 @@ impl<L: LinkSource> MessageEngine<L> {
             self.pump(Some(source), Some(destination));
         }
         let channel = self.channel(source);
-        if is_first || incoming.received < bytes {
-            incoming.received =
-                channel.continue_receive(destination, is_first.then_some(posted.id));
-        }
+        incoming.received = channel.continue_receive(destination, is_first.then_some(posted.id));
         progress.note(Some(channel.data_read), now);
-        // An empty message is complete at once, but its sender waits for the grant.
-        let outbox = &mut channel.outbox;
-        let is_granted = bytes > 0 || outbox.notify_when_flushed(posted.id) <= outbox.flushed;
         self.report(source);
-        (incoming.received == bytes && is_granted).then(|| received(source, bytes))?
+        (incoming.received == bytes).then(|| received(source, bytes))?
     }
 
     /// Forgets a receive that has taken nothing. Its message, if it had one, keeps its place.
@@ -352,18 +354,15 @@ fn among(peer: Option<usize>) -> std::ops::RangeInclusive<usize> {
     peer.map_or(0..=usize::MAX, |peer| peer..=peer)
 }
 
-fn check_fit(source: usize, info: MessageInfo, element: ElementType, room: usize) -> Result<()> {
-    let (ours, theirs, tag) = (element.data_type, info.element.data_type, info.tag);
-    let problem = if element.name != info.element.name {
-        "has another element type than the buffer".into()
-    } else if ours != theirs || info.bytes > room as u64 {
-        let (sent, room) = (info.bytes / theirs.size() as u64, room / ours.size());
-        format!("is {sent} {theirs}, but the buffer is {room} {ours}")
-    } else {
-        return Ok(());
+fn refusal(recv: PostedRecv, source: usize, info: MessageInfo) -> Error {
+    let (ours, theirs, tag) = (recv.element.data_type, info.element.data_type, info.tag);
+    let (sent, room) = (info.bytes / theirs.size() as u64, recv.room / ours.size());
+    let problem = match recv.element.name == info.element.name {
+        true => format!("is {sent} {theirs}, but the buffer is {room} {ours}"),
+        false => "has another element type than the buffer".into(),
     };
     let message = format!(
         "the message from rank {source} with tag {tag} {problem}; it stays queued for a buffer that fits"
     );
-    Err(invalid("recv", message).blaming([source]))
+    invalid("recv", message).blaming([source])
 }

@@ -6,7 +6,7 @@ use rallier_core::fingerprint::digest_name;
 pub(super) const HEADER_BYTES: usize = 32;
 
 /// What a buffer holds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct ElementType {
     pub(super) data_type: DataType,
     /// The digest of the type that its numbers stand for, or zero.

@@ -1,7 +1,7 @@
 //! Pairs messages with receives: for each source and tag, both in the order of their calls.
 
 use super::engine::Ready;
-use super::frame::MessageInfo;
+use super::frame::{ElementType, MessageInfo};
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
@@ -26,6 +26,9 @@ pub(super) struct PostedRecv {
     pub id: u64,
     pub from: Option<usize>,
     pub tag: u64,
+    pub element: ElementType,
+    /// The bytes of its buffer.
+    pub room: usize,
 }
 
 /// A tag, a source, and a place in the order of receives or of arrivals.
@@ -33,7 +36,9 @@ type Key = (u64, usize, u64);
 
 #[derive(Default)]
 pub(super) struct Matching {
-    posted: BTreeSet<Key>,
+    posted: BTreeMap<Key, PostedRecv>,
+    /// By receive: the message that did not fit it.
+    refused: BTreeMap<u64, (usize, MessageInfo)>,
     unexpected: BTreeMap<Key, Envelope>,
     /// By tag and receive: its message and when that arrived, until the receive takes it.
     matched: BTreeMap<(u64, u64), (PostedRecv, u64, Envelope)>,
@@ -49,20 +54,19 @@ impl PostedRecv {
     fn key(self) -> Key {
         (self.tag, self.from.unwrap_or(ANY), self.id)
     }
-
-    fn of((tag, source, id): Key) -> Self {
-        let from = (source != ANY).then_some(source);
-        Self { id, from, tag }
-    }
 }
 
 impl Matching {
     pub fn post(&mut self, recv: PostedRecv) {
         self.settle();
-        let oldest = self.oldest_message(recv);
-        match oldest.and_then(|key| self.unexpected.remove_entry(&key)) {
-            Some(((_, _, arrival), envelope)) => self.pair(recv, arrival, envelope),
-            None => drop(self.posted.insert(recv.key())),
+        let Some(key @ (_, source, arrival)) = self.oldest_message(recv) else {
+            self.posted.insert(recv.key(), recv);
+            return;
+        };
+        if self.accepts(recv, source, self.unexpected[&key].info)
+            && let Some(envelope) = self.unexpected.remove(&key)
+        {
+            self.pair(recv, arrival, envelope);
         }
     }
 
@@ -70,19 +74,45 @@ impl Matching {
         self.settle();
         self.arrivals += 1;
         let (tag, source) = (envelope.info.tag, envelope.source);
-        let first = |source| {
-            let mut waiting = self
-                .posted
-                .range((tag, source, 0)..=(tag, source, u64::MAX));
-            waiting.next().copied()
-        };
-        let fitting = first(source).into_iter().chain(first(ANY));
-        match fitting.min_by_key(|&(_, _, id)| id) {
-            Some(key) => {
-                self.posted.remove(&key);
-                self.pair(PostedRecv::of(key), self.arrivals, envelope);
+        loop {
+            let first = |source| {
+                let mut waiting = self
+                    .posted
+                    .range((tag, source, 0)..=(tag, source, u64::MAX));
+                waiting.next().map(|(_, &recv)| recv)
+            };
+            let waiting = first(source).into_iter().chain(first(ANY));
+            let Some(recv) = waiting.min_by_key(|recv| recv.id) else {
+                return self.queue(self.arrivals, envelope);
+            };
+            self.posted.remove(&recv.key());
+            if self.accepts(recv, source, envelope.info) {
+                return self.pair(recv, self.arrivals, envelope);
             }
-            None => self.queue(self.arrivals, envelope),
+        }
+    }
+
+    /// Refuses a receive at once if the message does not fit, so that the next one gets it
+    /// whichever is polled first.
+    fn accepts(&mut self, recv: PostedRecv, source: usize, info: MessageInfo) -> bool {
+        let fits = recv.element == info.element && info.bytes <= recv.room as u64;
+        if !fits {
+            self.refused.insert(recv.id, (source, info));
+            self.ready.push(Ready::Call(recv.id));
+        }
+        fits
+    }
+
+    /// The message that did not fit a receive, if there was one.
+    pub fn take_refusal(&mut self, recv: PostedRecv) -> Option<(usize, MessageInfo)> {
+        self.refused.remove(&recv.id)
+    }
+
+    /// The sender's id for the message that [`peek`](Self::peek) has just shown, if it was announced.
+    pub fn announced(&self, recv: PostedRecv) -> Option<u64> {
+        match self.matched.get(&(recv.tag, recv.id))?.2.body {
+            Body::Announced(id) => Some(id),
+            Body::Eager(_) => None,
         }
     }
 
@@ -107,6 +137,7 @@ impl Matching {
 
     /// Forgets a receive. Its message, if it had one, keeps its place in the order.
     pub fn withdraw(&mut self, recv: PostedRecv) {
+        self.refused.remove(&recv.id);
         self.posted.remove(&recv.key());
         if let Some((_, arrival, envelope)) = self.matched.remove(&(recv.tag, recv.id)) {
             self.queue(arrival, envelope);
@@ -144,11 +175,14 @@ impl Matching {
             return;
         }
         for tag in mem::take(&mut self.unsettled) {
-            let (all, any) = ((tag, 0, 0)..=(tag, ANY, u64::MAX), |_: &Key| true);
+            let (all, any) = (
+                (tag, 0, 0)..=(tag, ANY, u64::MAX),
+                |_: &Key, _: &mut PostedRecv| true,
+            );
             let mut receives: Vec<_> = self
                 .posted
                 .extract_if(all, any)
-                .map(PostedRecv::of)
+                .map(|(_, recv)| recv)
                 .collect();
             let all = (tag, 0)..=(tag, u64::MAX);
             let pairs: Vec<_> = self.matched.extract_if(all, |_, _| true).collect();

@@ -22,8 +22,8 @@ pub struct Received {
     pub len: usize,
 }
 
-/// A message on its way in. Dropping it loses nothing until it has begun to take a message in
-/// parts; after that it fails the gang.
+/// A message on its way in. Dropping it loses nothing until it has begun to take a message of
+/// more than [`MAX_EAGER_BYTES`](crate::MAX_EAGER_BYTES); after that it fails the gang.
 #[must_use = "a receive does nothing unless it is polled"]
 pub struct Receiving<'a> {
     request: Request<'a, RecvState>,
@@ -50,7 +50,7 @@ impl<'a> Receiving<'a> {
         from: Option<usize>,
         tag: u64,
     ) -> Self {
-        let post = |engine: &mut Engine| Ok(engine.post_recv(from, tag, element));
+        let post = |engine: &mut Engine| Ok(engine.post_recv(from, tag, (element, buffer.len())));
         Self {
             request: Request::new(messages, ("recv", from, tag), post),
             buffer,

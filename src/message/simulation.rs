@@ -121,8 +121,11 @@ impl Rank {
     }
 
     fn recv(&mut self, from: Option<usize>, tag: u64, wanted: Vec<u8>) {
-        let (progress, recv) =
-            (self.engine).post_recv(from, tag, ElementType::new(DataType::U8, None));
+        let (progress, recv) = (self.engine).post_recv(
+            from,
+            tag,
+            (ElementType::new(DataType::U8, None), wanted.len() + 1),
+        );
         self.start(
             progress,
             Call::Recv(recv, vec![0; wanted.len() + 1], wanted),

@@ -480,3 +480,62 @@ fn a_message_of_another_element_type_is_refused_and_stays_queued() {
         assert_eq!(got, [68]);
     });
 }
+
+#[test]
+fn a_refused_message_goes_to_the_next_receive_whichever_is_awaited_first() {
+    for posted_first in [true, false] {
+        ranks(2, async |gang| {
+            let (mut short, mut second, mut third) = ([0u8], [0u8; 2], [0u8; 2]);
+            if gang.rank() == 0 {
+                gang.barrier().await.unwrap();
+                for (message, tag) in [([1u8; 2], 0), ([2; 2], 0), ([0; 2], 1)] {
+                    gang.send(&message, 1, tag).await.unwrap();
+                }
+                return;
+            }
+            let arrival = async {
+                gang.barrier().await.unwrap();
+                expect(gang, 0, 1, &[0; 2]).await;
+            };
+            let mut arrival = Some(arrival);
+            if let Some(arrival) = arrival.take_if(|_| !posted_first) {
+                arrival.await;
+            }
+            let (refused, next) = (gang.recv(&mut short, 0, 0), gang.recv(&mut second, 0, 0));
+            if let Some(arrival) = arrival {
+                arrival.await;
+            }
+            next.await.unwrap();
+            assert_eq!(
+                refused.await.unwrap_err().kind(),
+                ErrorKind::InvalidArgument
+            );
+            gang.recv(&mut third, 0, 0).await.unwrap();
+            assert_eq!([second, third], [[1; 2], [2; 2]]);
+        });
+    }
+}
+
+#[test]
+fn a_receive_of_a_short_message_can_be_dropped_also_when_the_credit_has_run_out() {
+    ranks(2, async |gang| {
+        let messages = Vec::from_iter((0..40).map(|n| bytes(n, [MAX_EAGER_BYTES, 0][n / 39])));
+        if gang.rank() == 0 {
+            let sends = Vec::from_iter(messages.iter().map(|each| gang.send(each, 1, 0)));
+            gang.barrier().await.unwrap();
+            all(sends).await;
+            return;
+        }
+        gang.barrier().await.unwrap();
+        let mut buffer = vec![0; MAX_EAGER_BYTES];
+        for message in &messages {
+            let got = loop {
+                match poll_once(gang.recv(&mut buffer, 0, 0)).await {
+                    Some(got) => break got.unwrap(),
+                    None => std::thread::sleep(Duration::from_millis(1)),
+                }
+            };
+            assert!(buffer[..got.len] == *message);
+        }
+    });
+}

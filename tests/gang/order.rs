@@ -124,6 +124,10 @@ fn race(calls: impl Fn(&Gang) -> rallier::Result<()> + Sync) {
 fn two_threads_that_wait_at_once_in_calls_of_one_shape_fail_the_gang() {
     race(|gang| block_on(gang.all_reduce(&mut [1f32; 9], ReduceOp::Sum)));
     race(|gang| block_on(gang.all_sum(1)).map(drop));
+    race(|gang| {
+        let own = gang.clone();
+        block_on(gang.spawn(async move { own.all_sum(1).await })?).map(drop)
+    });
     race(|gang| block_on(gang.all_gather_objects(&1u8)).map(drop));
     race(|gang| block_on(gang.create_gang(&[0, 1])).map(drop));
 }
@@ -239,4 +243,31 @@ fn calls_with_other_labels_or_element_types_are_a_mismatch() {
             );
         });
     }
+}
+
+#[test]
+fn a_spawned_call_takes_its_place_before_the_next_call_of_its_thread() {
+    ranks(2, async |gang| {
+        for _ in 0..200 {
+            let own = gang.clone();
+            let spawned = gang.spawn(async move { own.all_sum(1).await }).unwrap();
+            assert_eq!((gang.all_sum(10).await, spawned.await), (Ok(20), Ok(2)));
+        }
+    });
+}
+
+#[test]
+fn a_reason_for_an_abort_cannot_steer_a_terminal() {
+    Job::new(2).run_owned(async |gang| {
+        if gang.rank() == 0 {
+            gang.abort("é\x1b[2J\nforged\u{202e}");
+        }
+        let error = gang.barrier().await.unwrap_err();
+        assert!(
+            error
+                .message()
+                .contains(r"aborted the gang: é\u{1b}[2J\nforged\u{202e}"),
+            "{error}"
+        );
+    });
 }

@@ -62,7 +62,10 @@ static ptrdiff_t hold(void *link, const uint8_t *head, size_t head_length, const
   return head_length + body_length;
 }
 
-static ptrdiff_t pretend_to_flush(void *link, RallierError *error) { return 1; }
+// It is wrong only when the socket is full.
+static ptrdiff_t pretend_to_flush(void *link, RallierError *error) {
+  return flush(link, error) < 0 ? RALLIER_CLOSED : 1;
+}
 
 const RallierPlugin *rallier_plugin_entry(const RallierHost *host, RallierError *error) {
   static const RallierCollectives empty = {.size = sizeof empty, .version = RALLIER_ABI_VERSION};

@@ -191,13 +191,32 @@ pub fn lone_messages(backend: &dyn Backend) -> Verdict {
         (dialler.join(), other)
     });
     let mut ends = [one.or(Err("`open` panicked"))??, other?];
-    for length in [1, 40, 33, 1000, 5000, 70_001, 1, 300_007] {
-        let ([from, to], message) = (&mut ends, vec![7; length]);
+    // The last ones fill the link, since some hold bytes back only then.
+    let (few, many) = (
+        [
+            (1, 1),
+            (40, 2),
+            (33, 3),
+            (1000, 1),
+            (5000, 2),
+            (1, 2),
+            (300_007, 1),
+        ],
+        [(1000, 50_000), (70_001, 1000)],
+    );
+    for (length, times) in few.into_iter().chain(many) {
+        let ([from, to], message, mut due) = (&mut ends, vec![7; length], 0);
         let (head, body) = message.split_at(length.min(32));
-        let mut due = from
-            .try_send(head, body)
-            .map_err(|error| explain(&**from, error))?;
-        let (sent, mut is_flushed, began) =
+        for _ in 0..times {
+            match from
+                .try_send(head, body)
+                .map_err(|error| explain(&**from, error))?
+            {
+                0 => break,
+                sent => due += sent,
+            }
+        }
+        let (sent, mut is_flushed, mut moved) =
             (due, !backend.capabilities().needs_flush, Instant::now());
         while due > 0 {
             is_flushed = is_flushed || from.try_flush().map_err(|error| explain(&**from, error))?;
@@ -205,7 +224,9 @@ pub fn lone_messages(backend: &dyn Backend) -> Verdict {
             let arrived = arrived.map_err(|error| explain(&**to, error))?;
             to.consume(arrived);
             due -= arrived;
-            if due > 0 && began.elapsed() > DELIVERY_LIMIT {
+            if arrived > 0 {
+                moved = Instant::now();
+            } else if moved.elapsed() > DELIVERY_LIMIT {
                 let remedy = match backend.capabilities().needs_flush {
                     true => "`try_flush` must push out all of them, and say so only then",
                     false => {
