@@ -8,6 +8,7 @@ mod split;
 
 use clap::{Parser, Subcommand};
 use rallier::{ErrorKind, Result};
+pub use run::reserve_closed_descriptors;
 use std::ffi::OsString;
 use std::io::Write;
 
@@ -44,6 +45,7 @@ pub fn main_embedded(
     own_command: &[OsString],
     args: impl IntoIterator<Item = impl Into<OsString>>,
 ) -> u8 {
+    reserve_closed_descriptors();
     let args: Vec<OsString> = args.into_iter().map(Into::into).collect();
     let again = [own_command, args.get(1..).unwrap_or_default()].concat();
     let status = match CommandLine::try_parse_from(args) {

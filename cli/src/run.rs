@@ -3,6 +3,8 @@
 use crate::serve::ServerOptions;
 use rallier::{Error, ErrorKind, Launch, Result};
 use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 /// Run a command as the ranks of one job on this host
@@ -74,6 +76,21 @@ impl Run {
             command
         })?;
         Ok(outcome.code())
+    }
+}
+
+/// Fills a closed standard output or error with a file that cannot be written, so that output is
+/// an error. Otherwise the next file to be opened would take its number, and that output.
+pub extern "C" fn reserve_closed_descriptors() {
+    // Each takes the lowest free number. Those that are not an output's are closed again.
+    for null in [(); 3]
+        .map(|()| File::open("/dev/null"))
+        .into_iter()
+        .flatten()
+    {
+        if matches!(null.as_raw_fd(), 1 | 2) {
+            std::mem::forget(null);
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Which job a process belongs to, so that two jobs of one user never merge.
 
+use super::allocation::{self, Allocation};
 use super::launchers::{self, TORCHRUN};
 use super::variables::Variables;
 use serde::{Deserialize, Serialize};
@@ -7,8 +8,6 @@ use std::fmt;
 use std::ops::Range;
 
 const VARIABLE: &str = "RALLIER_JOB_ID";
-/// A scheduler's name for the allocation, which also ranks that are started by hand inherit.
-const ALLOCATIONS: [&str; 3] = ["SLURM_JOB_ID", "LSB_JOBID", "PBS_JOBID"];
 
 /// Completes a message about ranks that may be of one job after all.
 pub(crate) const SAME_JOB_ADVICE: &str =
@@ -54,14 +53,38 @@ impl JobId {
             Some((launcher, _, name)) => id.surroundings.push((launcher.into(), name)),
             None => {}
         }
-        // An elastic job with a run id of its own may span allocations.
-        let run = variables.text("TORCHELASTIC_RUN_ID").ok().flatten();
-        if launcher.is_none() || launcher == Some(TORCHRUN) && run.as_deref() == Some("none") {
-            let named = |name: &str| Some((name.into(), variables.quote(&[name])?));
-            id.surroundings
-                .extend(ALLOCATIONS.into_iter().filter_map(named));
+        match launcher {
+            Some(TORCHRUN) => id.surround_agents(variables),
+            Some(_) => {}
+            None => {
+                id.surround("allocation", Allocation::read(variables).map(|it| it.name));
+                id.surround("pods", allocation::indexed_job(variables));
+            }
         }
         id
+    }
+
+    fn surround(&mut self, kind: &str, name: Option<String>) {
+        self.surroundings
+            .extend(name.map(|name| (kind.into(), name)));
+    }
+
+    /// torchrun's run id is often left out or fixed, so two jobs can share it. Yet one job's agents
+    /// may come from several steps or allocations. Only one with room for them all names the job.
+    fn surround_agents(&mut self, variables: Variables) {
+        let number = |name| variables.number(name).ok().flatten();
+        let agents = number("GROUP_WORLD_SIZE").or(number("WORLD_SIZE"));
+        let agents = agents.unwrap_or(1);
+        let launch = launchers::present(variables)
+            .filter(|outer| outer.own_size(variables).is_some_and(|size| size >= agents))
+            .find_map(|outer| outer.job_name(variables));
+        self.surround("agents", launch);
+
+        let run = variables.text("TORCHELASTIC_RUN_ID").ok().flatten();
+        let has_no_id = run.as_deref() == Some("none");
+        let allocation = Allocation::read(variables)
+            .filter(|it| has_no_id || it.nodes.is_none_or(|nodes| nodes >= agents));
+        self.surround("allocation", allocation.map(|it| it.name));
     }
 
     /// The name that every rank of the job has, if there is one.

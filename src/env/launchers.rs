@@ -3,7 +3,7 @@
 use super::variables::{Variables, config_error};
 use super::{Place, slurm};
 use crate::Result;
-use crate::sys::{blame, random::digest};
+use crate::sys::{blame, family, random::digest};
 
 /// The variables that one launcher sets.
 pub(super) struct Launcher {
@@ -17,6 +17,8 @@ pub(super) struct Launcher {
     local_size: Option<&'static str>,
     /// Together they tell its jobs apart, and are the same on every host.
     job: &'static [&'static str],
+    /// The programs that its ranks descend from, unlike a process that only inherited its variables.
+    parents: &'static [&'static str],
 }
 
 pub(super) const TORCHRUN: &str = "torchrun";
@@ -25,6 +27,7 @@ const BY_HAND: &str = "environment";
 const MPICH: &str = "MPICH";
 const SLURM: &str = "Slurm";
 const KUBERNETES: &str = "Kubernetes";
+const HYDRA_PROXY: &[&str] = &["hydra_pmi_proxy"];
 
 const STANDARD: Launcher = Launcher::new(BY_HAND, "RANK")
     .size("WORLD_SIZE")
@@ -52,19 +55,24 @@ pub(super) const LAUNCHERS: [Launcher; 14] = [
             "OMPI_COMM_WORLD_LOCAL_RANK",
             Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
         )
+        .parents(&[
+            "mpirun", "mpiexec", "orterun", "orted", "prterun", "prted", "prte",
+        ])
         .job(&["PMIX_NAMESPACE"]),
     Launcher::new(MPICH, "PMI_RANK")
         .when(|variables| variables.is_set("MPI_LOCALRANKID"))
         .size("PMI_SIZE")
+        .parents(HYDRA_PROXY)
         .local("MPI_LOCALRANKID", Some("MPI_LOCALNRANKS")),
     // With `mpirun -pmi-port`.
     Launcher::new(MPICH, "PMI_ID").local("MPI_LOCALRANKID", Some("MPI_LOCALNRANKS")),
     Launcher::new("LSF", "JSM_NAMESPACE_RANK")
         .size("JSM_NAMESPACE_SIZE")
         .local("JSM_NAMESPACE_LOCAL_RANK", Some("JSM_NAMESPACE_LOCAL_SIZE"))
-        .job(&["LSB_JOBID", "PMIX_NAMESPACE"]),
+        .job(&["LSB_JOBID", "LSB_JOBINDEX", "PMIX_NAMESPACE"]),
     Launcher::new("Flux", "FLUX_TASK_RANK")
         .size("FLUX_JOB_SIZE")
+        .parents(&["flux-shell"])
         .local("FLUX_TASK_LOCAL_ID", None)
         .job(&["FLUX_JOB_ID", "FLUX_JOB_ID_PATH"]),
     // `srun` can set the variables of the next two, but only its own give the size and a host.
@@ -97,6 +105,8 @@ pub(super) const LAUNCHERS: [Launcher; 14] = [
 
 /// LSF's `blaunch` numbers its tasks in this, from 1, and tells nobody how many there are.
 const BLAUNCH_TASK: &str = "LSF_PM_TASKID";
+/// Ranks that can come with no size, as when a container is given only some of the variables.
+const LONE_RANKS: [&str; 2] = ["SLURM_PROCID", "ALPS_APP_PE"];
 const TO_RUN_ALONE: &str = "to run it alone, start it with `rallier run -n 1`";
 
 /// What one launcher's variables say.
@@ -121,21 +131,49 @@ pub(super) fn present(variables: Variables) -> impl Iterator<Item = &'static Lau
 pub(super) fn detect(variables: Variables) -> Result<Option<Launched>> {
     let innermost = present(variables).next();
     let launched = innermost.map(|each| each.read(variables)).transpose()?;
-    match &launched {
-        Some(job) if job.launcher != BY_HAND || job.place.size > 1 => {}
+    match innermost.zip(launched.as_ref()) {
+        Some((_, job)) if job.place.size > 1 => {}
+        Some((inner, _)) if inner.is_surely_meant() => {}
         _ => check_is_alone(variables)?,
     }
     Ok(launched)
 }
 
-/// `RANK=0 WORLD_SIZE=1` may be meant, or be inherited from a pod. Either guess can be wrong.
+/// The first launcher whose variables say that it started other processes beside this one.
+fn one_of_many(variables: Variables) -> Option<&'static Launcher> {
+    // One that tells no size may only be the means of another, as PMIx is of Open MPI.
+    let any_tells = present(variables).any(|each| each.own_size(variables).is_some());
+    present(variables).find(|each| match each.own_size(variables) {
+        Some(size) => size > 1,
+        None if is_above_zero(variables, each.rank) => true,
+        None => each.size.is_none() && !any_tells,
+    })
+}
+
+fn is_above_zero(variables: Variables, name: &str) -> bool {
+    matches!(variables.number(name), Ok(Some(1..)))
+}
+
+/// A size of 1 may be meant, or be inherited, as from a pod. Either guess can be wrong.
 fn check_is_alone(variables: Variables) -> Result<()> {
-    let is_of_many = |each: &&Launcher| each.place(variables).map_or(true, |at| at.size > 1);
-    let mut outer = present(variables).filter(|each| each.name != KUBERNETES);
-    let message = if let Some(Launcher { name, rank, .. }) = outer.find(is_of_many) {
+    let lone_rank = LONE_RANKS
+        .iter()
+        .find(|name| is_above_zero(variables, name));
+    let nesting = present(variables).next().zip(one_of_many(variables));
+    let message = if let Some((inner, Launcher { name, rank, .. })) = nesting {
+        let (own_rank, size) = (inner.rank, inner.size.unwrap_or("PMI_SIZE"));
+        let remedy = match *name {
+            KUBERNETES => format!("unset {own_rank} and set WORLD_SIZE to the number of pods"),
+            _ => format!("unset {own_rank} and {size}"),
+        };
         format!(
-            "RANK is 0 and WORLD_SIZE is 1, but {rank} says that {name} started this process as \
-             one of several: unset RANK and WORLD_SIZE so that they meet, or {TO_RUN_ALONE}"
+            "{own_rank} is 0 and {size} is 1, but {rank} says that {name} started this process as \
+             one of several: {remedy} so that they meet, or {TO_RUN_ALONE}"
+        )
+    } else if let Some(rank) = lone_rank {
+        format!(
+            "{rank} says that this process was started as one of several: set RANK to its value, \
+             WORLD_SIZE and MASTER_ADDR, or {TO_RUN_ALONE}"
         )
     } else if variables.is_set(BLAUNCH_TASK) {
         format!(
@@ -160,6 +198,7 @@ impl Launcher {
             local_rank: None,
             local_size: None,
             job: &[],
+            parents: &[],
         }
     }
 
@@ -186,11 +225,33 @@ impl Launcher {
         Self { job, ..self }
     }
 
+    const fn parents(self, parents: &'static [&'static str]) -> Self {
+        Self { parents, ..self }
+    }
+
+    /// Whether a launch of one process by it is no mere leftover in the environment.
+    fn is_surely_meant(&self) -> bool {
+        matches!(self.name, TORCHRUN | RALLIER_RUN | SLURM)
+            || family::ancestor(self.parents).is_some()
+    }
+
+    fn size_variable(&self, variables: Variables) -> Option<&'static str> {
+        // PALS tells the size only where it serves PMI.
+        let pmi = Some("PMI_SIZE").filter(|size| self.name == "PALS" && variables.is_set(size));
+        self.size.or(pmi)
+    }
+
+    /// How many processes it started, if it tells that in a variable that no other launcher sets.
+    pub fn own_size(&self, variables: Variables) -> Option<usize> {
+        let name = self
+            .size_variable(variables)
+            .filter(|&name| name != "WORLD_SIZE")?;
+        variables.number(name).ok()?
+    }
+
     pub fn place(&self, variables: Variables) -> Result<Place> {
         let Self { name, rank, .. } = self;
-        // PALS tells the size only where it serves PMI.
-        let pmi = Some("PMI_SIZE").filter(|size| *name == "PALS" && variables.is_set(size));
-        if let Some(size) = self.size.or(pmi) {
+        if let Some(size) = self.size_variable(variables) {
             return variables.place(rank, size)?.ok_or_else(|| {
                 config_error(format!(
                     "{rank} is set, but {size} is not: set it to the number of ranks"
@@ -243,21 +304,12 @@ impl Launcher {
 /// MPICH puts no job name in the environment. But one host's ranks descend from one proxy, and
 /// every proxy is told where `mpirun` listens. Returns the proxy's process id, and that address.
 fn hydra_proxy() -> Option<(u32, Option<String>)> {
-    let mut pid = std::process::id();
-    while pid > 1 {
-        let read = |file| std::fs::read_to_string(format!("/proc/{pid}/{file}")).ok();
-        let status = read("status")?;
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name));
-        if field("Name:")?.trim() == "hydra_pmi_proxy" {
-            let line = read("cmdline").unwrap_or_default();
-            let mut from_flag = line
-                .split('\0')
-                .skip_while(|&word| word != "--control-port");
-            return Some((pid, from_flag.nth(1).map(String::from)));
-        }
-        pid = field("PPid:")?.trim().parse().ok()?;
-    }
-    None
+    let pid = family::ancestor(HYDRA_PROXY)?;
+    let line = std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+    let mut from_flag = line
+        .split('\0')
+        .skip_while(|&word| word != "--control-port");
+    Some((pid, from_flag.nth(1).map(String::from)))
 }
 
 /// A port below both PyTorch's default and the range that Linux gives to outgoing connections.

@@ -1,6 +1,7 @@
 //! What the environment says: who launched this process, where the ranks meet, and the
 //! `RALLIER_*` options.
 
+mod allocation;
 mod identity;
 mod launchers;
 mod meeting;

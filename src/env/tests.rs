@@ -136,6 +136,8 @@ fn one_of_many_is_alone_only_if_an_inner_launcher_says_so() {
         PALS,
         PMIX,
         "LSF_PM_TASKID=2",
+        "JOB_COMPLETION_INDEX=2",
+        "SLURM_PROCID=1;SLURM_NTASKS=2",
     ] {
         let alone = format!("{outer};RANK=0;WORLD_SIZE=1");
         assert_refused(&alone, "as one of several");
@@ -150,6 +152,20 @@ fn one_of_many_is_alone_only_if_an_inner_launcher_says_so() {
     }
     let one_task = "SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=1;RANK=0;WORLD_SIZE=1";
     assert_eq!(job(one_task), "environment 0/1 - -");
+    assert_refused("SLURM_PROCID=1;SLURM_NTASKS=2", "set RANK to its value");
+
+    let mpirun = "OMPI_COMM_WORLD_RANK=0;OMPI_COMM_WORLD_SIZE=1;PMIX_RANK=0";
+    assert_eq!(job(mpirun), "Open MPI 0/1 - -");
+    assert_eq!(
+        job(&format!("{mpirun};RANK=0;WORLD_SIZE=1")),
+        "environment 0/1 - -"
+    );
+    for outer in [SLURM, MPICH, FLUX] {
+        assert_refused(
+            &format!("{mpirun};{outer}"),
+            "unset OMPI_COMM_WORLD_RANK and",
+        );
+    }
 }
 
 fn id(variables: &str, ranks: std::ops::Range<usize>) -> JobId {
@@ -164,7 +180,31 @@ fn ranks_meet_unless_their_launchers_name_different_jobs() {
     let step_for_each = format!("{SLURM};SLURM_PROCID=0;SLURM_STEP_NUM_TASKS=1;{STANDARD}");
     let named = format!("{SLURM};RALLIER_JOB_ID=a");
     let launched = format!("{STANDARD};RALLIER_LAUNCHER=1:a:0");
+    let agents = format!("{SLURM};{unnamed};WORLD_SIZE=8;GROUP_WORLD_SIZE=2;SLURM_PROCID=0");
+    let in_one_step = format!("{agents};SLURM_STEP_NUM_TASKS=2");
+    let in_a_step_each = format!("{agents};SLURM_STEP_NUM_TASKS=1");
+    let fixed_id = format!("{in_a_step_each};TORCHELASTIC_RUN_ID=1;SLURM_JOB_NUM_NODES=2");
+    let elastic = format!("{fixed_id};SLURM_JOB_NUM_NODES=1");
+    let lsf = format!("{STANDARD};LSB_JOBID=5;LSB_JOBINDEX=1");
+    let elastic_lsf = format!("{lsf};TORCHELASTIC_RUN_ID=1;LSB_MCPU_HOSTS=a 8");
+    let pod = "JOB_COMPLETION_INDEX=0;WORLD_SIZE=2;HOSTNAME=a-0";
     for (one, change, size, meet) in [
+        (&*in_one_step, "SLURM_PROCID=1", 8, true),
+        (&in_one_step, "SLURM_STEP_ID=3", 8, false),
+        (&in_one_step, "SLURM_STEP_ID=3", 2, false),
+        (&in_a_step_each, "SLURM_STEP_ID=3", 8, true),
+        (&fixed_id, "SLURM_STEP_ID=3", 8, true),
+        (&fixed_id, "SLURM_JOB_ID=2", 8, false),
+        (&fixed_id, "SLURM_JOB_ID=2;SLURM_JOB_NUM_NODES=1", 8, true),
+        (&elastic, "SLURM_JOB_ID=2", 8, true),
+        (&elastic_lsf, "LSB_JOBID=6", 2, true),
+        (&lsf, "LSB_JOBINDEX=2", 2, false),
+        (&lsf, "LSB_JOBID=;PBS_JOBID=5", 2, false),
+        (pod, "JOB_COMPLETION_INDEX=1;HOSTNAME=a-1", 2, true),
+        (pod, "JOB_COMPLETION_INDEX=1;HOSTNAME=b-1", 2, false),
+        // A pod on its node's network, and one of a second job that adds ranks to the first.
+        (pod, "JOB_COMPLETION_INDEX=1;HOSTNAME=node7", 2, true),
+        (pod, "HOSTNAME=b-0;RANK=1", 2, true),
         (SLURM, "SLURM_PROCID=0", 7, true),
         (SLURM, "SLURM_JOB_ID=2", 7, false),
         (SLURM, "SLURM_STEP_ID=3", 7, false),
@@ -182,12 +222,7 @@ fn ranks_meet_unless_their_launchers_name_different_jobs() {
             2,
             true,
         ),
-        (
-            &torchrun,
-            "TORCHELASTIC_RESTART_COUNT=1;SLURM_JOB_ID=2",
-            2,
-            true,
-        ),
+        (&torchrun, "TORCHELASTIC_RESTART_COUNT=1", 2, true),
         (&torchrun, "TORCHELASTIC_RUN_ID=y", 2, false),
         (&unnamed, "MASTER_PORT=8", 2, false),
         (&unnamed, "SLURM_JOB_ID=2", 2, false),

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 /// A longer line is passed on in pieces.
 const LONGEST_LINE: usize = 1 << 20;
 
-/// How long the ranks' own children, such as a `tee`, may still write after the job.
-const LINGER: Duration = Duration::from_millis(500);
+/// How long any of the ranks' own children may still write after the job.
+pub(super) const LINGER: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Sink {

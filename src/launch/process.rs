@@ -1,12 +1,15 @@
 //! The ranks' processes. Each leads a process group, so that its children end with it.
 #![allow(unsafe_code)]
 
+use super::output::LINGER;
+use crate::sys::family;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{self, Pid, Resource, Signal, WaitId, WaitIdOptions};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use std::io::{self, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
 
 /// Reads process groups until its input ends, which happens when the launcher dies; then kills
 /// them. The kernel's parent-death signal reaches only the ranks, not their children.
@@ -73,6 +76,33 @@ impl Processes {
 
     pub fn signal_all(&self, signal: Signal) {
         (0..self.ranks.len()).for_each(|rank| self.signal(rank, signal));
+    }
+
+    /// Once the ranks have ended, lets their children end too. Filters such as `tee` may hold the
+    /// job's last output, so they get `limit`. Returns those that need even longer.
+    pub fn wait_for_filters(&self, limit: Duration) -> Vec<Pid> {
+        let groups = self.ranks.iter().map(Pid::from_child).collect();
+        let start = Instant::now();
+        let mut was_empty = false;
+        loop {
+            let mut left = family::running_in(&groups);
+            // One look can miss a process that is forked meanwhile, by a parent that then ends.
+            if std::mem::replace(&mut was_empty, left.is_empty()) && left.is_empty() {
+                return left;
+            }
+            if start.elapsed() >= LINGER {
+                // The others may keep a filter's input open.
+                for other in left.extract_if(.., |pid| !family::reads_a_pipe(*pid)) {
+                    let _ = process::kill_process(other, Signal::KILL);
+                }
+                if start.elapsed() >= limit {
+                    return left;
+                }
+            }
+            if !was_empty {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
     }
 }
 

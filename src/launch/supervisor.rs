@@ -5,6 +5,7 @@ use super::output::{Output, Sink, Stream};
 use super::process::{self, Processes};
 use super::{Launch, cannot};
 use crate::sys::blame::{Blame, Inbox, Verdict};
+use crate::sys::family;
 use crate::sys::signals::{self, Signals};
 use crate::{Error, ErrorKind, Result};
 use rustix::process::{Pid, Signal};
@@ -314,8 +315,18 @@ impl<'a> Supervisor<'a> {
         self.phase = Phase::Killed;
     }
 
-    fn finish(self) -> Outcome {
-        let lost_output = self.output.finish().err();
+    fn finish(mut self) -> Outcome {
+        let grace = self.launch.grace;
+        let filters = self.processes.wait_for_filters(grace);
+        if !filters.is_empty() {
+            self.output.notice(format_args!(
+                "killing {} of the ranks' children, still reading a pipe {grace:?} after the job",
+                filters.len()
+            ));
+        }
+        let unread = filters.into_iter().any(family::has_unread_input);
+        let unread = unread.then(|| io::Error::other("a rank's child has not read all of it"));
+        let lost_output = self.output.finish().err().or(unread);
         let signal = self.signal.map(Signal::as_raw);
         Outcome::judge(&self.exits, &self.blames, self.launch.min_ranks, signal)
             .with_lost_output(lost_output)

@@ -2,6 +2,7 @@
 
 pub(crate) mod blame;
 pub(crate) mod descriptors;
+pub(crate) mod family;
 pub(crate) mod host;
 pub(crate) mod process;
 pub(crate) mod random;

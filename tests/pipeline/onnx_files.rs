@@ -371,6 +371,19 @@ fn a_replaced_file_keeps_its_permissions() {
 }
 
 #[test]
+fn a_new_file_is_as_private_as_the_earlier_stages() {
+    let folder = tempfile::tempdir().unwrap();
+    let (out, model) = (folder.path(), Model::from_bytes(chain()).unwrap());
+    split(&model, out, 2).unwrap();
+    for (name, mode) in [("stage0.onnx", 0o640), ("stage1.onnx", 0o604)] {
+        fs::set_permissions(out.join(name), fs::Permissions::from_mode(mode)).unwrap();
+    }
+    split(&model, out, 3).unwrap();
+    let new = fs::metadata(out.join("stage2.onnx")).unwrap();
+    assert_eq!(new.permissions().mode() & 0o777, 0o600);
+}
+
+#[test]
 fn the_next_split_clears_one_that_was_interrupted_at_any_step() {
     let model = Model::from_bytes(chain()).unwrap();
     // The moves by which three stages, in the scratch folder `s`, replace two.

@@ -119,12 +119,27 @@ fn output_that_cannot_be_written_fails_the_job() {
     for (redirection, words) in [
         (">/dev/full", "cannot write the job's output: No space left"),
         ("2>/dev/full", ""),
+        (">&-", "cannot write the job's output: Bad file descriptor"),
+        ("2>&-", ""),
     ] {
         let script = format!(
             "'{RALLIER}' run -n 2 sh -c '[ $RANK = 1 ] || {{ echo a; echo b >&2; }}' {redirection}"
         );
         finish(Command::new("sh").args(["-c", &script])).expect(1, words);
     }
+}
+
+#[test]
+fn a_filter_that_outlives_its_rank_is_waited_for() {
+    let bash =
+        |options: &str, script| finish(rallier(&format!("run {options} bash -c")).arg(script));
+    for ranks in [1, 2] {
+        // The last `sleep` keeps the filter's input open.
+        let script = "exec > >(sleep 1; sort); echo data; sleep 600 &";
+        let done = bash(&format!("-n {ranks}"), script).expect(0, "");
+        assert_eq!(done.lines, vec!["data"; ranks]);
+    }
+    bash("-n 1 --grace 0", "exec > >(sleep 600; cat); echo data").expect(1, "has not read all");
 }
 
 #[test]

@@ -87,6 +87,17 @@ fn replace(
             copy_permissions(&folder.join(name), &scratch.path().join(name)).map_err(failed)?;
         }
     }
+    // Any weight can move to a new file, so that is no more open than any earlier stage's file.
+    let stages = earlier
+        .names()
+        .filter(|name| ![PLAN, PICTURE].contains(&name.as_str()));
+    let stages: Vec<_> = stages
+        .filter(exists)
+        .map(|name| folder.join(name))
+        .collect();
+    for name in new.names().filter(|name| !exists(name)) {
+        copy_common_permissions(&stages, &scratch.path().join(name)).map_err(failed)?;
+    }
 
     // From here on, the scratch folder tells the next split what this one was doing.
     let scratch = scratch.keep();
@@ -131,6 +142,21 @@ fn clear_interrupted(folder: &Path) -> io::Result<()> {
         fs::remove_dir_all(scratch)?;
     }
     Ok(())
+}
+
+/// Gives `to` the owner of the most private of `files`, and only the rights that all of them grant.
+fn copy_common_permissions(files: &[PathBuf], to: &Path) -> io::Result<()> {
+    let modes = files.iter().map(|file| Ok((file.metadata()?.mode(), file)));
+    let modes = modes.collect::<io::Result<Vec<_>>>()?;
+    let Some((_, private)) = modes
+        .iter()
+        .min_by_key(|(mode, _)| (mode & 0o007, mode & 0o070))
+    else {
+        return Ok(());
+    };
+    copy_permissions(private, to)?;
+    let common = modes.iter().fold(0o777, |common, (mode, _)| common & mode);
+    fs::set_permissions(to, Permissions::from_mode(common))
 }
 
 fn copy_permissions(from: &Path, to: &Path) -> io::Result<()> {
