@@ -30,16 +30,16 @@ def _check_tensor_type(tensor: Any) -> None:
 
 def tensor_memory(tensor: Any) -> Memory:
     """DLPack would take longer than a small collective, and refuses tensors with gradients."""
-    element = _elements.get(tensor.dtype)
+    element = _elements.get(dtype := tensor.dtype)
     if element is None or type(tensor) not in _plain_classes:
         if hasattr(tensor, "trigger_wait"):
             # The result of a functional collective wraps the real tensor.
             return tensor_memory(tensor.trigger_wait())
         _check_tensor_type(tensor)
-        element = _elements[tensor.dtype]
+        element = _elements[dtype]
     if not tensor.is_cpu:
         raise ValueError(f"rallier moves CPU tensors, but this one is on {tensor.device}")
-    if tensor.is_conj() or tensor.is_neg():
+    if tensor.is_neg() or (dtype.is_complex and tensor.is_conj()):
         raise ValueError("the tensor is a lazy view: call resolve_conj() and resolve_neg() on it")
     try:
         # The tensor itself may be given other memory during the call.

@@ -118,8 +118,12 @@ class Calls(Backend):
         return Work([handle], tensors) if handle else None
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work | None:
-        later = opts.asyncOp
-        handle = self._reduce(_ALL_REDUCE, later, _one(tensors), _op(opts), 0, _timeout(opts))
+        # The commonest call of all, so the usual arguments take no call of a helper.
+        later, timeout = opts.asyncOp, opts.timeout
+        op = _SUM_CODE if opts.reduceOp == _SUM else _op(opts)
+        tensor = tensors[0] if len(tensors) == 1 else _one(tensors)
+        timeout = timeout.total_seconds() if timeout > _NO_TIME else None
+        handle = self._reduce(_ALL_REDUCE, later, tensor, op, 0, timeout)
         return Work([handle], tensors) if later else None
 
     allreduce_sparse = allreduce
