@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
-from . import _native
+from . import _exit, _native  # noqa: F401 - importing it registers its hook
 from ._arrays import OPERATION, REDUCTION, memory, natural
 from ._options import Options
 

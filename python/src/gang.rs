@@ -6,7 +6,7 @@ use crate::blocking::call;
 use crate::errors::{exception, refuse};
 use crate::handle::Handle;
 use crate::memory::Memory;
-use crate::progress::{Task, duration, lock};
+use crate::progress::{duration, end_tasks, lock};
 use crate::queue::Queue;
 use crate::racing::Shape;
 use crate::request::{Arrays, Collective, Counts, IdleTime, LIST_TAG, Message, Request};
@@ -16,13 +16,11 @@ use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp, Sequence};
 use running::Kind;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 /// An asynchronous call of up to this many bytes first tries to finish at once.
 const EAGER_BYTES: usize = 32 << 10;
-/// How long leaving waits for calls that nobody has waited for.
-const LAST_CALLS: Duration = Duration::from_secs(10);
 
 /// The timeout, and whether the gang has high priority, is reproducible and is monitored.
 type Options = (Option<f64>, Option<bool>, Option<bool>, Option<bool>);
@@ -34,7 +32,6 @@ pub struct Gang {
     /// The library's gang, until this rank leaves it.
     gang: Mutex<Option<rallier::Gang>>,
     queue: Arc<Queue>,
-    tasks: Mutex<Vec<Weak<Task>>>,
     timeout: Mutex<Duration>,
     /// How many collectives on arrays have been called, finished or not.
     started: AtomicU64,
@@ -54,7 +51,6 @@ impl From<rallier::Gang> for Gang {
             timeout: Mutex::new(gang.timeout()),
             gang: Mutex::new(Some(gang)),
             queue: Queue::new(),
-            tasks: Mutex::default(),
             started: AtomicU64::new(0),
             subgangs: Mutex::default(),
         }
@@ -83,6 +79,10 @@ fn parse<T: std::str::FromStr<Err: std::fmt::Display>>(name: &str) -> PyResult<T
 }
 
 impl Gang {
+    fn id(&self) -> usize {
+        Arc::as_ptr(&self.queue).addr()
+    }
+
     fn get(&self, py: Python<'_>) -> PyResult<rallier::Gang> {
         let closed = || Error::new(ErrorKind::Closed, "gang", "this rank has closed the gang");
         let gang = lock(&self.gang).clone();
@@ -392,13 +392,7 @@ impl Gang {
     /// Leaves the gang without waiting for the other members.
     fn leave(&self, py: Python<'_>) -> PyResult<()> {
         let gang = lock(&self.gang).take();
-        let tasks = std::mem::take(&mut *lock(&self.tasks));
-        let deadline = Instant::now() + LAST_CALLS;
-        for task in tasks.iter().filter_map(Weak::upgrade) {
-            if task.is_receive || !task.wait(py, || Instant::now() >= deadline)? {
-                py.detach(|| task.cancel("this rank left the gang before the call had finished"));
-            }
-        }
+        end_tasks(py, Some(self.id()))?;
         py.detach(|| drop(gang));
         Ok(())
     }

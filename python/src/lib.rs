@@ -50,5 +50,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(command, module)?)?;
     module.add_function(wrap_pyfunction!(interrupt::count_interrupts, module)?)?;
     module.add_function(wrap_pyfunction!(progress::next_finished, module)?)?;
+    module.add_function(wrap_pyfunction!(progress::end_tasks, module)?)?;
     module.add_function(wrap_pyfunction!(progress::stop_reporting, module)?)
 }

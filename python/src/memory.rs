@@ -85,6 +85,11 @@ impl Memory {
         Ok(memory)
     }
 
+    /// Its lowest address, and the one past its highest.
+    fn span(&self) -> (usize, usize) {
+        (self.extent().start, self.extent().end)
+    }
+
     /// The memory of anything that has the buffer protocol or DLPack.
     #[staticmethod]
     fn of(array: &Bound<'_, PyAny>) -> PyResult<Self> {

@@ -9,13 +9,18 @@ use rallier::{Error, ErrorKind, Gang, Received};
 use smol::future;
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub type Outcome = rallier::Result<Option<Received>>;
 pub type Call = Pin<Box<dyn Future<Output = Outcome> + Send>>;
 
+/// How long leaving, or exiting, waits for calls that nobody has waited for.
+const LAST_CALLS: Duration = Duration::from_secs(10);
+
+/// The tasks that may be unfinished, each with a number that tells its gang.
+static TASKS: Mutex<Vec<(usize, Weak<Task>)>> = Mutex::new(Vec::new());
 /// The tokens of finished calls; `None` once Python is exiting.
 static FINISHED: Mutex<Option<VecDeque<u64>>> = Mutex::new(Some(VecDeque::new()));
 static NEWLY_FINISHED: Condvar = Condvar::new();
@@ -30,7 +35,7 @@ pub struct Task {
     call: Mutex<Option<Call>>,
     outcome: OnceLock<Outcome>,
     watchers: Mutex<Watchers>,
-    pub is_receive: bool,
+    is_receive: bool,
 }
 
 #[derive(Default)]
@@ -73,6 +78,18 @@ impl Task {
             }
         }
         Ok(task)
+    }
+
+    /// Has [`end_tasks`] see to it.
+    pub fn register(self: &Arc<Self>, gang: usize) {
+        let mut tasks = lock(&TASKS);
+        if tasks.len() == tasks.capacity() {
+            tasks.retain(|(_, task)| task.upgrade().is_some_and(|task| !task.is_finished()));
+            // So that it is not searched again at the next call.
+            let kept = tasks.len();
+            tasks.reserve(kept);
+        }
+        tasks.push((gang, Arc::downgrade(self)));
     }
 
     pub fn is_finished(&self) -> bool {
@@ -162,6 +179,21 @@ impl Task {
             false => watchers.tokens.push(token),
         }
     }
+}
+
+/// Waits a while for the calls of one gang or of all, which peers may need, and drops the rest.
+#[pyfunction]
+#[pyo3(signature = (gang=None))]
+pub fn end_tasks(py: Python<'_>, gang: Option<usize>) -> PyResult<()> {
+    let is_meant = |(owner, _): &mut (usize, Weak<Task>)| gang.is_none_or(|gang| gang == *owner);
+    let tasks = Vec::from_iter(lock(&TASKS).extract_if(.., is_meant));
+    let deadline = Instant::now() + LAST_CALLS;
+    for task in tasks.iter().filter_map(|(_, task)| task.upgrade()) {
+        if task.is_receive || !task.wait(py, || Instant::now() >= deadline)? {
+            py.detach(|| task.cancel("this rank left the gang before the call had finished"));
+        }
+    }
+    Ok(())
 }
 
 fn report(token: u64) {

@@ -166,3 +166,26 @@ def test_an_older_pytorch_is_refused_and_keeps_its_gloo():
     """
     variables = os.environ | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     subprocess.run([sys.executable, "-c", script], env=variables, check=True, timeout=LIMIT)
+
+
+@group_of(2)
+def test_coalesced_tensors_that_overlap_are_reduced_once_or_refused(rank):
+    tied, chain = torch.ones(4), torch.ones(4)
+    dist.all_reduce_coalesced([tied, tied, chain[:3], chain[1:]])
+    assert tied.tolist() == chain.tolist() == [2] * 4
+    with pytest.raises(ValueError, match="overlap"), dist._coalescing_manager():
+        for _ in range(2):
+            dist.all_gather_into_tensor(tied, torch.ones(2))
+
+
+@group_of(2)
+def test_autograd_notices_an_output_that_it_had_saved(rank):
+    for call in (
+        lambda out: dist.all_gather_into_tensor(out, torch.ones(1)),
+        lambda out: dist.reduce_scatter_tensor(out, torch.ones(4)),
+        lambda out: dist.all_gather([out, torch.ones(2)], torch.ones(2)),
+    ):
+        loss = (torch.ones(2, requires_grad=True) * (saved := torch.ones(2))).sum()
+        call(saved)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

@@ -336,3 +336,16 @@ with rallier.Gang.from_env() as gang:
         gang.send(b"lost", 1, tag=9)"""
     said = "rank 1 leaves without receiving 1 of its messages, such as one from rank 0 with tag 9"
     assert said in launch("-n 2", "-c", program).stderr
+
+
+def test_a_collective_that_is_under_way_at_exit_is_finished():
+    program = """
+import array, time, rallier
+gang, value = rallier.Gang.from_env(), array.array("f", [1])
+time.sleep(0.5 * gang.rank)
+pending = gang.all_reduce(value, async_op=True)
+if gang.rank:
+    pending.wait()
+    print(value[0])"""
+    done = launch("-n 2", "-c", program)
+    assert (done.returncode, done.stdout) == (0, "2.0\n"), done.stderr

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType
 
-from .. import _native
+from .. import _exit, _native  # noqa: F401 - importing it registers its hook
 from .._errors import GangError
 from .._options import Options
 from .calls import Calls

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._distributed_c10d import Backend, ReduceOp
+from torch.autograd.graph import increment_version
 
 from .. import _native
 from .._arrays import OPERATION, REDUCTION, natural, tensor_memory, widened_memory
@@ -93,13 +95,29 @@ def _axes(shape: Sequence[int]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
+def _overlap(tensors: Tensors) -> bool:
+    """Whether some of them may share memory, as the gradients of tied weights do."""
+    spans = sorted(
+        tensor_memory(each).span() for each in tensors if not each.is_sparse and each.numel()
+    )
+    return any(start < end for (_, end), (start, _) in pairwise(spans))
+
+
+def _check_apart(outputs: Tensors) -> None:
+    if _overlap([each for each in outputs if each.is_contiguous()]):
+        raise ValueError("two of the outputs overlap: give each call a tensor of its own")
+
+
 def _replace(tensor: Tensor, values: Tensor) -> None:
     with torch.no_grad():
         tensor.copy_(values)
 
 
 class Calls(Backend):
-    """The methods have the names and arguments with which PyTorch's PyBackend.hpp calls them."""
+    """The methods have the names and arguments with which PyTorch's PyBackend.hpp calls them.
+
+    Outputs get a new version where Gloo's do, so that autograd notices one that it had saved.
+    """
 
     def __init__(self, gang: _native.Gang) -> None:
         super().__init__(gang.rank, gang.size)
@@ -130,6 +148,14 @@ class Calls(Backend):
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> Work | None:
         later, op, timeout = opts.asyncOp, _op(opts), _timeout(opts)
+        if _overlap(tensors):
+            # What they share would be reduced twice, so each is reduced from a copy, at once.
+            self.gang.wait_for_earlier_calls()
+            copies = [each.detach().clone() for each in tensors]
+            for tensor, copy in zip(tensors, copies, strict=True):
+                self._reduce(_ALL_REDUCE, False, copy, op, 0, timeout)
+                _replace(tensor, copy)
+            return _work(opts, [], tensors)
         handles = [self._reduce(_ALL_REDUCE, later, each, op, 0, timeout) for each in tensors]
         return _work(opts, handles, tensors)
 
@@ -191,11 +217,13 @@ class Calls(Backend):
         self, outputs: Tensors, inputs: Tensors, opts: Any
     ) -> Work | None:
         pairs = list(zip(outputs, inputs, strict=True))
+        _check_apart(outputs)
         return _work(opts, [self._all_gather(*pair, opts) for pair in pairs], outputs)
 
     def _all_gather(self, output: Tensor, input: Tensor, opts: Any) -> Handle | None:
         memories = tensor_memory(output), tensor_memory(input)
         _check_blocks(output, input, self.gang.size)
+        increment_version(output)
         return self.gang.collective(_ALL_GATHER, opts.asyncOp, *memories, 0, 0, _timeout(opts))
 
     def allgather(self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any) -> Work | None:
@@ -222,11 +250,13 @@ class Calls(Backend):
         self, outputs: Tensors, inputs: Tensors, opts: Any
     ) -> Work | None:
         pairs = list(zip(outputs, inputs, strict=True))
+        _check_apart(outputs)
         return _work(opts, [self._reduce_scatter(*pair, opts) for pair in pairs], outputs)
 
     def _reduce_scatter(self, output: Tensor, input: Tensor, opts: Any) -> Handle | None:
         memories = tensor_memory(output), tensor_memory(input)
         _check_blocks(input, output, self.gang.size)
+        increment_version(output)
         if _is_narrow_float(input):
             self._reduce_scatter_widened(
                 output, input.detach().flatten().chunk(self.gang.size), opts
@@ -294,6 +324,7 @@ class Calls(Backend):
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work | None:
         memories = tensor_memory(output), tensor_memory(input)
         _check_blocks(output, input, self.gang.size)
+        increment_version(output)
         handle = self.gang.collective(
             OPERATION["gather"], opts.asyncOp, *memories, 0, _root(opts), _timeout(opts)
         )
@@ -313,6 +344,8 @@ class Calls(Backend):
         self, name: str, outputs: Tensors, inputs: Tensors, opts: Any, op: int = 0, root: int = 0
     ) -> Handle | None:
         memories = [*map(tensor_memory, outputs)], [*map(tensor_memory, inputs)]
+        if name != "scatter":
+            increment_version(outputs)
         return self.gang.collective_on_lists(
             OPERATION[name], opts.asyncOp, *memories, op, root, _timeout(opts)
         )

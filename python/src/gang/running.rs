@@ -28,11 +28,7 @@ impl Gang {
     ) -> PyResult<Arc<Task>> {
         let task = py.detach(move || Task::start(call, &kind.gang, kind.is_receive, eager));
         let task = task.map_err(|error| exception(py, error))?;
-        let mut tasks = lock(&self.tasks);
-        if tasks.len() == tasks.capacity() {
-            tasks.retain(|task| task.upgrade().is_some_and(|task| !task.is_finished()));
-        }
-        tasks.push(Arc::downgrade(&task));
+        task.register(self.id());
         Ok(task)
     }
 
