@@ -124,6 +124,35 @@ Optimizer = Sgd | Adam | Adagrad | Average | None
 Mode = Synchronous | Asynchronous | Federated | None
 
 
+class _Steps:
+    """Whether a client that was cut short, perhaps between two pushes, has pushed whole steps.
+
+    Without `end_step`, a step is taken to end when one of its weights is pushed again.
+    """
+
+    def __init__(self) -> None:
+        self.declared = self.in_doubt = False
+        self._last: list[set[str]] = []
+        self._open: list[set[str]] = []
+        self._pushed: set[str] = set()
+
+    def note_call(self, names: set[str]) -> None:
+        self.in_doubt &= not names
+        if not names.isdisjoint(self._pushed):
+            self._last, self._open, self._pushed = self._open, [], set()
+        if names:
+            self._open.append(names)
+            self._pushed |= names
+
+    def look_whole(self) -> bool:
+        if self.declared or self.in_doubt:
+            # The servers follow declared steps themselves.
+            return self.declared
+        if len(self._last) == len(self._open) == 1:
+            return True
+        return bool(self._last) and all(names <= self._pushed for names in self._last)
+
+
 class Client:
     """Pushes to and pulls from the servers of its job, one call at a time.
 
@@ -140,7 +169,8 @@ class Client:
         self.gang = Gang(clients)
         self._layouts: dict[str, tuple[list[int], str]] = {}
         self._model_weights: builtins.set[str] = set()
-        self._declares_steps = self._in_step = self._failed = False
+        self._steps = _Steps()
+        self._failed = False
         atexit.register(self._close_at_exit, os.getpid())
 
     def __enter__(self) -> Self:
@@ -149,7 +179,7 @@ class Client:
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         self._failed = _is_failure(error)
         if not self._failed:
-            self._native.close(True)
+            self._close(error)
 
     def set_timeout(self, seconds: float) -> None:
         """Sets how long a call waits for other clients."""
@@ -275,10 +305,10 @@ class Client:
     def end_step(self) -> None:
         """Says that this client's training step ends here. Checkpoints hold only whole steps."""
         self._native.end_step()
-        self._declares_steps, self._in_step = True, False
+        self._steps.declared = True
 
     def checkpoint(self) -> None:
-        """Waits until a checkpoint is on disk."""
+        """Waits until the steps that clients declare have ended, and a checkpoint is on disk."""
         self._native.checkpoint()
 
     def leave(self) -> None:
@@ -295,14 +325,18 @@ class Client:
         It raises if one of those pushes can never make a step. While an exception is being handled,
         as in a `finally` block, the client's last step counts as possibly partial.
         """
-        self._native.close(not _is_failure(sys.exc_info()[1]))
+        self._close(sys.exc_info()[1])
+
+    def _close(self, error: object) -> None:
+        # Even an exit with status 0 can come between two pushes, from a signal's handler.
+        self._native.close(error is None or (not _is_failure(error) and self._steps.look_whole()))
 
     def _close_at_exit(self, owner: int) -> None:
         # Pushes may still wait for their turn. After an exception, the client counts as dead.
         if os.getpid() != owner or hasattr(sys, "last_value"):
             return
         try:
-            self._native.close(not self._failed and not (self._declares_steps and self._in_step))
+            self._native.close(not self._failed and self._steps.look_whole())
         except GangError:
             # Python would print the error and then exit with status 0.
             traceback.print_exc()
@@ -325,8 +359,9 @@ class Client:
         def rows(ids: Array) -> _native.Memory | None:
             return None if ids is None else memory(ids)
 
-        self._in_step |= bool(pushes)
-        return self._native.push_pull(
+        # The pushes of a call that fails may or may not have counted.
+        self._steps.in_doubt |= bool(pushes)
+        rounds = self._native.push_pull(
             [
                 (name, rows(ids), None if values is None else self._memory(name, values, ids), lr)
                 for name, ids, values, lr in pushes
@@ -335,6 +370,8 @@ class Client:
             round and natural(round, "the round"),
             [(name, rows(ids), self._memory(name, out, ids), at) for name, ids, out, at in pulls],
         )
+        self._steps.note_call({name for name, *_ in pushes})
+        return rounds
 
     def _layout(self, name: str) -> tuple[list[int], str]:
         if name not in self._layouts:
@@ -387,6 +424,8 @@ def __getattr__(name: str) -> object:
 
 
 def _ids(ids: Array) -> Array:
+    if numpy.ma.isMaskedArray(ids):
+        raise ValueError("row ids cannot be a masked array: pass its compressed() values")
     ids = numpy.asarray(ids)
     if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0):
         raise ValueError("row ids must be integers from 0")

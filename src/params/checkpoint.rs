@@ -11,6 +11,7 @@ use super::protocol::Saved;
 use super::spec::Spec;
 use crate::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
+use std::ffi::OsStr;
 use std::fmt::Display;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, BufReader, BufWriter, Read, Write};
@@ -19,7 +20,6 @@ use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
 const FILE_NAME: &str = "checkpoint.safetensors";
-const PARTIAL_NAME: &str = "checkpoint.safetensors.partial";
 const MID_STEP_NAME: &str = "mid-step.safetensors";
 const VERSION_KEY: &str = "rallier.params.version";
 const WEIGHTS_KEY: &str = "rallier.params.weights";
@@ -98,7 +98,7 @@ pub(super) fn header_bytes(spec: &Spec, buffers: &[String]) -> u64 {
 /// A folder of checkpoints, which one job at a time may use.
 pub(super) struct Folder {
     path: PathBuf,
-    handle: File,
+    _lock: File,
 }
 
 impl Folder {
@@ -112,25 +112,31 @@ impl Folder {
         }
         let folder = Self {
             path: path.into(),
-            handle,
+            _lock: handle,
         };
         // A folder that cannot be written is refused now, and not after all the training.
-        folder.create_partial(&folder.file(false))?;
+        folder.create_partial(&follow_link(folder.file(false))?)?;
         Ok(folder)
     }
 
     /// A file that is deleted unless it takes the place of `target`, whose permissions it has.
     fn create_partial(&self, target: &Path) -> Result<NamedTempFile> {
         // The name is fixed, so that what a killed server left behind does not pile up.
-        let _ = fs::remove_file(self.path.join(PARTIAL_NAME));
+        let place = target.parent().unwrap_or(&self.path);
+        let name = match target.file_name() {
+            Some(name) if name != MID_STEP_NAME => name,
+            _ => FILE_NAME.as_ref(),
+        };
+        let name = [name, ".partial".as_ref()].join(OsStr::new(""));
+        let _ = fs::remove_file(place.join(&name));
         let kept = fs::metadata(target).or_else(|_| fs::metadata(self.file(false)));
         let kept = kept.ok().map(|metadata| metadata.permissions());
         let create = || {
             let file = tempfile::Builder::new()
-                .prefix(PARTIAL_NAME)
+                .prefix(&name)
                 .rand_bytes(0)
                 .permissions(kept.clone().unwrap_or(Permissions::from_mode(0o666)))
-                .tempfile_in(&self.path)?;
+                .tempfile_in(place)?;
             // The umask may have taken some away.
             kept.map_or(Ok(()), |kept| file.as_file().set_permissions(kept))?;
             io::Result::Ok(file)
@@ -144,6 +150,12 @@ impl Folder {
             .join(if mid_step { MID_STEP_NAME } else { FILE_NAME })
     }
 
+    /// The file of a partial step, if it was written after the last checkpoint.
+    pub fn newer_mid_step(&self) -> Option<PathBuf> {
+        let written = |mid_step| fs::metadata(self.file(mid_step)).ok()?.modified().ok();
+        (written(true) > written(false)).then(|| self.file(true))
+    }
+
     /// The last checkpoint, if there is one.
     pub fn read(&self) -> Result<Option<Reader<BufReader<File>>>> {
         let path = self.file(false);
@@ -155,14 +167,13 @@ impl Folder {
     }
 
     /// Starts a checkpoint. The last one stays as it is until [`Writer::finish`].
-    pub fn write(&self, weights: &[Saved], mid_step: bool) -> Result<Writer<'_>> {
-        let (target, header) = (self.file(mid_step), header(weights));
+    pub fn write(&self, weights: &[Saved], mid_step: bool) -> Result<Writer> {
+        let (target, header) = (follow_link(self.file(mid_step))?, header(weights));
         if header.len() as u64 > MAX_HEADER_BYTES {
             let why = format!("the names and rules take over {MAX_HEADER_BYTES} bytes");
             return Err(io_error("write", &target, why));
         }
         let mut writer = Writer {
-            folder: self,
             file: BufWriter::new(self.create_partial(&target)?),
             target,
             checksum: crc32fast::Hasher::new(),
@@ -173,14 +184,21 @@ impl Folder {
     }
 }
 
-pub(super) struct Writer<'a> {
-    folder: &'a Folder,
+/// A checkpoint replaces the file that a link leads to, and not the link.
+fn follow_link(path: PathBuf) -> Result<PathBuf> {
+    match path.is_symlink() {
+        true => fs::canonicalize(&path).map_err(|error| io_error("follow the link", &path, error)),
+        false => Ok(path),
+    }
+}
+
+pub(super) struct Writer {
     target: PathBuf,
     file: BufWriter<NamedTempFile>,
     checksum: crc32fast::Hasher,
 }
 
-impl Writer<'_> {
+impl Writer {
     /// Takes the bytes of the [`tensors`], in order. They are whole elements of `buffer`.
     pub fn write_tensor(&mut self, weight: &Spec, buffer: &str, bytes: &[u8]) -> Result<()> {
         if weight.precision.check_finite(bytes).is_err() {
@@ -206,7 +224,7 @@ impl Writer<'_> {
             let file = self.file.into_inner()?;
             file.as_file().sync_all()?;
             file.persist(&self.target)?;
-            self.folder.handle.sync_all()
+            File::open(self.target.with_file_name("."))?.sync_all()
         };
         replace().map_err(|error| io_error("write", &self.target, error))
     }

@@ -1,5 +1,6 @@
 use crate::job::{
     FILE, LARGE, Servers, assert_fails, connect, pattern, pull, run, saving_in, serve, start_with,
+    stored_weights,
 };
 use rallier::ErrorKind;
 use rallier::params::{
@@ -249,6 +250,26 @@ fn weights_that_are_not_finite_keep_the_last_checkpoint_and_fail_the_job() {
         assert_fails(servers.outcomes().remove(0), ErrorKind::Checkpoint, words);
         assert!(fs::read(folder.path().join(FILE)).unwrap() == last);
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    });
+}
+
+#[test]
+fn a_checkpoint_follows_a_link_and_refuses_one_that_leads_nowhere() {
+    run(async {
+        let [folder, elsewhere] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let (link, target) = (folder.path().join(FILE), elsewhere.path().join(FILE));
+        std::os::unix::fs::symlink(&target, &link).unwrap();
+        let (servers, mut members) = serve(1, 1, saving_in(folder.path()));
+        assert_fails(connect(members.remove(0)).await, ErrorKind::Io, "the link");
+        servers.failure();
+        for place in [&elsewhere, &folder] {
+            let (servers, [mut client]) = start_with(1, saving_in(place.path())).await;
+            client.init("w", &[0f32], Sgd::new(1.0)).await.unwrap();
+            client.push("w", &[1f32]).await.unwrap();
+            servers.finish([client]).await;
+        }
+        assert!(link.is_symlink());
+        assert_eq!(stored_weights(&target).unwrap()["w"], [-2.0]);
     });
 }
 

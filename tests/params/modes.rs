@@ -380,6 +380,56 @@ fn a_missed_deadline_keeps_the_previous_model() {
 }
 
 #[test]
+fn a_deadline_that_drops_the_last_updates_fails_the_job() {
+    run(async {
+        let (servers, [mut a, b]) = start(1).await;
+        let rule = Federated::new().deadline(BRIEF);
+        a.init("m", &vec![3.0f32; LARGE], rule).await.unwrap();
+        update(&mut a, 5.0, 1).await.unwrap();
+        pull(&mut a, "m").await;
+        a.close().await.and(b.close().await).unwrap();
+        assert!(servers.failure().contains("round 0 missed its deadline"));
+    });
+}
+
+#[test]
+fn the_same_model_counts_again_only_under_another_round() {
+    run(async {
+        let (servers, [mut client]) = start(1).await;
+        client.init("m", &[0f32], Federated::new()).await.unwrap();
+        let push = Push::dense("m", &[1f32]);
+        for (push, rounds) in [(push, 1), (push, 1), (push.round(1), 2)] {
+            client.push_pull(&[push], &mut []).await.unwrap();
+            assert_eq!(client.status("m").await.unwrap().round, rounds);
+        }
+        assert_eq!(pull(&mut client, "m").await, [1.0]);
+        servers.finish([client]).await;
+    });
+}
+
+#[test]
+fn an_empty_push_sets_the_learning_rate() {
+    run(async {
+        let (servers, [mut a, mut b]) = start(2).await;
+        a.init("w", &vec![0f32; LARGE], Sgd::new(1.0))
+            .await
+            .unwrap();
+        let twos = vec![2f32; LARGE];
+        let (empty, full) = (Push::empty("w"), Push::dense("w", &twos));
+        for (first, second, wanted) in [
+            (empty.learning_rate(0.5), empty, 0.0),
+            (full, full, -1.0),
+            (empty.learning_rate(4.0), full, -5.0),
+        ] {
+            a.push_pull(&[first], &mut []).await.unwrap();
+            b.push_pull(&[second], &mut []).await.unwrap();
+            assert!(pull(&mut a, "w").await == [wanted; LARGE]);
+        }
+        servers.finish([a, b]).await;
+    });
+}
+
+#[test]
 fn clients_join_and_leave_between_rounds() {
     run(async {
         let (servers, [mut a, mut b, mut c]) = start(1).await;

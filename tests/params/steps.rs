@@ -1,9 +1,11 @@
 //! Checkpoints hold whole training steps, under seeded random programs that crash at random.
 
-use crate::job::{FILE, pull, run, saving_in, start_with, stored_weights};
-use futures::future::join_all;
-use rallier::Result;
-use rallier::params::{Asynchronous, Client, Push, Rule, Sgd};
+use crate::job::{
+    FILE, Servers, assert_fails, pull, refused, run, saving_in, start_with, stored_weights,
+};
+use futures::future::{join, join_all};
+use rallier::params::{Asynchronous, Client, Push, Rule, Sgd, Synchronous};
+use rallier::{ErrorKind, Result};
 use smol::Timer;
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -204,27 +206,103 @@ fn a_crash_inside_a_step_never_writes_the_main_file_and_loses_nothing() {
     }
 }
 
+/// Starts a job with the weights `a` and `b`, whose clients declare their steps and have made one.
+async fn after_one_step<const N: usize>(folder: &Path, rule: Rule) -> (Servers, [Client; N]) {
+    let (servers, mut clients) = start_with::<N>(1, saving_in(folder)).await;
+    let start = async |client: &mut Client| {
+        for name in ["a", "b"] {
+            client.init(name, &[0f32], rule.clone()).await.unwrap();
+        }
+        client.end_step().await.unwrap();
+        push_each(client, &["a", "b"]).await;
+        client.end_step().await.unwrap();
+    };
+    join_all(clients.iter_mut().map(start)).await;
+    (servers, clients)
+}
+
+async fn push_each(client: &mut Client, names: &[&str]) {
+    for name in names {
+        client.push(name, &[-1f32]).await.unwrap();
+        pull(client, name).await;
+    }
+}
+
+fn stored(folder: &Path, file: &str) -> Option<[f32; 2]> {
+    let weights = stored_weights(&folder.join(file))?;
+    Some(["a", "b"].map(|name| weights[name][0]))
+}
+
+fn asynchronous() -> Rule {
+    Rule::from(Sgd::new(1.0)).mode(Asynchronous::new())
+}
+
 #[test]
-fn a_job_that_outlives_a_client_saves_its_last_step() {
+fn closing_does_not_end_a_declared_step() {
     run(async {
         let folder = tempfile::tempdir().unwrap();
-        let (servers, [mut lost, mut client]) = start_with(1, saving_in(folder.path())).await;
-        let rule = Rule::from(Sgd::new(1.0)).mode(rallier::params::Synchronous::new().shrink(true));
-        for name in ["a", "b", "frozen"] {
-            lost.init(name, &[0f32], rule.clone()).await.unwrap();
-        }
-        lost.end_step().await.unwrap();
-        lost.push("a", &[1f32]).await.unwrap();
-        drop(lost);
-        for name in ["a", "b", "a", "b"] {
-            client.push(name, &[1f32]).await.unwrap();
-            pull(&mut client, name).await;
-        }
+        let (servers, [mut client]) = after_one_step(folder.path(), Sgd::new(1.0).into()).await;
+        client.set("a", "learning_rate", &[2f32]).await.unwrap();
+        client.checkpoint().await.unwrap();
+        push_each(&mut client, &["a"]).await;
+        refused(client.checkpoint().await, "call end_step first");
         servers.finish([client]).await;
-        assert_eq!(
-            stored_weights(&folder.path().join(FILE)).unwrap()["b"],
-            [-2.0]
-        );
+        assert_eq!(stored(folder.path(), FILE), Some([1.0, 1.0]));
+        assert_eq!(stored(folder.path(), MID_STEP), Some([3.0, 1.0]));
+    });
+}
+
+#[test]
+fn a_job_that_outlives_a_client_keeps_half_its_step_out_of_the_main_file() {
+    let shrinking = Rule::from(Sgd::new(1.0)).mode(Synchronous::new().shrink(true));
+    for (rule, pushed, file, wanted) in [
+        (asynchronous(), &["a"][..], MID_STEP, [5.0, 4.0]),
+        (asynchronous(), &["a", "b"], FILE, [5.0, 5.0]),
+        (asynchronous(), &[], FILE, [4.0, 4.0]),
+        (shrinking.clone(), &["a"], MID_STEP, [3.0, 3.0]),
+        (shrinking, &["a", "b"], FILE, [3.0, 3.0]),
+    ] {
+        run(async {
+            let folder = tempfile::tempdir().unwrap();
+            let (servers, [mut lost, mut client]) = after_one_step(folder.path(), rule).await;
+            for name in pushed {
+                lost.push(name, &[-1f32]).await.unwrap();
+            }
+            lost.abandon().await.unwrap();
+            for _ in 0..2 {
+                push_each(&mut client, &["a", "b"]).await;
+                client.end_step().await.unwrap();
+            }
+            match client.checkpoint().await {
+                outcome if file == FILE => outcome.unwrap(),
+                outcome => drop(assert_fails(outcome, ErrorKind::Left, "step of client 0")),
+            }
+            servers.finish([client]).await;
+            assert_eq!(stored(folder.path(), file), Some(wanted));
+            assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
+        });
+    }
+}
+
+#[test]
+fn a_requested_checkpoint_waits_for_the_steps_of_other_clients() {
+    run(async {
+        let folder = tempfile::tempdir().unwrap();
+        let (servers, [mut first, mut other]) = after_one_step(folder.path(), asynchronous()).await;
+        push_each(&mut other, &["a"]).await;
+        first.set_timeout(Duration::from_millis(100));
+        assert_fails(first.checkpoint().await, ErrorKind::Timeout, "client 1");
+        assert_eq!(stored(folder.path(), FILE), None);
+        first.set_timeout(Duration::from_secs(60));
+        let finish_step = async {
+            Timer::after(Duration::from_millis(50)).await;
+            push_each(&mut other, &["b"]).await;
+            other.end_step().await
+        };
+        let (saved, ended) = join(first.checkpoint(), finish_step).await;
+        saved.and(ended).unwrap();
+        assert_eq!(stored(folder.path(), FILE), Some([3.0, 3.0]));
+        servers.finish([first, other]).await;
     });
 }
 

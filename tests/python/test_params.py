@@ -81,6 +81,7 @@ def refusals(client, rank):
         ("float32 or float64", lambda: client.push("w", np.ones(2, int))),
         ("finite", lambda: client.push("w", np.array([1, np.nan]))),
         ("from 0", lambda: client.pull_rows("w", [-1])),
+        ("masked", lambda: client.pull_rows("w", np.ma.array([0, 1], mask=[0, 1]))),
         ("optimizer", lambda: client.init("v", np.ones(2))),
         ("pushes nothing", lambda: client.push_pull({}, ["w"], lr=0.1)),
         ("needs a bound", lambda: client.init_table("t", (2, 2), params.Sgd(1.0), seed=1)),
@@ -112,6 +113,9 @@ from rallier import params
 client, one = params.connect(), np.ones(1)
 for name in "ab":
     client.init(name, one, params.Sgd(1.0))
+def push(*calls):
+    for names in calls:
+        client.push_pull(dict.fromkeys(names, one))
 """
     return launch(f"--servers 1 {options}", "-c", start + program)
 
@@ -119,10 +123,15 @@ for name in "ab":
 @pytest.mark.parametrize(
     ("program", "file"),
     [
-        ("client.push('a', one)", "checkpoint"),
+        ("push('a'); client.close()", "checkpoint"),
+        ("push(*'abab')", "checkpoint"),
+        ("push('ab', 'a', 'a')", "checkpoint"),
+        ("push(*'ababa'); exit(1)", "mid-step"),
+        ("client.end_step(); push('a'); client.close()", "mid-step"),
         ("client.end_step(); client.push('a', one); client.end_step()", "checkpoint"),
         ("client.end_step(); client.push('a', one); exit(1)", "mid-step"),
-        ("with client: client.push('a', one); exit(0)", "checkpoint"),
+        ("with client: push(*'abab'); exit(0)", "checkpoint"),
+        ("with client: push(*'aba'); exit(0)", "mid-step"),
         ("with client: client.push('a', one); exit(1)", "mid-step"),
         ("try: client.push('a', one); 1 / 0\nfinally: client.close()", "mid-step"),
     ],
@@ -130,6 +139,7 @@ for name in "ab":
 def test_only_a_program_that_ends_well_ends_its_step(tmp_path, program, file):
     done = run_program(f"-n 1 --checkpoint-dir {tmp_path}", program)
     assert [path.stem for path in tmp_path.iterdir()] == [file], done.stderr
+    assert ("client 0 (global rank 1) ended" in done.stderr) == (file == "mid-step"), done.stderr
 
 
 def test_a_push_that_is_lost_at_exit_fails_the_job():

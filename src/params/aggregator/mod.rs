@@ -77,7 +77,7 @@ struct Round<T> {
     pushers: BTreeSet<usize>,
     pullers: BTreeSet<usize>,
     samples: u64,
-    /// StoredWeight back until the step, so that an abandoned round leaves no trace.
+    /// Held back until the step, so that an abandoned round leaves no trace.
     learning_rate: Option<T>,
     optimizers_run: usize,
     scaling: Scaling,
@@ -274,9 +274,17 @@ impl<T: Scalar> Aggregator<T> {
     }
 
     /// Counts `client` as if it had pushed zeros. Some other push must follow or have come.
-    pub(super) fn add_zeros(&mut self, client: usize, samples: u64) {
+    pub(super) fn add_zeros(&mut self, client: usize, samples: u64, rate: Option<f64>) {
         self.round.pushers.insert(client);
         self.round.samples = self.round.samples.saturating_add(samples);
+        self.round.learning_rate = rate.map(T::from_f64).or(self.round.learning_rate);
+    }
+
+    /// Puts into effect the learning rate that came with the round's pushes, if any did.
+    pub(super) fn adopt_learning_rate(&mut self) {
+        if let Some(rate) = self.round.learning_rate.take() {
+            self.learning_rate = rate;
+        }
     }
 
     /// The rows of a table that were pushed in this round.
@@ -294,9 +302,7 @@ impl<T: Scalar> Aggregator<T> {
     pub fn optimize_next(&mut self) -> Result<State> {
         self.require("optimize", State::Aggregated, State::Optimizing)?;
         self.state = State::Optimizing;
-        if let Some(rate) = self.round.learning_rate.take() {
-            self.learning_rate = rate;
-        }
+        self.adopt_learning_rate();
         let (earlier, rest) = self.kernels.optimizers.split_at(self.round.optimizers_run);
         let first_buffer = earlier.iter().map(|kernel| kernel.state().len()).sum();
         let buffers = self.optimizer_state.iter_mut().skip(first_buffer);

@@ -229,6 +229,9 @@ impl Client {
     }
 
     /// Waits for the rounds that this client pushed to, and then until a checkpoint is on disk.
+    ///
+    /// It is refused inside a step that this client declares. It waits for other clients to end
+    /// theirs, and fails if they do not.
     pub async fn checkpoint(&mut self) -> Result<()> {
         self.run("checkpoint", async |calls| calls.checkpoint().await)
             .await
@@ -257,6 +260,8 @@ impl Client {
 
     /// Hands over the pushes that wait for their turn, and tells the servers that this client's last
     /// step is complete. It fails if one of its pushes can never make a step.
+    ///
+    /// For a client that calls [`Self::end_step`], only that call completes a step.
     pub async fn close(mut self) -> Result<()> {
         let closed = self.run("close", async |calls| calls.close().await).await;
         closed.and(self.requests().close().await)

@@ -42,7 +42,7 @@ impl<'a> Push<'a> {
     /// Takes part in the round with no gradient, as for a weight that this batch did not use.
     ///
     /// It counts as zeros beside other clients' gradients, and is left out of an average of models. A
-    /// round whose pushes are all empty changes neither the weight nor its optimizer's state.
+    /// round whose pushes are all empty changes only the learning rate, if one of them gives it.
     pub fn empty(name: &'a str) -> Self {
         Self {
             is_empty: true,

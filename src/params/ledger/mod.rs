@@ -156,7 +156,7 @@ impl Ledger {
                     .find_map(|id| self.stuck(id, "close"));
                 Ok(Some(Answer::Closed(lost)))
             }
-            (_, Request::Checkpoint) => self.save_for(call).map(|()| None),
+            (_, Request::Checkpoint) => self.save_for(call, client, query.timeout).map(|()| None),
             (_, Request::TakePart(part)) => {
                 self.set_presence(
                     client,
@@ -204,7 +204,10 @@ impl Ledger {
     /// Answers every request with `error`, from now on.
     pub fn fail(&mut self, error: Error) {
         let failure = self.failure.get_or_insert(error);
-        let held = self.saving.held.drain(..).map(|held| held.call);
+        let held = self.saving.held.drain(..);
+        let held = held
+            .chain(self.saving.requests.drain(..))
+            .map(|held| held.call);
         let calls = mem::take(&mut self.waits).into_keys().chain(held);
         self.answers
             .extend(calls.map(|call| (call, Err(failure.clone()))));

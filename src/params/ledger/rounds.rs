@@ -12,6 +12,8 @@ pub(super) struct Rounds {
     pub mode: Mode,
     pub round: u64,
     pub steps: u64,
+    /// The last round whose updates a deadline dropped, unless a later one has made a step.
+    pub dropped: Option<u64>,
     /// For each client, the lowest round that it has not pushed under.
     unused_key: Vec<u64>,
     /// For each client, how many of its pushes were added.
@@ -59,6 +61,7 @@ impl Rounds {
             mode,
             round,
             steps,
+            dropped: None,
             unused_key: vec![counted; clients],
             progress: vec![0; clients],
             queue: Vec::new(),
@@ -329,6 +332,9 @@ impl Rounds {
         let pushes: Vec<_> = self.added().collect();
         for (_, transaction) in &pushes {
             self.rates.remove(transaction);
+        }
+        if self.open.has_values {
+            self.dropped = (!stepped).then_some(self.round);
         }
         self.round = self.round.saturating_add(1);
         self.steps = self.steps.saturating_add(stepped.into());

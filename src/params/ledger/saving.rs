@@ -20,6 +20,9 @@ const GRACE: Duration = Duration::from_secs(2);
 /// Rounds have paused when none has ended for this long, or for the period if that is longer.
 const PAUSE: Duration = Duration::from_secs(1);
 
+/// How long a requested checkpoint waits for steps to end, beyond twice the time that one takes.
+const PATIENCE: Duration = Duration::from_secs(10);
+
 /// Where checkpoints are wanted at all.
 pub(in crate::params) struct Schedule {
     pub period: Option<Duration>,
@@ -36,13 +39,16 @@ pub(super) struct Saving {
     due: Option<(Instant, Duration)>,
     stopping_since: Option<Instant>,
     pub held: Vec<HeldCall>,
-    /// When each client last ended a step.
+    /// The calls of `checkpoint` that wait for other clients' steps to end.
+    pub requests: Vec<HeldCall>,
+    /// When each client last ended a step, and how long the longest step took.
     step_ends: Vec<Instant>,
+    longest_step: Duration,
     /// After a client was held in vain, none is held before this.
     hold_from: Instant,
 }
 
-/// A client that waits at the end of its step for the others to end theirs. Asynchronous clients
+/// A client that waits between two steps for the others to end theirs. Asynchronous clients
 /// might otherwise never all be between two steps at once.
 pub(super) struct HeldCall {
     pub call: CallId,
@@ -62,7 +68,9 @@ impl Saving {
             due: None,
             stopping_since: None,
             held: Vec::new(),
+            requests: Vec::new(),
             step_ends: vec![now; clients],
+            longest_step: Duration::ZERO,
             hold_from: now,
         }
     }
@@ -79,6 +87,7 @@ impl Saving {
 
 impl Ledger {
     pub(super) fn save_if_due(&mut self) {
+        self.save_if_requested();
         let all_gone = || self.clients.all().all(|c| self.clients.is_gone(c));
         if let Some(since) = self.saving.stopping_since {
             let crashed = self.steps.fatal_crashes().next().is_some();
@@ -96,6 +105,33 @@ impl Ledger {
                 true => self.save(None, false),
                 false => self.report_if_overdue(period.max(GRACE)),
             }
+        }
+    }
+
+    fn save_if_requested(&mut self) {
+        for request in mem::take(&mut self.saving.requests) {
+            let crashed = Vec::from_iter(self.steps.crashed_inside_step());
+            let error = if !crashed.is_empty() {
+                let why = "the weights hold part of a training step of";
+                self.clients.blame(&crashed, "checkpoint", why)
+            } else if self.steps.nothing_is_split() {
+                self.save(Some(request.call), false);
+                continue;
+            } else if self.clients.is_gone(request.client) {
+                self.clients.gone_error(request.client)
+            } else if self.now - request.since >= request.limit {
+                let inside = self.clients.all().filter(|&c| self.steps.is_inside_step(c));
+                let why = format!(
+                    "nothing was written: after {}, a training step is still unfinished by",
+                    text::seconds(request.limit)
+                );
+                self.clients
+                    .blame(&Vec::from_iter(inside), "checkpoint", &why)
+            } else {
+                self.saving.requests.push(request);
+                continue;
+            };
+            self.answers.push((request.call, Err(error)));
         }
     }
 
@@ -132,6 +168,7 @@ impl Ledger {
     pub(super) fn end_step(&mut self, call: CallId, client: usize, timeout: Duration) {
         self.steps.end_step(client);
         let step_time = self.now - mem::replace(&mut self.saving.step_ends[client], self.now);
+        self.saving.longest_step = self.saving.longest_step.max(step_time);
         self.saving.held.push(HeldCall {
             call,
             client,
@@ -148,8 +185,9 @@ impl Ledger {
         for held in saving.held.iter().filter(|h| now - h.since >= h.limit) {
             saving.hold_from = now + 4 * held.limit;
         }
-        let is_wanted =
-            saving.stopping_since.is_some() || (saving.is_due(now) && now >= saving.hold_from);
+        let is_wanted = !saving.requests.is_empty()
+            || saving.stopping_since.is_some()
+            || (saving.is_due(now) && now >= saving.hold_from);
         // Another client may have begun its next step, and need this one to finish it.
         let mut needed = BTreeSet::new();
         if is_wanted {
@@ -164,17 +202,42 @@ impl Ledger {
             .extend(released.map(|held| (held.call, Ok(Answer::Done))));
     }
 
-    pub(super) fn save_for(&mut self, call: CallId) -> Result<()> {
+    /// The answer comes once the checkpoint is written, or from [`Self::save_if_requested`].
+    pub(super) fn save_for(
+        &mut self,
+        call: CallId,
+        client: usize,
+        timeout: Duration,
+    ) -> Result<()> {
         if self.saving.schedule.is_none() {
             let message = "the servers have no folder for checkpoints: start them with \
                            --checkpoint-dir";
             return Err(refusal("checkpoint", message));
+        } else if !self.steps.vouch(client) {
+            let message = "this client has pushed since its last end_step: call end_step first";
+            return Err(refusal("checkpoint", message));
         }
-        self.save(Some(call), false);
+        self.saving.requests.push(HeldCall {
+            call,
+            client,
+            since: self.now,
+            limit: (2 * self.saving.longest_step + PATIENCE).min(timeout),
+        });
         Ok(())
     }
 
     fn save(&mut self, call: Option<CallId>, mid_step: bool) {
+        let inside = self.steps.crashed_inside_step().next();
+        let mid_step = mid_step || inside.is_some();
+        let cause = inside.or_else(|| self.steps.fatal_crashes().next());
+        if let Some(client) = cause.filter(|_| mid_step) {
+            let how = match self.steps.declares(client) {
+                true => "with a step that end_step had not completed",
+                false => "without a clean close, and had never called end_step",
+            };
+            let client = describe(Role::Client, client, self.clients.servers);
+            self.warnings.push(format!("{client} ended {how}"));
+        }
         self.saving.unsaved_changes = false;
         self.saving.due = None;
         self.saving.writing.push_back(call);
@@ -208,8 +271,18 @@ impl Ledger {
         self.fail(Error::new(ErrorKind::Left, "serve", message));
     }
 
-    /// Once the service has ended: fails if a client closed on a push that then made no step.
+    /// Once the service has ended: fails if a client closed on a push that then made no step, or if
+    /// a deadline dropped the last updates of a weight.
     pub fn check_no_push_is_lost(&self) -> Result<()> {
+        for weight in &self.catalog.weights {
+            if let Some(round) = weight.rounds.dropped {
+                let message = format!(
+                    "the last updates of {:?} made no step: round {round} missed its deadline",
+                    weight.spec.name
+                );
+                return Err(Error::new(ErrorKind::Timeout, "serve", message));
+            }
+        }
         let closed = |&client: &usize| self.clients.is(client, Presence::Closed);
         let lost = |client| Some((client, self.steps.promised(client).next()?));
         let Some((client, id)) = self.clients.all().filter(closed).find_map(lost) else {

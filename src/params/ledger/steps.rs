@@ -6,6 +6,7 @@
 use super::guess::StepGuess;
 use crate::params::protocol::{Part, TransactionId, WeightId};
 use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
 use std::ops::RangeInclusive;
 
 /// A client's call, as a round remembers it.
@@ -26,6 +27,7 @@ struct Pending {
     /// Which of its client's steps it belongs to.
     step: u64,
     begun: bool,
+    committed: bool,
     /// Whether its client was told that it counts, and has had no error since.
     promised: bool,
 }
@@ -36,6 +38,13 @@ struct Progress {
     /// How many steps it has ended, and the latest of its steps that has changed a weight.
     ended: u64,
     applied: Option<u64>,
+    /// How often its open step has pushed each weight.
+    pushed: BTreeMap<WeightId, u64>,
+    /// The same for its first step that pushed any, and whether a later one has differed.
+    usual: BTreeMap<WeightId, u64>,
+    varies: bool,
+    /// The first of its steps with a push that it had not handed over when it went.
+    incomplete: Option<u64>,
     /// Whether it has pushed to a weight that has rounds, and its asynchronous calls since.
     in_rounds: bool,
     asynchronous_calls: u64,
@@ -49,6 +58,11 @@ struct Progress {
 impl Progress {
     fn has_left_rounds(&self) -> bool {
         self.in_rounds && self.asynchronous_calls >= 2
+    }
+
+    /// Whether its open step has pushed just what each of its earlier steps did.
+    fn has_pushed_as_usual(&self) -> bool {
+        !self.varies && !self.pushed.is_empty() && self.pushed == self.usual
     }
 }
 
@@ -77,22 +91,35 @@ impl Steps {
         } else {
             client.asynchronous_calls += 1;
         }
+        for part in parts {
+            *client.pushed.entry(part.weight).or_default() += 1;
+        }
         let pending = Pending {
             weights: parts.iter().map(|part| part.weight).collect(),
             step: client.ended,
             begun: false,
+            committed: false,
             promised: false,
         };
         self.pending.insert(push, pending);
     }
 
     pub fn commit(&mut self, push: PushId) {
-        self.pending.entry(push).and_modify(|p| p.promised = true);
+        if let Some(push) = self.pending.get_mut(&push) {
+            (push.committed, push.promised) = (true, true);
+        }
     }
 
     /// Only for a push that no weight has taken.
     pub fn withdraw(&mut self, push: PushId) {
-        self.pending.remove(&push);
+        let client = &mut self.clients[push.0];
+        let pending = self.pending.remove(&push);
+        if let Some(pending) = pending.filter(|pending| pending.step == client.ended) {
+            client.pushed.retain(|weight, count| {
+                *count -= u64::from(pending.weights.contains(weight));
+                *count > 0
+            });
+        }
     }
 
     /// Notes that a `set` of `client` has changed a weight.
@@ -145,19 +172,37 @@ impl Steps {
     }
 
     pub fn end_step(&mut self, client: usize) {
-        self.clients[client].declares = true;
-        self.clients[client].ended += 1;
+        let client = &mut self.clients[client];
+        client.declares = true;
+        client.ended += 1;
+        let pushed = mem::take(&mut client.pushed);
+        if client.usual.is_empty() {
+            client.usual = pushed;
+        } else {
+            client.varies |= !pushed.is_empty() && pushed != client.usual;
+        }
     }
 
-    /// Closing ends a client's last step.
+    /// Takes the word of `client` that it is between two steps, unless it declares its steps and
+    /// has pushed since the last. Returns whether it did.
+    pub fn vouch(&mut self, client: usize) -> bool {
+        let client = &mut self.clients[client];
+        let is_between = !client.declares || client.pushed.is_empty();
+        client.ended += u64::from(is_between && client.declares);
+        is_between
+    }
+
+    /// A client that closes inside a declared step has crashed.
     pub fn close(&mut self, client: usize) {
-        self.clients[client].closed = true;
-        self.clients[client].ended += 1;
+        self.clients[client].closed = self.vouch(client);
     }
 
     /// A client that has trained, and goes without closing, has crashed.
     pub fn depart(&mut self, rank: usize) {
-        let client = &self.clients[rank];
+        let client = &mut self.clients[rank];
+        let mut pushes = self.pending.range(pushes_of(rank)).map(|(_, push)| push);
+        let lost = pushes.find(|push| !push.committed).map(|push| push.step);
+        client.incomplete = client.incomplete.or(lost);
         let has_trained = client.in_rounds || client.applied.is_some();
         if has_trained && !client.closed && !self.crashed.contains(&rank) {
             self.crashed.push(rank);
@@ -190,14 +235,28 @@ impl Steps {
         crashed.filter(move |&rank| interrupted || !self.clients[rank].outlived)
     }
 
-    /// Whether no call and no declared step has changed only some of its weights.
+    /// Whether the weights hold part of a step that this client has declared.
+    pub fn is_inside_step(&self, rank: usize) -> bool {
+        let client = &self.clients[rank];
+        // Most deaths come in the wait for the last pull of a step, just before its `end_step`.
+        let open = client.ended + u64::from(client.outlived && client.has_pushed_as_usual());
+        let oldest = self.pending.range(pushes_of(rank)).next();
+        let unfinished = oldest.map_or(open, |(_, push)| push.step);
+        let unfinished = unfinished.min(client.incomplete.unwrap_or(u64::MAX));
+        client.declares && client.applied >= Some(unfinished)
+    }
+
+    /// The clients that crashed inside a declared step. No later state of the weights is whole.
+    pub fn crashed_inside_step(&self) -> impl Iterator<Item = usize> {
+        let crashed = self.crashed.iter().copied();
+        crashed.filter(|&rank| self.is_inside_step(rank))
+    }
+
+    /// Whether no call and no declared step has changed only some of its weights, apart from the
+    /// steps of clients that training has gone on without.
     pub fn nothing_is_split(&self) -> bool {
-        let is_whole = |(rank, client): (usize, &Progress)| {
-            let oldest = self.pending.range(pushes_of(rank)).next();
-            let unfinished = oldest.map_or(client.ended, |(_, push)| push.step);
-            !client.declares || client.outlived || client.applied < Some(unfinished)
-        };
-        self.split == 0 && self.clients.iter().enumerate().all(is_whole)
+        let is_whole = |rank: usize| self.clients[rank].outlived || !self.is_inside_step(rank);
+        self.split == 0 && (0..self.clients.len()).all(is_whole)
     }
 
     pub fn declares(&self, client: usize) -> bool {

@@ -128,8 +128,8 @@ impl LedgerOptions {
             ];
             if let Some((option, _)) = ignored.iter().find(|(_, differs)| *differs) {
                 return Err(format!(
-                    "server {rank} was given a {option} that server 0 was not: give it to server 0, \
-                     which acts on it for all"
+                    "server {rank} was given a {option} that is not server 0's: server 0 acts on it \
+                     for all, so give both the same, or give it to server 0 alone"
                 ));
             }
         }

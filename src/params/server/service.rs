@@ -160,6 +160,13 @@ impl Service {
             restored.map_err(|error| file.refuse(error.message()))?;
             info!("resuming {} weights from a checkpoint", file.weights.len());
         }
+        if let Some(newer) = folder.as_ref().and_then(Folder::newer_mid_step) {
+            warn!(
+                "{} has later weights than this job starts from, but may hold part of a training step. \
+                 To resume from it, put it in the checkpoint's place",
+                newer.display()
+            );
+        }
         self.group.load(store, file).await?;
         Ok(folder)
     }
@@ -203,7 +210,7 @@ impl Service {
         let outcome = self.group.save(&store, folder, mid_step).await?;
         match &outcome {
             Ok(()) if mid_step => warn!(
-                "the job may have ended inside a training step, so its last weights went to {}, which is not resumed from",
+                "the weights may hold part of a training step, so they went to {}, which is not resumed from",
                 folder.file(mid_step).display()
             ),
             Ok(()) => info!("wrote {}", folder.file(mid_step).display()),

@@ -16,7 +16,7 @@ use std::mem;
 trait Shard: Send + Sync {
     /// Returns a buffer that can stage another push.
     fn add(&mut self, client: usize, piece: Piece, part: &Part) -> Values;
-    fn add_zeros(&mut self, client: usize, samples: u64);
+    fn add_zeros(&mut self, client: usize, part: &Part);
     fn pushed_rows(&self) -> &[u64];
     fn end_round(&mut self, step: bool) -> Result<()>;
     fn bytes(&self, buffer: &str) -> Result<&[u8]>;
@@ -35,8 +35,8 @@ impl<T: Scalar> Shard for Aggregator<T> {
         T::into_values(update.values)
     }
 
-    fn add_zeros(&mut self, client: usize, samples: u64) {
-        self.add_zeros(client, samples);
+    fn add_zeros(&mut self, client: usize, part: &Part) {
+        self.add_zeros(client, part.samples, part.learning_rate);
     }
 
     fn pushed_rows(&self) -> &[u64] {
@@ -48,6 +48,8 @@ impl<T: Scalar> Shard for Aggregator<T> {
             self.set_push_quota(self.pushes())?;
             self.optimize()?;
         }
+        // A round of empty pushes makes no step, but may bring a rate.
+        self.adopt_learning_rate();
         self.reset();
         // Only the ledger knows when the next round is complete.
         self.set_push_quota(usize::MAX)
@@ -213,7 +215,7 @@ impl Store {
                     let stored = &mut self.weights[part.weight];
                     let spec = &stored.saved.spec;
                     if part.is_empty && !spec.rule.is_average() {
-                        stored.shard.add_zeros(client, part.samples);
+                        stored.shard.add_zeros(client, &part);
                     } else if let Some(mut piece) =
                         (!part.is_empty).then(|| pieces.next()).flatten()
                     {
