@@ -124,6 +124,14 @@ impl GangHealth {
         }
     }
 
+    /// Tells the launcher whom `error` blames, for an error that leaves the gang working.
+    #[cfg_attr(not(feature = "params"), allow(dead_code))]
+    pub fn tell_launcher(&self, error: &Error) {
+        let culprit = error.culprit().filter(|&rank| rank < self.members.size());
+        let member = culprit.and_then(|rank| self.members.member(rank));
+        report_blame(member.and_then(|member| member.slot), Verdict::Failed);
+    }
+
     /// The gang's failure, as the error of `operation`. From now on every call fails.
     #[cold]
     pub fn error(&self, operation: &'static str) -> Error {

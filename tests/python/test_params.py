@@ -120,6 +120,12 @@ def push(*calls):
     return launch(f"--servers 1 {options}", "-c", start + program)
 
 
+def test_the_launcher_names_the_client_that_a_round_lacks():
+    done = run_program("-n 3", "client.gang.rank == 2 or client.push_pull({'a': one})")
+    assert done.returncode == 1
+    assert "the job failed: the other ranks' errors name client 2" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("program", "file"),
     [

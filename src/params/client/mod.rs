@@ -317,6 +317,7 @@ impl Client {
         };
         or(finished, expiry)
             .await
+            .inspect_err(|error| self.member().global().health().tell_launcher(error))
             .map_err(|error| match error.operation() {
                 // Those come from layers that do not know what the user called.
                 "call" | "find" | "serve" => Error::new(error.kind(), operation, error.message())
