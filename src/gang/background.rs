@@ -31,7 +31,7 @@ impl Gang {
     /// })?;
     /// // Compute the next bucket here.
     /// assert_eq!(reducing.await?[0], 2.0);
-    /// # rallier::Result::Ok(()) }).unwrap();
+    /// # Ok::<_, rallier::Error>(()) }).unwrap();
     /// ```
     pub fn spawn<T: Send + 'static>(
         &self,

@@ -27,7 +27,7 @@ pub(super) struct Slot {
 /// }
 ///
 /// assert_eq!(rallier::block_on(count(&mut Gang::fake(0, 3)?)), Ok(3));
-/// # rallier::Result::Ok(())
+/// # Ok::<_, rallier::Error>(())
 /// ```
 impl Collective for Gang {
     fn rank(&self) -> usize {
