@@ -265,9 +265,11 @@ impl<'a> Supervisor<'a> {
                     self.launch.processes() - self.exits.len(),
                     self.launch.grace,
                 );
-                self.output.notice(format_args!(
-                    "killing {left} of the ranks, still running {grace:?} after being told to end"
-                ));
+                if left > 0 {
+                    self.output.notice(format_args!(
+                        "killing {left} of the ranks, still running {grace:?} after being told to end"
+                    ));
+                }
                 self.kill();
             }
             _ => {}
