@@ -27,7 +27,7 @@
 //! | `sys` | What Linux gives: forks, exits, signals, the host's identity, limits |
 //! | `env` | Variables and launchers |
 //! | `runtime` | The control thread, the progress thread, the clock, and how a call waits |
-//! | `net` | Authenticated connections, stores, the rendezvous and the roster |
+//! | `net` | Authenticated and encrypted connections, stores, the rendezvous and the roster |
 //! | `health` | Who is alive, what failed first, and who goes on |
 //! | `link` | Choosing backends, and opening, pricing and draining links |
 //! | `engine` | The order of collective calls, and running one |

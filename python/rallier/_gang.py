@@ -116,6 +116,7 @@ class Gang:
         backend: str | None = None,
         interfaces: str | None = None,
         secret: str | None = None,
+        encrypt: bool | None = None,
         heartbeat_timeout: float | None = None,
         num_threads: int | None = None,
         **options: Any,
@@ -136,6 +137,7 @@ class Gang:
             backend=backend,
             interfaces=interfaces,
             secret=secret,
+            encrypt=encrypt,
             heartbeat_timeout=heartbeat_timeout,
         )
         if num_threads is None and not os.environ.get("OMP_NUM_THREADS", "").strip():

@@ -60,6 +60,7 @@ class Gang:
         backend: str | None = None,
         interfaces: str | None = None,
         secret: str | None = None,
+        encrypt: bool | None = None,
         heartbeat_timeout: float | None = None,
     ) -> Gang: ...
     @staticmethod

@@ -95,7 +95,7 @@ impl Gang {
     #[staticmethod]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     #[pyo3(signature = (given, *, rank=None, size=None, address=None, store=None, backend=None,
-        interfaces=None, secret=None, heartbeat_timeout=None))]
+        interfaces=None, secret=None, encrypt=None, heartbeat_timeout=None))]
     fn join(
         py: Python<'_>,
         given: Options,
@@ -106,6 +106,7 @@ impl Gang {
         backend: Option<String>,
         interfaces: Option<String>,
         secret: Option<String>,
+        encrypt: Option<bool>,
         heartbeat_timeout: Option<f64>,
     ) -> PyResult<Self> {
         use rallier::Builder;
@@ -116,6 +117,7 @@ impl Gang {
         builder = backend.into_iter().fold(builder, Builder::backend);
         builder = interfaces.into_iter().fold(builder, Builder::interfaces);
         builder = secret.into_iter().fold(builder, Builder::secret);
+        builder = encrypt.into_iter().fold(builder, Builder::encrypt);
         if let Some(seconds) = heartbeat_timeout {
             builder = builder.heartbeat_timeout(duration(seconds)?);
         }

@@ -1,7 +1,7 @@
 //! What this process finds on its own host.
 
 use crate::env::{JobId, MeetingPlace, Settings};
-use crate::net::{Exposure, Secret};
+use crate::net::{Encryption, Exposure, Secret};
 use crate::{Error, ErrorKind, MAX_EAGER_BYTES, MAX_OBJECT_BYTES, MAX_RANKS, Result, link};
 use rallier_core::link::Backend;
 use rustix::process::{Resource, getrlimit};
@@ -36,6 +36,7 @@ pub fn survey() -> Result<Survey> {
     lines.extend(settings.place.map(|place| job(place.size)));
     lines.extend(settings.meeting.as_ref().map(|at| ("meeting", meeting(at))));
     lines.extend([("addresses", addresses(&exposure)), ("secret", secret)]);
+    lines.push(("encryption", encryption(&settings)?));
     lines.extend(backend_lines(&settings).map(|line| ("backend", line)));
     lines.extend(limits().map(|line| ("limit", line)));
     let (rank, size) = settings.place.map_or((0, 1), |at| (at.rank, at.size));
@@ -71,6 +72,18 @@ fn addresses(exposure: &Exposure) -> String {
         format!("ports {} to {}", ports.start(), ports.end())
     });
     format!("{}{reason}; {ports}", addresses.join(", "))
+}
+
+fn encryption(settings: &Settings) -> Result<String> {
+    let extent = match Encryption::new(settings.encrypt)? {
+        Encryption::Off => return Ok("off (RALLIER_ENCRYPT=0)".into()),
+        _ if !cfg!(feature = "encryption") => {
+            return Ok("not in this build, so a job of several hosts is refused".into());
+        }
+        Encryption::BetweenHosts => "between hosts",
+        Encryption::Everywhere => "between hosts and on loopback",
+    };
+    Ok(format!("{extent}; NCCL's own traffic is never encrypted"))
 }
 
 fn backend_lines(settings: &Settings) -> impl Iterator<Item = String> {

@@ -7,7 +7,7 @@ use crate::env::{JobId, Place, Settings, parse_address};
 use crate::health::{GangHealth, Members};
 use crate::link::{Backend, Connector, collective, offer, select};
 use crate::net::rendezvous::{Meeting, Rendezvous};
-use crate::net::{Exposure, PROTOCOL, Secret};
+use crate::net::{Encryption, Exposure, PROTOCOL, Secret};
 use crate::{Device, Error, ErrorKind, Result, Store, logging};
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,6 +36,7 @@ pub struct Builder {
     own_backends: Vec<Arc<dyn Backend>>,
     device: Option<Device>,
     secret: Option<String>,
+    encrypt: Option<bool>,
     interfaces: Option<String>,
     heartbeat_timeout: Option<Duration>,
     timeout: Option<Duration>,
@@ -133,6 +134,15 @@ impl Builder {
         }
     }
 
+    /// With `false`, encrypts nothing, which is for a private network. With `true`, encrypts on
+    /// loopback too. By default, all that leaves the host is encrypted. Every rank must choose alike.
+    pub fn encrypt(self, encrypt: bool) -> Self {
+        Self {
+            encrypt: Some(encrypt),
+            ..self
+        }
+    }
+
     /// See [`GangOptions::timeout`].
     pub fn timeout(self, timeout: Duration) -> Self {
         Self {
@@ -215,13 +225,14 @@ impl Builder {
                 "the secret is empty: give some text, or none for the user's own",
             ));
         }
+        let encryption = Encryption::new(self.encrypt.or(settings.encrypt))?;
         let rendezvous = Rendezvous {
             exposure: Exposure::new(
                 meeting.host(),
                 interfaces.or(settings.interfaces).as_deref(),
                 settings.ports,
             )?,
-            secret: Secret::load(given)?,
+            secret: Secret::load(given)?.with_encryption(encryption),
             version: PROTOCOL,
             job: JobId::from_env(self.launched_together.unwrap_or(0..place.size), place.size),
             place,

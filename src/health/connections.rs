@@ -18,7 +18,7 @@ use smol::Timer;
 use socket2::SockAddr;
 use std::collections::{HashMap, VecDeque};
 use std::io::ErrorKind::WouldBlock;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -171,9 +171,7 @@ impl Connections {
     }
 
     pub fn add(&mut self, rank: usize, kind: Kind, connection: Connection) {
-        let crosses_hosts = |(own, peer): (IpAddr, IpAddr)| own != peer && !peer.is_loopback();
-        self.peers.entry(rank).or_default().is_remote =
-            connection.addresses().is_some_and(crosses_hosts);
+        self.peers.entry(rank).or_default().is_remote = connection.crosses_hosts();
         let (is_local, connection) = (self.is_on_this_host(rank), Arc::new(connection));
         let peer = self.peers.entry(rank).or_default();
         let reader = control::spawn(read(self.job.clone(), rank, connection.clone()));

@@ -7,7 +7,7 @@ use super::monitors::Monitors;
 use super::{Decision, GangHealth};
 use crate::Result;
 use crate::net::rendezvous::Joined;
-use crate::net::{Connection, Hello, Inbound, PROTOCOL};
+use crate::net::{Connection, Hello, Inbound};
 use crate::runtime::{clock, control};
 use smol::channel::{Receiver, Sender};
 use smol::{Timer, future, stream::StreamExt};
@@ -144,12 +144,8 @@ async fn read_hello(
     accepted: Inbound,
     links: Sender<(usize, Connection)>,
 ) -> std::io::Result<()> {
-    let Inbound {
-        connection,
-        rank,
-        version,
-    } = accepted;
-    if version != PROTOCOL || rank >= job.roster.members.len() || rank == job.roster.rank {
+    let (is_usable, connection, rank) = (accepted.is_usable(), accepted.connection, accepted.rank);
+    if !is_usable || rank >= job.roster.members.len() || rank == job.roster.rank {
         return Ok(());
     }
     match connection.recv().await? {

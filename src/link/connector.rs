@@ -1,5 +1,6 @@
 //! Opens the links of a job's gangs, on the control thread. Either rank may dial.
 
+use super::encrypted::Encrypted;
 use super::table::LinkKey;
 use super::{Lane, LinkTable, Port};
 use crate::logging::{debug, warn};
@@ -170,8 +171,15 @@ async fn open(
 ) -> io::Result<()> {
     let mut options = LinkOptions::default();
     (options.dialled, options.high_priority) = (dialled, table.high_priority);
-    let (socket, own) = (connection.into_blocking(OPEN_LIMIT)?, backend.clone());
-    let port = smol::unblock(move || Ok(Port::new(own.open(socket, options)?, own.capabilities())));
+    let ((socket, session), own) = (connection.into_blocking(OPEN_LIMIT)?, backend.clone());
+    let port = smol::unblock(move || {
+        let (link, capabilities) = (own.open(socket, options)?, own.capabilities());
+        let (link, capabilities) = match session {
+            Some(session) => Encrypted::wrap(link, capabilities, session),
+            None => (link, capabilities),
+        };
+        Ok(Port::new(link, capabilities))
+    });
     let port: io::Result<Port> = port.await;
     table.record_opened(key, port?, backend.name());
     Ok(())

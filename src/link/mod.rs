@@ -8,6 +8,7 @@ pub(crate) mod collective;
 mod connector;
 mod costs;
 pub(crate) mod drain;
+mod encrypted;
 mod port;
 mod probe;
 pub(crate) mod select;

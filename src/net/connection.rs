@@ -1,14 +1,16 @@
-//! A connected socket that carries control frames: a length, then postcard.
+//! A connected socket that carries control frames: a length, then postcard. It may be encrypted.
 
-use crate::sys::process::Private;
+use super::tls::{RECORD, Session};
+use crate::sys::{lock, process::Private};
 use serde::{Serialize, de::DeserializeOwned};
 use smol::Async;
 use smol::io::AsyncReadExt;
 use socket2::{SockAddr, Socket, TcpKeepalive, Type};
-use std::io;
+use std::io::{self, Read};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 /// The longest frame: a roster of the most ranks fits, each with hundreds of cores.
@@ -22,6 +24,13 @@ pub(crate) struct Connection {
     pub is_direct: bool,
     /// The kernel reports a reset only once. After a write has had it, a read sees a plain end.
     write_failed: AtomicBool,
+    tls: Option<Box<Mutex<Tls>>>,
+}
+
+struct Tls {
+    session: Session,
+    /// The bytes of text whose records the kernel has not wholly taken.
+    unreported: usize,
 }
 
 /// `value` as a frame.
@@ -38,6 +47,16 @@ pub(crate) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
     postcard::from_bytes(body).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
 }
 
+/// Reads and decrypts one record, and not a byte more.
+fn read_record(mut socket: &Socket, session: &mut Session) -> io::Result<()> {
+    while let missing @ 1.. = session.missing() {
+        if session.incoming.fill(missing, |room| socket.read(room))? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    session.decrypt(&mut []).map(drop)
+}
+
 impl Connection {
     pub fn new(socket: Socket) -> io::Result<Self> {
         // This fails on a Unix socket, which does not need it.
@@ -47,6 +66,7 @@ impl Connection {
             socket: Async::new(socket)?,
             is_direct: false,
             write_failed: AtomicBool::new(false),
+            tls: None,
         })
     }
 
@@ -88,6 +108,11 @@ impl Connection {
         self.endpoints().map(|[own, peer]| (own.0, peer.0))
     }
 
+    /// Whether this end sees the connection go to another host.
+    pub fn crosses_hosts(&self) -> bool {
+        (self.addresses()).is_some_and(|(own, peer)| own != peer && !peer.is_loopback())
+    }
+
     /// Keeps firewalls from forgetting a connection that carries nothing.
     pub fn keep_alive(&self) {
         let probes = TcpKeepalive::new().with_time(KEEPALIVE);
@@ -102,7 +127,55 @@ impl Connection {
             && !self.write_failed.load(Relaxed)
     }
 
+    /// Shakes hands for `session`, which carries all that follows.
+    pub(super) async fn encrypt(&mut self, mut session: Session) -> io::Result<()> {
+        loop {
+            self.write(session.outgoing.filled()).await?;
+            session.outgoing.consume(usize::MAX);
+            if !session.is_handshaking() {
+                let unreported = 0;
+                self.tls = Some(Box::new(Mutex::new(Tls {
+                    session,
+                    unreported,
+                })));
+                return Ok(());
+            }
+            (self
+                .socket
+                .read_with(|socket| read_record(socket, &mut session)))
+            .await?;
+        }
+    }
+
+    /// Makes sure that nothing more is sent.
+    pub(super) fn stop_sending(&self) {
+        let _ = self.socket.get_ref().shutdown(std::net::Shutdown::Write);
+    }
+
+    /// How many of `bytes` the kernel has taken. The next call must begin with the rest of them.
     pub fn try_write(&self, bytes: &[u8]) -> io::Result<usize> {
+        let Some(tls) = &self.tls else {
+            return self.try_write_raw(bytes);
+        };
+        let Tls {
+            session,
+            unreported,
+        } = &mut *lock(tls);
+        if *unreported == 0 {
+            session.encrypt(&bytes[..bytes.len().min(RECORD)])?;
+            *unreported = bytes.len().min(RECORD);
+        }
+        while !session.outgoing.is_empty() {
+            let written = self.try_write_raw(session.outgoing.filled())?;
+            session.outgoing.consume(written);
+        }
+        // A write that was given up is owed by the next, which may be shorter.
+        let reported = bytes.len().min(*unreported);
+        *unreported -= reported;
+        Ok(reported)
+    }
+
+    fn try_write_raw(&self, bytes: &[u8]) -> io::Result<usize> {
         let written = self
             .socket
             .get_ref()
@@ -124,9 +197,25 @@ impl Connection {
         Ok(())
     }
 
+    async fn read_exact(&self, mut into: &mut [u8]) -> io::Result<()> {
+        let Some(tls) = &self.tls else {
+            return (&self.socket).read_exact(into).await;
+        };
+        let read = |socket: &Socket| loop {
+            let session = &mut lock(tls).session;
+            let count = session.plain.pop(into);
+            into = &mut std::mem::take(&mut into)[count..];
+            if into.is_empty() {
+                return Ok(());
+            }
+            read_record(socket, session)?;
+        };
+        self.socket.read_with(read).await
+    }
+
     pub async fn read<const N: usize>(&self) -> io::Result<[u8; N]> {
         let mut bytes = [0; N];
-        (&self.socket).read_exact(&mut bytes).await?;
+        self.read_exact(&mut bytes).await?;
         Ok(bytes)
     }
 
@@ -146,7 +235,7 @@ impl Connection {
         while body.len() < length {
             let filled = body.len();
             body.resize(length.min(2 * filled + (64 << 10)), 0);
-            (&self.socket).read_exact(&mut body[filled..]).await?;
+            self.read_exact(&mut body[filled..]).await?;
         }
         decode(&body)
     }
@@ -163,12 +252,15 @@ impl Connection {
         )
     }
 
-    /// The socket, blocking for at most `limit` in each call.
-    pub fn into_blocking(self, limit: Duration) -> io::Result<OwnedFd> {
+    /// The socket, blocking for at most `limit` in each call, and the session, which goes on.
+    pub fn into_blocking(self, limit: Duration) -> io::Result<(OwnedFd, Option<Session>)> {
+        let tls = self
+            .tls
+            .map(|tls| tls.into_inner().unwrap_or_else(PoisonError::into_inner));
         let socket = self.socket.into_inner()?;
         socket.set_nonblocking(false)?;
         socket.set_read_timeout(Some(limit))?;
         socket.set_write_timeout(Some(limit))?;
-        Ok(socket.into())
+        Ok((socket.into(), tls.map(|tls| tls.session)))
     }
 }

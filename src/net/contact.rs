@@ -1,7 +1,7 @@
 //! Where a listener can be reached, and reaching it.
 
 use super::exposure::{MAX_ADDRESSES, interfaces};
-use super::{Connection, Credentials, handshake};
+use super::{Connection, Credentials, Disagreement, handshake};
 use crate::runtime::clock;
 use crate::sys::random::Token;
 use crate::text;
@@ -90,6 +90,7 @@ pub(crate) enum DialError {
     WrongListener,
     Secret,
     Version(u32),
+    Encryption(Disagreement),
     Io(io::Error),
 }
 
@@ -112,6 +113,7 @@ impl fmt::Display for DialError {
             Self::WrongListener => f.write_str("another program answers there"),
             Self::Secret => f.write_str("it holds another secret"),
             Self::Version(version) => write!(f, "it speaks protocol version {version}"),
+            Self::Encryption(cause) => f.write_str(&cause.describe("this rank", "its peer")),
             Self::Io(error) => error.fmt(f),
         }
     }
@@ -142,7 +144,13 @@ pub(crate) async fn dial(
                 None
             };
             match future::or(running.next(), due).await {
-                Some((_, outcome @ (Ok(_) | Err(DialError::Secret | DialError::Version(_))))) => {
+                Some((
+                    _,
+                    outcome @ (Ok(_)
+                    | Err(
+                        DialError::Secret | DialError::Version(_) | DialError::Encryption(_),
+                    )),
+                )) => {
                     return Some(outcome);
                 }
                 Some((0, Err(error))) => first_error = Some(error),

@@ -5,16 +5,23 @@
 //! 3. The dialler sends its protocol version, its rank and a proof over all of the above.
 //! 4. If that holds, the listener sends its version and its own proof; otherwise zeros.
 //!
-//! These bytes never change, so that any two versions can tell each other apart. If the
-//! versions are the same, each end then says which endpoints it sees, which shows a proxy.
+//! These bytes never change, so that any two versions can tell each other apart. If the versions are
+//! the same, each end then signs its [`Terms`], so that nobody between them can turn encryption off.
+//! Somebody between them can pass all of that on, but not the TLS handshake that follows, whose key
+//! comes from the job's key and both challenges.
 
-use super::{Connection, DialError, Key, frame};
+use super::encryption::Terms;
+use super::tls::Session;
+use super::{Connection, DialError, Disagreement, Key, decode, frame};
+use crate::sys::host::host_key;
 use crate::sys::random::{Token, digest, random};
 use std::io;
 
 /// The version of everything that follows the handshake: frames, fingerprints and schedules.
-pub(crate) const PROTOCOL: u32 = 2;
+pub(crate) const PROTOCOL: u32 = 3;
 const MAGIC: [u8; 8] = *b"RALLIER\n";
+/// Room for the longest [`Terms`].
+const TERMS_BYTES: usize = 32;
 
 /// What a dialler says about itself.
 #[derive(Clone, Copy)]
@@ -29,6 +36,14 @@ pub(crate) struct Inbound {
     pub connection: Connection,
     pub rank: usize,
     pub version: u32,
+    pub disagreement: Option<Disagreement>,
+}
+
+impl Inbound {
+    /// Whether the connection can be used. If not, the dialler knows why, and nothing can be sent.
+    pub fn is_usable(&self) -> bool {
+        self.version == PROTOCOL && self.disagreement.is_none()
+    }
 }
 
 /// The dialler's side. `expected` is the listener's identity, where that is known.
@@ -48,7 +63,8 @@ pub(super) async fn initiate(
         return Err(DialError::WrongListener);
     }
     let claim = [version.to_le_bytes(), rank.to_le_bytes()].concat();
-    let proof = key.sign(&[b"dial", &identity, &ours, &theirs, &claim]);
+    let opening = [&identity[..], &ours, &theirs, &claim].concat();
+    let proof = key.sign(&[b"dial", &opening]);
     connection.write(&[&claim[..], &proof].concat()).await?;
     let answer: [u8; 36] = connection.read().await?;
     let (their_version, proof) = answer.split_at(4);
@@ -56,18 +72,50 @@ pub(super) async fn initiate(
         return Err(DialError::Secret);
     }
     match u32::from_le_bytes([answer[0], answer[1], answer[2], answer[3]]) {
-        same if same == version => Ok(compare_endpoints(connection).await?),
+        same if same == version => {
+            (secure(connection, key, &opening, true).await?).map_err(DialError::Encryption)
+        }
         other => Err(DialError::Version(other)),
     }
 }
 
-async fn compare_endpoints(connection: &mut Connection) -> io::Result<()> {
+/// Agrees on encryption, and starts it. `opening` is all that the first proof covered.
+async fn secure(
+    connection: &mut Connection,
+    key: Key,
+    opening: &[u8],
+    dialled: bool,
+) -> io::Result<Result<(), Disagreement>> {
     let mut endpoints = connection.endpoints();
     endpoints.iter_mut().for_each(|both| both.sort());
-    let seen = digest(&[&frame(&endpoints)]).to_le_bytes();
-    connection.write(&seen).await?;
-    connection.is_direct = connection.read().await? == seen;
-    Ok(())
+    let ours = Terms {
+        encryption: key.encryption,
+        can_encrypt: cfg!(feature = "encryption"),
+        is_tcp: endpoints.is_some(),
+        stays_on: (!connection.crosses_hosts()).then(host_key),
+        endpoints: digest(&[&frame(&endpoints)]),
+    };
+    let mut said = [0; TERMS_BYTES];
+    postcard::to_slice(&ours, &mut said).map_err(io::Error::other)?;
+    let proof = key.sign(&[b"term", opening, &[dialled.into()], &said]);
+    connection.write(&[&said[..], &proof].concat()).await?;
+    let heard: [u8; TERMS_BYTES + 32] = connection.read().await?;
+    let (heard, proof) = heard.split_at(TERMS_BYTES);
+    if !key.verifies(&[b"term", opening, &[(!dialled).into()], heard], proof) {
+        let message = "the handshake was altered on its way";
+        return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+    }
+    let theirs: Terms = decode(heard)?;
+    connection.is_direct = ours.endpoints == theirs.endpoints;
+    let settled = match dialled {
+        true => Terms::settle(ours, theirs),
+        false => Terms::settle(theirs, ours),
+    };
+    if settled == Ok(true) {
+        let session = Session::new(&key.sign(&[b"seed", opening]), dialled)?;
+        connection.encrypt(session).await?;
+    }
+    Ok(settled.map(drop))
 }
 
 /// Whether the first bytes are a dialler's.
@@ -85,12 +133,10 @@ pub(super) async fn accept(
     connection
         .write(&[&MAGIC[..], &identity, &ours].concat())
         .await?;
-    let (version, rank) = (connection.read().await?, connection.read().await?);
+    let (version, rank): ([u8; 4], [u8; 4]) = (connection.read().await?, connection.read().await?);
+    let opening = [&identity[..], &theirs, &ours, &version, &rank].concat();
     let proof: [u8; 32] = connection.read().await?;
-    if !key.verifies(
-        &[b"dial", &identity, &theirs, &ours, &version, &rank],
-        &proof,
-    ) {
+    if !key.verifies(&[b"dial", &opening], &proof) {
         connection.write(&[0; 36]).await?;
         return Err(io::ErrorKind::PermissionDenied.into());
     }
@@ -103,14 +149,20 @@ pub(super) async fn accept(
         u32::from_le_bytes(rank) as usize,
         u32::from_le_bytes(version),
     );
-    if version == PROTOCOL {
-        compare_endpoints(&mut connection).await?;
-    }
-    Ok(Inbound {
+    let disagreement = match version {
+        PROTOCOL => secure(&mut connection, key, &opening, false).await?.err(),
+        _ => None,
+    };
+    let inbound = Inbound {
         connection,
         rank,
         version,
-    })
+        disagreement,
+    };
+    if !inbound.is_usable() {
+        inbound.connection.stop_sending();
+    }
+    Ok(inbound)
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The secret that a job's ranks share, and the key made from it.
 
+use super::Encryption;
 use crate::sys::random::random_text;
 use crate::{Error, ErrorKind, Result};
 use hmac::{Hmac, Mac};
@@ -11,14 +12,17 @@ use std::path::{Path, PathBuf};
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
 
-/// What connections prove. Not `Debug`, so that it cannot reach a log.
+/// What connections prove, and how they are protected after that. Not `Debug`, so that it cannot reach a log.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Key([u8; 32]);
+pub(crate) struct Key {
+    bytes: [u8; 32],
+    pub encryption: Encryption,
+}
 
 impl Key {
     fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
         let mut block = [0; 64];
-        block[..32].copy_from_slice(&self.0);
+        block[..32].copy_from_slice(&self.bytes);
         parts
             .iter()
             .fold(Hmac::new(&block.into()), Mac::chain_update)
@@ -42,7 +46,10 @@ pub(crate) struct Secret {
 impl Secret {
     /// The `given` secret, or else the user's own, which is made on first use.
     pub fn load(given: Option<&str>) -> Result<Self> {
-        let key = |bytes: &[u8]| Key(Sha256::digest(bytes).into());
+        let key = |bytes: &[u8]| Key {
+            bytes: Sha256::digest(bytes).into(),
+            encryption: Encryption::default(),
+        };
         if let Some(given) = given {
             return Ok(Self {
                 key: key(given.trim().as_bytes()),
@@ -70,6 +77,11 @@ impl Secret {
         }
         let message = format!("{problems}mend that, or set RALLIER_SECRET");
         Err(Error::new(ErrorKind::Config, "rendezvous", message))
+    }
+
+    pub fn with_encryption(mut self, encryption: Encryption) -> Self {
+        self.key.encryption = encryption;
+        self
     }
 
     /// What to do when a peer holds another.

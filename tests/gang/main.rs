@@ -2,6 +2,8 @@
 
 mod arguments;
 mod collectives;
+#[cfg(all(feature = "encryption", feature = "tcp"))]
+mod encryption;
 mod fake;
 mod leaving;
 mod memory;

@@ -17,6 +17,7 @@ fn alone_it_describes_the_host_and_keeps_the_secret() {
         "launcher none",
         "addresses 127.0.0.1",
         "secret RALLIER_SECRET",
+        "encryption between hosts; NCCL's own traffic is never encrypted",
         "backend tcp: usable",
         "backend shm: usable, but not in RALLIER_BACKEND",
         "backend rdma: ",
@@ -52,6 +53,7 @@ fn it_fails_on_a_setting_that_a_job_would_refuse() {
             "wet0",
             "\"wet0\" (RALLIER_INTERFACE): this host has only lo (127.0.0.1)",
         ),
+        ("RALLIER_ENCRYPT", "maybe", "RALLIER_ENCRYPT is \"maybe\""),
         ("RALLIER_BACKEND", "pigeon", "\"pigeon\" is unknown"),
     ] {
         let variables = [("RALLIER_SECRET", "any"), (name, value)];

@@ -265,6 +265,7 @@ impl<'a> Client<'a> {
             DialError::Version(theirs) => {
                 super::listener::version_failure(own.rank, *version, theirs).into()
             }
+            DialError::Encryption(cause) => cause.at_rendezvous(own.rank).into(),
             other => {
                 AttemptError::Transient(format!("{place} was tried, with this result: {other}"))
             }

@@ -2,7 +2,7 @@
 
 use super::client::find_other_rank_0;
 use super::{JoinReply, JoinRequest, Meeting, Rendezvous, failure};
-use crate::net::{Exposure, Inbound, Key, Listener, Member, PROTOCOL, Roster};
+use crate::net::{Exposure, Inbound, Key, Listener, Member, Roster};
 use crate::runtime::{clock, control};
 use crate::sys::{lock, random::Token};
 use crate::{Error, ErrorKind, Result};
@@ -29,7 +29,7 @@ pub(crate) struct MeetingListener {
     _accepting: Task<()>,
 }
 
-/// A client, with its request unless it speaks another protocol.
+/// A client, with its request unless its connection is unusable.
 pub(super) type Arrival = (Inbound, Option<JoinRequest>);
 
 #[derive(Default)]
@@ -104,8 +104,7 @@ impl MeetingListener {
 }
 
 async fn receive_request(inbound: Inbound, state: Arc<Mutex<State>>) -> io::Result<()> {
-    let understood = inbound.version == PROTOCOL;
-    let request = if understood {
+    let request = if inbound.is_usable() {
         Some(inbound.connection.recv().await?)
     } else {
         None

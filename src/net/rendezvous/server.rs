@@ -150,7 +150,11 @@ impl Server<'_> {
             connection,
             rank,
             version,
+            disagreement,
         } = inbound;
+        if let Some(cause) = disagreement {
+            return Err(cause.at_rendezvous(rank));
+        }
         let Some(JoinRequest {
             job,
             size,
