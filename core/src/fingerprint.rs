@@ -22,9 +22,10 @@ pub enum Purpose {
     BroadcastObjects,
     AllGatherObjects,
     Rendezvous,
+    Grow,
 }
 
-const PURPOSES: [&str; 8] = [
+const PURPOSES: [&str; 9] = [
     "close",
     "create_gang",
     "split",
@@ -33,6 +34,7 @@ const PURPOSES: [&str; 8] = [
     "broadcast_objects",
     "all_gather_objects",
     "rendezvous",
+    "grow",
 ];
 
 impl Purpose {

@@ -119,12 +119,14 @@ class Gang:
         encrypt: bool | None = None,
         heartbeat_timeout: float | None = None,
         num_threads: int | None = None,
+        newcomer: bool | None = None,
         **options: Any,
     ) -> Self:
         """Joins the job. What is not given comes from the environment; alone, a gang of one.
 
         `num_threads` sets PyTorch's compute threads. With several ranks on a host and no
         ``OMP_NUM_THREADS``, it is this rank's share of the cores. `options` are those of `Options`.
+        A `newcomer`, by default one with ``RALLIER_JOIN=1``, waits until a running job calls `grow`.
         """
         if num_threads is not None and operator.index(num_threads) < 1:
             raise ValueError(f"num_threads must be 1 or more, not {num_threads}")
@@ -139,6 +141,7 @@ class Gang:
             secret=secret,
             encrypt=encrypt,
             heartbeat_timeout=heartbeat_timeout,
+            newcomer=newcomer,
         )
         if num_threads is None and not os.environ.get("OMP_NUM_THREADS", "").strip():
             num_threads = native.core_share()
@@ -185,8 +188,13 @@ class Gang:
 
     @property
     def job_ranks(self) -> list[int]:
-        """Each member's rank in the gang that met at the rendezvous."""
+        """Each member's rank in the gang that met at the rendezvous. Newcomers follow those."""
         return self._native.job_ranks()
+
+    @property
+    def newcomers(self) -> range:
+        """The ranks that joined with the `grow` that made this gang. In any other, it is empty."""
+        return range(self._native.first_newcomer(), self.size)
 
     @property
     def completed_calls(self) -> int:
@@ -478,6 +486,14 @@ class Gang:
         shrunk = Gang(native, self._root)
         shrunk.origin = Origin(old_ranks, completed_calls)
         return shrunk
+
+    def grow(self) -> Gang | None:
+        """A gang with the newcomers that are waiting, or None. Every member calls this.
+
+        The members keep their ranks. Go on with the new gang, and give the newcomers their state.
+        """
+        native = self._native.grow()
+        return None if native is None else Gang(native)
 
     def abort(self, reason: str) -> None:
         """Fails the gang on every member, with an error that names this rank."""

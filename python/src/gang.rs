@@ -95,7 +95,7 @@ impl Gang {
     #[staticmethod]
     #[allow(clippy::too_many_arguments, reason = "they are Python's keywords")]
     #[pyo3(signature = (given, *, rank=None, size=None, address=None, store=None, backend=None,
-        interfaces=None, secret=None, encrypt=None, heartbeat_timeout=None))]
+        interfaces=None, secret=None, encrypt=None, heartbeat_timeout=None, newcomer=None))]
     fn join(
         py: Python<'_>,
         given: Options,
@@ -108,6 +108,7 @@ impl Gang {
         secret: Option<String>,
         encrypt: Option<bool>,
         heartbeat_timeout: Option<f64>,
+        newcomer: Option<bool>,
     ) -> PyResult<Self> {
         use rallier::Builder;
         let mut builder = rallier::Gang::builder().options(options(given)?);
@@ -118,6 +119,7 @@ impl Gang {
         builder = interfaces.into_iter().fold(builder, Builder::interfaces);
         builder = secret.into_iter().fold(builder, Builder::secret);
         builder = encrypt.into_iter().fold(builder, Builder::encrypt);
+        builder = newcomer.into_iter().fold(builder, Builder::newcomer);
         if let Some(seconds) = heartbeat_timeout {
             builder = builder.heartbeat_timeout(duration(seconds)?);
         }
@@ -377,6 +379,16 @@ impl Gang {
             .map(|origin| (origin.old_ranks().into(), origin.completed_calls()));
         let (old_ranks, completed) = origin.unwrap_or_default();
         Ok((shrunk.into(), old_ranks, completed))
+    }
+
+    fn grow(&self, py: Python<'_>) -> PyResult<Option<Self>> {
+        self.in_turn(py, Some(Shape::new("grow", ())), |gang| async move {
+            Ok(gang.grow().await?.map(Self::from))
+        })
+    }
+
+    fn first_newcomer(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.get(py)?.newcomers().start)
     }
 
     fn abort(&self, reason: &str) {

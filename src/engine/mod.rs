@@ -88,7 +88,7 @@ impl Engine {
 }
 
 /// A gang's options, each with its value.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Options {
     pub timeout: Duration,
     pub high_priority: bool,

@@ -23,6 +23,8 @@ pub(crate) use values::parse_address;
 pub use values::parse_duration;
 use variables::Variables;
 
+pub(crate) const JOIN: &str = "RALLIER_JOIN";
+
 /// Everything read from the environment. Not `Debug`, because it holds the secret.
 #[derive(Clone)]
 pub(crate) struct Settings {
@@ -41,6 +43,8 @@ pub(crate) struct Settings {
     pub interfaces: Option<Vec<String>>,
     pub ports: Option<RangeInclusive<u16>>,
     pub trace: Option<PathBuf>,
+    /// Whether this process is to join a job that runs already.
+    pub is_newcomer: bool,
 }
 
 /// A rank, and how many ranks there are. `rank < size`.
@@ -74,6 +78,19 @@ impl Settings {
     /// Reads what the caller's code leaves open, which may give a `place` and know where to meet.
     pub fn beside(place: Option<Place>, knows_where: bool) -> Result<Self> {
         Self::from_lookup(&|name| std::env::var_os(name), place, knows_where)
+    }
+
+    /// Reads what a newcomer needs. It gets its rank from the job, so no launcher need give one.
+    pub fn of_newcomer(knows_where: bool) -> Result<Self> {
+        let variables = Variables(&|name| std::env::var_os(name));
+        let mut settings = Self::options(variables)?;
+        let launched = launchers::detect(variables).ok().flatten();
+        let job = launched.unwrap_or(launchers::Launched::by_hand(Place { rank: 0, size: 1 }));
+        if !knows_where {
+            settings.meeting = job.meeting(variables)?;
+        }
+        settings.place = Some(job.place);
+        Ok(settings)
     }
 
     fn from_lookup(
@@ -113,6 +130,7 @@ impl Settings {
             interfaces: variables.parse("RALLIER_INTERFACE", values::list)?,
             ports: variables.parse("RALLIER_PORT_RANGE", values::port_range)?,
             trace: variables.path("RALLIER_TRACE"),
+            is_newcomer: variables.parse(JOIN, values::flag)? == Some(true),
         })
     }
 }

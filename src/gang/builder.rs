@@ -1,20 +1,27 @@
 //! Joins a job.
 
+use super::grow::{Source, Terms};
 use super::{Gang, GangOptions, check_place, invalid};
 use crate::engine::Options;
 use crate::engine::Trace;
 use crate::env::{JobId, Place, Settings, parse_address};
 use crate::health::{GangHealth, Members};
-use crate::link::{Backend, Connector, collective, offer, select};
-use crate::net::rendezvous::{Meeting, Rendezvous};
-use crate::net::{Encryption, Exposure, PROTOCOL, Secret};
+use crate::link::collective::{self, Choice};
+use crate::link::{Backend, Connector, offer, select};
+use crate::net::rendezvous::{Admitted, Joined, Meeting, Rendezvous};
+use crate::net::{Crowding, Encryption, Exposure, PROTOCOL, Secret};
+use crate::runtime::clock;
 use crate::{Device, Error, ErrorKind, Result, Store, logging};
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The clock that measures heartbeats is too coarse for less.
 const LEAST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
+
+/// How often a newcomer is let in and fails to reach the members, before it gives up.
+const JOIN_ATTEMPTS: usize = 8;
 
 /// How to join a job. What is not set here comes from the environment.
 ///
@@ -41,6 +48,7 @@ pub struct Builder {
     heartbeat_timeout: Option<Duration>,
     timeout: Option<Duration>,
     options: GangOptions,
+    newcomer: Option<bool>,
 }
 
 impl Builder {
@@ -164,14 +172,53 @@ impl Builder {
         Self { options, ..self }
     }
 
+    /// Whether to join a job that runs already, when one of its gangs [grows](Gang::grow). The job
+    /// then gives the rank and the gang's options. The default is `RALLIER_JOIN`.
+    pub fn newcomer(self, newcomer: bool) -> Self {
+        Self {
+            newcomer: Some(newcomer),
+            ..self
+        }
+    }
+
     /// Waits until every rank has joined. They may start in any order.
     pub async fn build(self) -> Result<Gang> {
         logging::init();
-        let told_where = self.address.is_some() || self.store.is_some() || self.size == Some(1);
+        let plan = self.plan(false)?;
+        if let Some(rendezvous) = plan.rendezvous.as_ref().filter(|_| plan.is_newcomer) {
+            return Box::pin(plan.join_late(rendezvous)).await;
+        }
+        let gang = plan.meet().await?;
+        if plan.rendezvous.is_none() {
+            let source = Source::Alone(Arc::new((self, OnceLock::new())));
+            let _ = gang.0.growth.source.set(source);
+        }
+        if let Some((backend, device)) = plan.delegate {
+            (gang.engine().delegate_to("rendezvous", backend, device)).await?;
+        }
+        Ok(gang)
+    }
+
+    /// A gang of one that newcomers can find, if there is a place to meet.
+    pub(super) async fn listen_alone(self) -> Result<Gang> {
+        let mut plan = self.plan(true)?;
+        plan.trace = None;
+        plan.meet().await
+    }
+
+    /// With `listens_alone`, even a job of one process has a rendezvous.
+    fn plan(&self, listens_alone: bool) -> Result<Plan> {
+        let is_alone = self.size == Some(1);
+        let by_variable = !is_alone && Settings::options_from_env()?.is_newcomer;
+        let is_newcomer = self.newcomer.unwrap_or(by_variable);
+        let told_where = self.address.is_some() || self.store.is_some();
         let given = self.rank.zip(self.size).map(|(rank, size)| {
             check_place("rendezvous", rank, size).map(|()| Place { rank, size })
         });
-        let settings = Settings::beside(given.transpose()?, told_where)?;
+        let settings = match is_newcomer {
+            true => Settings::of_newcomer(told_where)?,
+            false => Settings::beside(given.transpose()?, told_where || is_alone)?,
+        };
         let place = self.place(&settings)?;
         let list = |names: &str| Vec::from_iter(names.split(',').map(|name| name.trim().into()));
         let names = self.backend.as_deref().map(list);
@@ -184,14 +231,6 @@ impl Builder {
         });
         let (delegate, names) = collective::select(names, self.device, &self.own_backends)?;
         let backends = select::select(names.as_deref(), &self.own_backends)?;
-        let finish = async |gang: Gang| {
-            if let Some(backend) = delegate {
-                gang.engine()
-                    .delegate_to("rendezvous", backend, self.device)
-                    .await?;
-            }
-            Ok(gang)
-        };
         let mut base = Options::default();
         base.timeout = self.timeout.or(settings.timeout).unwrap_or(base.timeout);
         let options = self.options.over(base);
@@ -204,16 +243,18 @@ impl Builder {
             )));
         }
         let meeting = self.meeting(&settings)?;
-        let trace = settings
-            .trace
-            .as_deref()
-            .map(|folder| Trace::create(folder, place.rank));
-        let (trace, timeout) = (trace.transpose()?, options.timeout);
-        if place.size == 1 {
-            let alone = GangHealth::alone(Members::new(0, 0, vec![0], None), timeout);
-            return finish(Gang::assemble(alone, None, options, false, trace)).await;
+        let mut plan = Plan {
+            rendezvous: None,
+            is_newcomer,
+            delegate: delegate.map(|backend| (backend, self.device)),
+            backends,
+            options,
+            trace: settings.trace,
+        };
+        if place.size == 1 && !is_newcomer && !(listens_alone && meeting.is_some()) {
+            return Ok(plan);
         }
-        if backends.is_empty() {
+        if plan.backends.is_empty() {
             return Err(select::no_backend());
         }
         let meeting = meeting.ok_or_else(|| {
@@ -226,7 +267,8 @@ impl Builder {
             ));
         }
         let encryption = Encryption::new(self.encrypt.or(settings.encrypt))?;
-        let rendezvous = Rendezvous {
+        let together = self.launched_together.clone();
+        plan.rendezvous = Some(Arc::new(Rendezvous {
             exposure: Exposure::new(
                 meeting.host(),
                 interfaces.or(settings.interfaces).as_deref(),
@@ -234,25 +276,14 @@ impl Builder {
             )?,
             secret: Secret::load(given)?.with_encryption(encryption),
             version: PROTOCOL,
-            job: JobId::from_env(self.launched_together.unwrap_or(0..place.size), place.size),
+            job: JobId::from_env(together.unwrap_or(0..place.size), place.size),
             place,
             meeting,
-            backends: backends.iter().map(|backend| offer(&**backend)).collect(),
-            timeout,
+            backends: plan.backends.iter().map(|each| offer(&**each)).collect(),
+            timeout: options.timeout,
             heartbeat_timeout,
-        };
-        let joined = rendezvous.meet().await?;
-        let connector = Connector::new(joined.roster.clone(), backends)?;
-        let (health, requests) = GangHealth::of_job(joined, timeout);
-        connector.clone().serve(requests);
-        finish(Gang::assemble(
-            health,
-            Some(connector),
-            options,
-            false,
-            trace,
-        ))
-        .await
+        }));
+        Ok(plan)
     }
 
     fn place(&self, settings: &Settings) -> Result<Place> {
@@ -292,6 +323,87 @@ impl Builder {
             }
             (None, None) => settings.meeting.clone().map(Meeting::from),
         })
+    }
+}
+
+/// What a builder and the environment come to.
+struct Plan {
+    /// None for a job of one process.
+    rendezvous: Option<Arc<Rendezvous>>,
+    is_newcomer: bool,
+    backends: Vec<Arc<dyn Backend>>,
+    delegate: Option<Choice>,
+    options: Options,
+    trace: Option<PathBuf>,
+}
+
+impl Plan {
+    fn trace(&self, rank: usize) -> Result<Option<Trace>> {
+        let folder = self.trace.as_deref();
+        folder.map(|folder| Trace::create(folder, rank)).transpose()
+    }
+
+    async fn meet(&self) -> Result<Gang> {
+        let Some(rendezvous) = &self.rendezvous else {
+            let alone = GangHealth::alone(Members::new(0, 0, vec![0], None), self.options.timeout);
+            return Ok(Gang::assemble(
+                alone,
+                None,
+                self.options,
+                false,
+                self.trace(0)?,
+            ));
+        };
+        let Place { rank, size } = rendezvous.place;
+        let (trace, joined) = (self.trace(rank)?, rendezvous.meet().await?);
+        let members = Members::new(0, rank, (0..size).collect(), Some(joined.roster.clone()));
+        let members = members.crowding(&Crowding::default());
+        let gang = self.start(joined, members, self.options, trace)?;
+        gang.expect_newcomers().await;
+        Ok(gang)
+    }
+
+    async fn join_late(&self, rendezvous: &Rendezvous) -> Result<Gang> {
+        let (started, mut attempts) = (clock::now(), 0);
+        loop {
+            let Admitted {
+                joined,
+                job_ranks,
+                terms,
+            } = rendezvous.join_late(started).await?;
+            let (terms, roster) = (Terms::read(&terms, job_ranks.len())?, joined.roster.clone());
+            let rank = job_ranks.iter().take_while(|&&each| each != roster.rank);
+            let trace = self.trace(roster.rank)?;
+            let members = Members::new(terms.id, rank.count(), job_ranks, Some(roster));
+            let members = members.crowding(&terms.crowding);
+            let gang = self.start(joined, members, terms.options, trace)?;
+            let delegate = self.delegate.clone();
+            if gang.confirm_growth(terms.founders, delegate).await == Ok(true) {
+                return Ok(gang);
+            }
+            attempts += 1;
+            if attempts == JOIN_ATTEMPTS {
+                return Err(gang.health().error("rendezvous"));
+            }
+        }
+    }
+
+    /// Makes this rank's first gang of the job.
+    fn start(
+        &self,
+        joined: Joined,
+        members: Members,
+        options: Options,
+        trace: Option<Trace>,
+    ) -> Result<Gang> {
+        let connector = Connector::new(joined.roster.clone(), self.backends.clone())?;
+        let (health, requests) = GangHealth::of_job(joined, members, options.timeout);
+        connector.clone().serve(requests);
+        let gang = Gang::assemble(health, Some(connector), options, false, trace);
+        if let Some(rendezvous) = self.rendezvous.clone() {
+            let _ = gang.0.growth.source.set(Source::Job(rendezvous));
+        }
+        Ok(gang)
     }
 }
 

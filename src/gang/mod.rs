@@ -4,6 +4,7 @@ mod background;
 mod builder;
 mod collectives;
 mod generic;
+mod grow;
 mod mesh;
 mod messages;
 mod object_shape;
@@ -59,6 +60,7 @@ struct Inner {
     messages: Arc<Messages>,
     links: Arc<LinkTable>,
     origin: OnceLock<Origin>,
+    growth: grow::Growth,
     shrunk: AtomicBool,
     left: AtomicBool,
 }
@@ -112,6 +114,7 @@ impl Gang {
             engine: Engine::new(health, links.clone(), options, is_fake, trace),
             links,
             origin: OnceLock::new(),
+            growth: grow::Growth::default(),
             shrunk: AtomicBool::new(false),
             left: AtomicBool::new(false),
         });
@@ -145,6 +148,7 @@ impl Gang {
     }
 
     /// Each member's rank in the job, which is its rank in the gang that met at the rendezvous.
+    /// Newcomers get the numbers after those, and none is used twice.
     pub fn job_ranks(&self) -> &[usize] {
         &self.health().members.job_ranks
     }
@@ -159,9 +163,11 @@ impl Gang {
         self.engine().options.high_priority
     }
 
-    /// How many threads this rank should compute with, if it shares its machine with others.
+    /// How many threads this rank should compute with, if it shares its machine with others, or
+    /// has a CPU quota.
     pub fn core_share(&self) -> Option<usize> {
-        self.health().members.roster.as_ref()?.core_share()
+        let members = &self.health().members;
+        members.crowding.core_share(members.member(self.rank())?)
     }
 
     /// Where its collectives run. Slices lie in the host's memory whatever this is.
@@ -232,14 +238,16 @@ impl Drop for Gang {
 }
 
 impl Inner {
-    /// Leaves out the calls that made the gang: the barrier of `shrink`, and a backend's opening.
+    /// Leaves out the calls that made the gang: the barriers of `shrink` and `grow`, and a
+    /// backend's opening.
     fn uncounted(&self, calls: u64) -> u64 {
         let opening = self
             .engine
             .delegate
             .get()
             .map_or(0, |delegate| delegate.opening_calls);
-        calls.saturating_sub(opening + u64::from(self.origin.get().is_some()))
+        let barriers = u64::from(self.origin.get().is_some()) + self.growth.opening_calls();
+        calls.saturating_sub(opening + barriers)
     }
 
     fn leave(&self, closed: bool) {

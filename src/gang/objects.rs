@@ -36,7 +36,7 @@ impl Gang {
             })
     }
 
-    async fn broadcast_bytes(
+    pub(super) async fn broadcast_bytes(
         &self,
         turn: &mut Turn<'_>,
         encoded: Option<postcard::Result<Vec<u8>>>,

@@ -61,11 +61,23 @@ impl Gang {
             ));
         }
         // Boxed, so that a training loop that may shrink is no large future.
-        let shrunk = Box::pin(future::or(self.removal(), self.regroup())).await;
+        let shrunk = Box::pin(self.survivors()).await;
+        if self.0.growth.is_whole_job.load(Relaxed) {
+            match (&shrunk, self.health().admissions()) {
+                (Ok(next), _) => Box::pin(next.expect_newcomers()).await,
+                (Err(_), Some(admissions)) => admissions.resign(),
+                (Err(_), None) => {}
+            }
+        }
         shrunk.map_err(|error| {
             let culprits = error.culprits().iter().copied();
             Error::new(error.kind(), "shrink", error.message()).blaming(culprits)
         })
+    }
+
+    /// The gang of those that are left, once all of them are known to hold it.
+    pub(super) async fn survivors(&self) -> Result<Self> {
+        future::or(self.removal(), self.regroup()).await
     }
 
     /// Ends when the others go on without this rank, which can be after they have counted it.
@@ -106,7 +118,10 @@ impl Gang {
             let confirmed = turn.finish(confirmed);
             drop(turn);
             let confirmed = match confirmed {
-                Ok(()) => next.engine().inherit_delegate(self.engine()).await,
+                Ok(()) => {
+                    let meant = self.0.growth.delegate.get().cloned();
+                    next.engine().inherit_delegate(self.engine(), meant).await
+                }
                 failure => failure,
             };
             match confirmed {

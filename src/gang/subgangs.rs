@@ -3,6 +3,7 @@
 use super::{Gang, GangOptions, check_rank, invalid};
 use crate::engine::Options;
 use crate::engine::Turn;
+use crate::health::Members;
 use crate::sys::random::digest;
 use crate::{Error, ErrorKind, Result, Sequence};
 use rallier_core::Call;
@@ -148,21 +149,23 @@ impl Gang {
     pub(super) fn child(&self, ranks: &[usize], occasion: u64, options: Options) -> Option<Self> {
         let parent = &self.health().members;
         let rank = ranks.iter().position(|&rank| rank == parent.rank)?;
-        let job_ranks: Vec<_> = ranks.iter().map(|&rank| parent.job_ranks[rank]).collect();
         let list: Vec<_> = ranks
             .iter()
             .flat_map(|&rank| (rank as u32).to_le_bytes())
             .collect();
         let id = digest(&[&parent.id.to_le_bytes(), &occasion.to_le_bytes(), &list]);
-        let trace = (self.engine().trace.as_ref()).map(|trace| trace.for_gang(&job_ranks));
-        let health = self.health().child(id, rank, job_ranks, options.timeout);
-        let connector = self.0.links.connector.clone();
-        Some(Self::assemble(
-            health,
-            connector,
-            options,
-            self.engine().is_fake,
-            trace,
-        ))
+        Some(self.relative(self, parent.part(id, rank, ranks), options))
+    }
+
+    /// A gang like this one, in the job of `base`.
+    pub(super) fn relative(&self, base: &Self, members: Members, options: Options) -> Self {
+        let trace = (self.engine().trace.as_ref()).map(|trace| trace.for_gang(&members.job_ranks));
+        let health = base.health().relative(members, options.timeout);
+        let connector = base.0.links.connector.clone();
+        let gang = Self::assemble(health, connector, options, self.engine().is_fake, trace);
+        if let Some(source) = base.0.growth.source.get() {
+            let _ = gang.0.growth.source.set(source.clone());
+        }
+        gang
     }
 }

@@ -178,7 +178,13 @@ impl GangMonitor {
         let left_out = (self.members.size() - survivors.len() - ended.len()) as u32;
         // A member that got through the last shrink has seen that it needs no earlier majority.
         let earlier = ballots().map(|ballot| ballot.outsiders).min()?;
+        let departed = self.gone.values().filter_map(|absence| match absence {
+            Absence::Left(departure) => Some(departure.calls),
+            _ => None,
+        });
+        let calls = ballots().map(|ballot| ballot.completed).chain(departed);
         Some(Decision {
+            known_calls: (calls.clone().min()?, calls.max()?),
             completed: ballots().map(|ballot| ballot.completed).min()?,
             outsiders: earlier.saturating_add(left_out),
             all_stood_still,

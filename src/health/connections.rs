@@ -148,7 +148,7 @@ impl Connections {
 
     fn is_on_this_host(&self, rank: usize) -> bool {
         let roster = &self.job.roster;
-        roster.members[rank].contact.host == roster.own().contact.host
+        roster.member(rank).contact.host == roster.own().contact.host
             && self.peers.get(&rank).is_none_or(|peer| !peer.is_remote)
     }
 
@@ -176,7 +176,7 @@ impl Connections {
         let peer = self.peers.entry(rank).or_default();
         let reader = control::spawn(read(self.job.clone(), rank, connection.clone()));
         (peer.heard, peer.refuses) = (clock::now(), false);
-        let contact = &self.job.roster.members[rank].contact;
+        let contact = &self.job.roster.member(rank).contact;
         // It may have dialled from an address on which it does not listen.
         let reached = connection
             .addresses()
@@ -230,6 +230,15 @@ impl Connections {
         } else if dials_idle && peer.idle.is_empty() {
             peer.dialling_idle
                 .get_or_insert_with(|| start(Kind::Idle, None));
+        }
+    }
+
+    /// Stops trying to reach the ranks that are in none of this one's gangs any more.
+    pub fn give_up_on(&mut self, is_stranger: impl Fn(usize) -> bool) {
+        for (&rank, peer) in &mut self.peers {
+            if peer.connections.is_empty() && peer.dialling.is_some() && is_stranger(rank) {
+                (peer.dialling, peer.dialling_idle) = (None, None);
+            }
         }
     }
 

@@ -1,5 +1,6 @@
 //! How a gang's calls learn of failures, and report their own to the control thread.
 
+use super::connections::Kind;
 use super::failure::{FailureState, Scope};
 use super::job::JobControl;
 use super::messages::{Cause, ControlMessage, Departure, Urgency};
@@ -7,7 +8,7 @@ use super::recorder::Recorder;
 use super::task::Event;
 use super::{Decision, Members, Suspicion};
 use crate::net::Connection;
-use crate::net::rendezvous::Joined;
+use crate::net::rendezvous::{Admissions, Joined};
 use crate::sys::{
     blame::{Verdict, report_blame},
     process,
@@ -36,19 +37,19 @@ impl GangHealth {
         Self::new(None, members, timeout)
     }
 
-    /// Starts watching a job. Returns its root gang, and the connections that peers make for links.
-    pub fn of_job(joined: Joined, timeout: Duration) -> (Self, Receiver<(usize, Connection)>) {
-        let roster = joined.roster.clone();
-        let everyone = (0..roster.members.len()).collect();
-        let members = Members::new(0, roster.rank, everyone, Some(roster));
+    /// Starts watching a job. Returns this rank's first gang, and the connections that peers make
+    /// for links.
+    pub fn of_job(
+        joined: Joined,
+        members: Members,
+        timeout: Duration,
+    ) -> (Self, Receiver<(usize, Connection)>) {
         JobControl::start(joined, |job| Self::new(Some(job), members, timeout))
     }
 
-    /// That of another gang of the same job.
-    pub fn child(&self, id: u64, rank: usize, job_ranks: Vec<usize>, timeout: Duration) -> Self {
-        let job = self.job.clone().filter(|_| job_ranks.len() > 1);
-        let roster = job.as_ref().map(|job| job.roster.clone());
-        Self::new(job, Members::new(id, rank, job_ranks, roster), timeout)
+    /// That of another gang of the same job. Even a gang of one keeps the job, since it may grow.
+    pub fn relative(&self, members: Members, timeout: Duration) -> Self {
+        Self::new(self.job.clone(), members, timeout)
     }
 
     fn new(job: Option<Arc<JobControl>>, members: Members, timeout: Duration) -> Self {
@@ -68,7 +69,18 @@ impl GangHealth {
     /// Whether other processes are in the gang.
     #[inline]
     pub fn has_peers(&self) -> bool {
-        self.job.is_some()
+        self.job.is_some() && self.members.size() > 1
+    }
+
+    pub fn admissions(&self) -> Option<&Arc<Admissions>> {
+        self.job.as_ref().map(|job| &job.admissions)
+    }
+
+    /// Makes `connection` a control connection to the job's `rank`.
+    pub fn adopt_connection(&self, rank: usize, connection: Connection) {
+        if let Some(job) = &self.job {
+            job.notify(Event::Accepted(rank, Kind::Control, connection));
+        }
     }
 
     pub fn heartbeat_timeout(&self) -> Duration {
@@ -149,7 +161,7 @@ impl GangHealth {
             let culprit = failure.culprit().map(|rank| self.members.job_ranks[rank]);
             let text = failure.message().into();
             job.note_failure(Cause { culprit, text });
-            let slot = culprit.and_then(|rank| job.roster.members[rank].slot);
+            let slot = culprit.and_then(|rank| job.roster.member(rank).slot);
             report_blame(slot, Verdict::Failed);
             if failure.kind() == ErrorKind::Unresponsive {
                 report_blame(slot, Verdict::Removed);
@@ -192,11 +204,13 @@ impl GangHealth {
     /// made this gang, while the same shrink goes on, and otherwise 0.
     pub async fn vote(&self, outsiders: u32) -> Result<Decision> {
         self.cancel("has begun to shrink the gang");
-        let Some(job) = &self.job else {
+        let Some(job) = self.job.as_ref().filter(|_| self.has_peers()) else {
+            let completed = self.recorder.confirmed();
             return Ok(Decision {
                 survivors: (0..self.members.size()).collect(),
                 ended: Vec::new(),
-                completed: self.recorder.confirmed(),
+                completed,
+                known_calls: (completed, completed),
                 outsiders,
                 all_stood_still: false,
             });
@@ -221,6 +235,12 @@ impl GangHealth {
             }
         }
         Ok(decision)
+    }
+
+    /// Fails the gang with `error`, and so does every attempt to shrink it.
+    pub fn retire(&self, error: Error) {
+        self.announce(error.clone());
+        self.failure.record_removal(error);
     }
 
     /// The caller has got over its errors so far, so they explain nothing that it does later.

@@ -2,7 +2,7 @@
 
 use super::messages::Cause;
 use super::task::{self, Event};
-use crate::net::rendezvous::Joined;
+use crate::net::rendezvous::{Admissions, Joined};
 use crate::net::{Connection, Roster};
 use crate::runtime::{clock, control};
 use crate::sys::{lock, process};
@@ -19,6 +19,7 @@ static JOBS: Mutex<Vec<Weak<JobControl>>> = Mutex::new(Vec::new());
 
 pub(super) struct JobControl {
     pub roster: Arc<Roster>,
+    pub admissions: Arc<Admissions>,
     events: Sender<Event>,
     /// Until a shrink has got over it.
     first_failure: Mutex<Option<(Duration, Cause)>>,
@@ -34,6 +35,7 @@ impl JobControl {
         let ((events, inbox), (links, requests)) = (channel::unbounded(), channel::unbounded());
         let job = Arc::new(Self {
             roster: joined.roster.clone(),
+            admissions: joined.admissions.clone(),
             events,
             first_failure: Mutex::default(),
         });
@@ -66,9 +68,10 @@ impl JobControl {
         self.recent_failure().or_else(|| {
             all_jobs().iter().find_map(|job| {
                 let Cause { culprit, text } = job.recent_failure()?;
-                let process = culprit.map(|rank| job.roster.members[rank].process);
-                let mut members = self.roster.members.iter();
-                let culprit = members.position(|each| Some(each.process) == process);
+                let process = culprit.map(|rank| job.roster.member(rank).process);
+                let mut members = self.roster.members().into_iter();
+                let culprit = members.find(|(_, each)| Some(each.process) == process);
+                let culprit = culprit.map(|(rank, _)| rank);
                 // A process that is several ranks has as many callers.
                 (job.is_one_rank() && self.is_one_rank()).then_some(Cause { culprit, text })
             })
@@ -76,8 +79,10 @@ impl JobControl {
     }
 
     pub fn notify(&self, event: Event) {
-        // The control task ends only after the last gang has been left.
-        let _ = self.events.try_send(event);
+        // The control task ends only after the last gang has been left. A forked child has none.
+        if !process::is_forked() {
+            let _ = self.events.try_send(event);
+        }
     }
 
     /// Leaves one gang, or all, and waits briefly for the others to be told.
@@ -94,8 +99,12 @@ impl JobControl {
     }
 
     fn is_one_rank(&self) -> bool {
-        let (own, members) = (self.roster.own().process, self.roster.members.iter());
-        members.filter(|each| each.process == own).count() == 1
+        let (own, members) = (self.roster.own().process, self.roster.members());
+        members
+            .iter()
+            .filter(|(_, each)| each.process == own)
+            .count()
+            == 1
     }
 }
 

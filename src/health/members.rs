@@ -1,6 +1,6 @@
 //! Who is in one gang, and how errors name them.
 
-use crate::net::{Member, Roster};
+use crate::net::{Crowding, Member, Roster};
 use crate::{Error, ErrorKind};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -14,11 +14,18 @@ pub(crate) struct Members {
     ranks: HashMap<usize, usize>,
     /// None for a gang that was never more than this process.
     pub roster: Option<Arc<Roster>>,
+    /// The roster's entry for each member.
+    entries: Vec<Arc<Member>>,
+    pub crowding: Arc<Crowding>,
 }
 
 impl Members {
     pub fn new(id: u64, rank: usize, job_ranks: Vec<usize>, roster: Option<Arc<Roster>>) -> Self {
+        let entries_in =
+            |roster: &Roster| job_ranks.iter().map(|&each| roster.member(each)).collect();
         Self {
+            entries: roster.as_deref().map_or(Vec::new(), entries_in),
+            crowding: Arc::default(),
             id,
             rank,
             ranks: job_ranks.iter().copied().zip(0..).collect(),
@@ -27,14 +34,29 @@ impl Members {
         }
     }
 
+    /// The same, with its members counted into `earlier`.
+    pub fn crowding(self, earlier: &Crowding) -> Self {
+        let crowding = Arc::new(earlier.with(self.entries.iter().map(|member| &**member)));
+        Self { crowding, ..self }
+    }
+
+    /// A gang of `ranks` of this one, in which this process is `rank`.
+    pub fn part(&self, id: u64, rank: usize, ranks: &[usize]) -> Self {
+        let job_ranks = ranks.iter().map(|&rank| self.job_ranks[rank]).collect();
+        Self {
+            crowding: self.crowding.clone(),
+            ..Self::new(id, rank, job_ranks, self.roster.clone())
+        }
+    }
+
     /// What the rendezvous told of `rank`.
     pub fn member(&self, rank: usize) -> Option<&Member> {
-        Some(&self.roster.as_ref()?.members[*self.job_ranks.get(rank)?])
+        self.entries.get(rank).map(|member| &**member)
     }
 
     /// Whether the job's ranks outnumber this machine's cores.
     pub fn is_crowded(&self) -> bool {
-        (self.roster.as_ref()).is_some_and(|roster| roster.crowding(roster.rank) > 1.0)
+        (self.member(self.rank)).is_some_and(|own| self.crowding.ranks_per_core(own) > 1.0)
     }
 
     pub fn size(&self) -> usize {
@@ -48,10 +70,9 @@ impl Members {
 
     /// "rank 1", with where to find it.
     pub fn name(&self, rank: usize) -> String {
-        let (in_job, Some(roster)) = (self.job_ranks[rank], &self.roster) else {
+        let (in_job, Some(member)) = (self.job_ranks[rank], self.member(rank)) else {
             return format!("rank {rank}");
         };
-        let member = &roster.members[in_job];
         let process = match member.launched_as.filter(|&launched| launched != in_job) {
             Some(launched) => format!("RANK={launched}, {}", member.name),
             None => member.name.clone(),

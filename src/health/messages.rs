@@ -185,6 +185,8 @@ pub(crate) struct Decision {
     pub ended: Vec<usize>,
     /// The fewest calls that a survivor completed.
     pub completed: u64,
+    /// The fewest and the most that a survivor, or a member that said goodbye, completed.
+    pub known_calls: (u64, u64),
     /// How many are left out but may go on, by this attempt and those before.
     pub outsiders: u32,
     /// Every survivor stood still, so no rank counts as ended.

@@ -36,6 +36,11 @@ impl Monitors {
         self.monitors.keys().copied().collect()
     }
 
+    /// Whether `rank` is in any of the gangs.
+    pub fn includes(&self, rank: usize) -> bool {
+        (self.monitors.values()).any(|monitor| monitor.members.rank_of(rank).is_some())
+    }
+
     pub fn get(&mut self, gang: u64) -> Option<&mut GangMonitor> {
         self.monitors.get_mut(&gang)
     }

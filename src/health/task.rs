@@ -6,7 +6,7 @@ use super::messages::{ControlMessage, Frame};
 use super::monitors::Monitors;
 use super::{Decision, GangHealth};
 use crate::Result;
-use crate::net::rendezvous::Joined;
+use crate::net::rendezvous::{Joined, VISITOR, Visit};
 use crate::net::{Connection, Hello, Inbound};
 use crate::runtime::{clock, control};
 use smol::channel::{Receiver, Sender};
@@ -55,12 +55,13 @@ struct ControlTask {
     peers: Connections,
     monitors: Monitors,
     leaving: Vec<Leaving>,
-    heartbeat: Duration,
+    /// The shortest heartbeat timeout of any rank that this one has shared a gang with.
+    shortest_timeout: Duration,
     last_heartbeat: Duration,
     /// Ticks are events too, so a long time without one means that the process stood still.
     last_event: Instant,
-    /// The shortest silence that some peer may take for a freeze.
-    suspicious_silence: Duration,
+    /// Whether the last gang that this rank left was closed by all its members.
+    was_closed: bool,
 }
 
 /// Runs until this rank has left its last gang.
@@ -73,7 +74,6 @@ pub(super) async fn run(
     let Joined {
         listener,
         connections,
-        meeting_listener,
         ..
     } = joined;
     let inbound = listener.inbound.clone();
@@ -83,20 +83,13 @@ pub(super) async fn run(
             control::spawn(read_hello(control_job.clone(), accepted, links.clone())).detach();
         }
     });
-    let timeouts = job
-        .roster
-        .members
-        .iter()
-        .map(|member| member.heartbeat_timeout);
-    let shortest = timeouts.min().unwrap_or_default();
-    let heartbeat = LONGEST_HEARTBEAT.min(shortest / 8);
     let mut task = ControlTask {
         peers: Connections::new(job.clone()),
         monitors: Monitors::new(job.roster.own().heartbeat_timeout),
         leaving: Vec::new(),
-        heartbeat,
+        shortest_timeout: job.roster.own().heartbeat_timeout,
         last_event: Instant::now(),
-        suspicious_silence: shortest - heartbeat,
+        was_closed: false,
         last_heartbeat: clock::now(),
         job,
     };
@@ -131,9 +124,7 @@ pub(super) async fn run(
     events.close();
     accepting.cancel().await;
     listener.close().await;
-    if let Some(listener) = meeting_listener {
-        listener.close().await;
-    }
+    task.job.admissions.close(task.was_closed).await;
     task.peers.close().await;
     while events.try_recv().is_ok() {}
     drop(done);
@@ -145,7 +136,10 @@ async fn read_hello(
     links: Sender<(usize, Connection)>,
 ) -> std::io::Result<()> {
     let (is_usable, connection, rank) = (accepted.is_usable(), accepted.connection, accepted.rank);
-    if !is_usable || rank >= job.roster.members.len() || rank == job.roster.rank {
+    if is_usable && rank == VISITOR as usize {
+        return answer_visitor(&job, connection).await;
+    }
+    if !is_usable || !job.roster.knows(rank) || rank == job.roster.rank {
         return Ok(());
     }
     match connection.recv().await? {
@@ -156,17 +150,33 @@ async fn read_hello(
     Ok(())
 }
 
+async fn answer_visitor(job: &JobControl, connection: Connection) -> std::io::Result<()> {
+    match connection.recv().await? {
+        Visit::Newcomer(its, member) => job.admissions.receive(connection, its, *member).await,
+        Visit::Locate => connection.send(&job.admissions.location()).await?,
+        Visit::Announce(..) => {}
+    }
+    Ok(())
+}
+
 impl ControlTask {
     fn handle(&mut self, event: Event) {
+        let heartbeat = LONGEST_HEARTBEAT.min(self.shortest_timeout / 8);
         let Self {
             peers, monitors, ..
         } = self;
         let before = std::mem::replace(&mut self.last_event, Instant::now());
-        if self.last_event - before >= self.suspicious_silence {
+        // Some peer may have taken so long a silence for a freeze.
+        if self.last_event - before >= self.shortest_timeout - heartbeat {
             monitors.woke(peers);
         }
         match event {
-            Event::Enter(gang) => monitors.enter(&gang, peers),
+            Event::Enter(gang) => {
+                let members = (0..gang.members.size()).filter_map(|rank| gang.members.member(rank));
+                let timeouts = members.map(|member| member.heartbeat_timeout);
+                self.shortest_timeout = timeouts.fold(self.shortest_timeout, Duration::min);
+                monitors.enter(&gang, peers);
+            }
             Event::Message(gang, message) => {
                 if let Some(monitor) = monitors.get(gang) {
                     monitor.originate(message, peers);
@@ -203,9 +213,12 @@ impl ControlTask {
             }
             Event::Room(rank) => peers.flush(rank),
             Event::Tick => {
-                if clock::now() - self.last_heartbeat >= self.heartbeat {
+                if clock::now() - self.last_heartbeat >= heartbeat {
                     self.last_heartbeat = clock::now();
                     peers.send_heartbeats();
+                    if self.leaving.is_empty() {
+                        peers.give_up_on(|rank| !monitors.includes(rank));
+                    }
                 }
                 monitors.review(peers);
             }
@@ -219,6 +232,7 @@ impl ControlTask {
             told.extend(self.monitors.leave(id, closed, after, &mut self.peers));
         }
         let since = clock::now();
+        self.was_closed = closed;
         self.leaving.push(Leaving { told, since, done });
     }
 

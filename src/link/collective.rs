@@ -8,6 +8,9 @@ use std::sync::Arc;
 
 type Chosen = Option<Arc<dyn CollectiveBackend>>;
 
+/// A backend, and the device that was asked for.
+pub(crate) type Choice = (Arc<dyn CollectiveBackend>, Option<Device>);
+
 pub(crate) const NCCL: &str = "nccl";
 
 /// The backend that `entry` names, if it is of this kind.

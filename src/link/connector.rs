@@ -64,19 +64,14 @@ impl Connector {
             backends,
             gangs: Mutex::default(),
         };
-        let (rank, members) = (this.roster.rank, &this.roster.members);
-        let is_cut_off = |&peer: &usize| peer != rank && this.backends_for(peer).next().is_none();
-        let Some(peer) = (0..members.len()).find(is_cut_off) else {
+        let is_cut_off = |&(peer, _): &(usize, _)| {
+            peer != this.roster.rank && this.backends_for(peer).next().is_none()
+        };
+        let Some((peer, member)) = this.roster.members().into_iter().find(is_cut_off) else {
             return Ok(Arc::new(this));
         };
-        let [ours, theirs] = [rank, peer].map(|rank| {
-            text::list(
-                members[rank]
-                    .backends
-                    .iter()
-                    .map(|offer| offer.name.clone()),
-            )
-        });
+        let [ours, theirs] = [this.roster.own(), &member]
+            .map(|member| text::list(member.backends.iter().map(|offer| offer.name.clone())));
         let message = format!(
             "no backend joins this rank (which has: {ours}) to rank {peer} (which has: {theirs}); \
              shm needs one host, so leave RALLIER_BACKEND unset or give both tcp"
@@ -110,9 +105,9 @@ impl Connector {
 
     /// Those that can reach the job's rank `peer`, the best first.
     pub(super) fn backends_for(&self, peer: usize) -> impl Iterator<Item = &Arc<dyn Backend>> {
-        let (own, peer) = (self.roster.own(), &self.roster.members[peer]);
+        let (own, peer) = (self.roster.own(), self.roster.member(peer));
         let reaches = move |backend: &&Arc<dyn Backend>| {
-            own.can_link(peer, backend.name(), backend.reach() == Reach::Host)
+            own.can_link(&peer, backend.name(), backend.reach() == Reach::Host)
         };
         self.backends.iter().filter(reaches)
     }

@@ -45,14 +45,10 @@ impl Costs {
     pub fn of(gang: &Members) -> Self {
         let (mut hosts, mut host_of) = (HashMap::new(), Vec::new());
         let mut crowding = 1f32;
-        for (job, &rank) in gang
-            .roster
-            .iter()
-            .flat_map(|job| gang.job_ranks.iter().map(move |rank| (job, rank)))
-        {
-            let (member, next) = (&job.members[rank], hosts.len() as u32);
+        for member in (0..gang.size()).filter_map(|rank| gang.member(rank)) {
+            let next = hosts.len() as u32;
             host_of.push(*hosts.entry(member.contact.host).or_insert(next));
-            crowding = crowding.max(job.crowding(rank));
+            crowding = crowding.max(gang.crowding.ranks_per_core(member));
         }
         // Each member tries its first backend that reaches the peer.
         let offers = || (0..gang.size()).filter_map(|rank| Some(&gang.member(rank)?.backends));

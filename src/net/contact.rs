@@ -19,7 +19,7 @@ const HEAD_START: Duration = Duration::from_millis(200);
 const DIAL_LIMIT: Duration = Duration::from_secs(10);
 
 /// Where one listener is.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Contact {
     /// What it answers to. It names its Unix socket too.
     pub identity: Token,

@@ -2,6 +2,7 @@
 
 mod connection;
 mod contact;
+mod crowding;
 mod encryption;
 mod exposure;
 mod handshake;
@@ -14,6 +15,7 @@ pub(crate) mod tls;
 
 pub(crate) use connection::{Connection, decode, frame};
 pub(crate) use contact::{Contact, DialError, Route, dial};
+pub(crate) use crowding::Crowding;
 pub(crate) use encryption::{Disagreement, Encryption};
 pub(crate) use exposure::Exposure;
 pub(crate) use handshake::{Credentials, Inbound, PROTOCOL};

@@ -1,12 +1,11 @@
-//! The processes that met at one rendezvous, and how to reach them.
+//! The processes of one job that this one knows of, and how to reach them.
 
 use super::{Connection, Contact, Credentials, DialError, Key, PROTOCOL, Route};
 use crate::sys::random::{digest, random};
-use crate::sys::{blame, host};
+use crate::sys::{blame, host, lock, quota::Quota};
 use serde::{Deserialize, Serialize};
-use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock};
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 /// What a job knows about one of its ranks.
@@ -21,9 +20,10 @@ pub(crate) struct Member {
     /// Its `RANK`, which differs from its rank here if the job is a part of a larger one.
     pub launched_as: Option<usize>,
     pub slot: Option<blame::Slot>,
-    machine: u64,
+    pub(super) machine: u64,
     /// The cores that it may run on.
-    cores: Vec<u16>,
+    pub(super) cores: Vec<u16>,
+    pub(super) quota: Option<Quota>,
     pub heartbeat_timeout: Duration,
 }
 
@@ -55,6 +55,7 @@ impl Member {
             slot: blame::own_slot(),
             machine: host::machine_key(),
             cores: host::cores(),
+            quota: Quota::of_this_process(),
             heartbeat_timeout,
         }
     }
@@ -66,62 +67,109 @@ impl Member {
     }
 }
 
+/// Ranks are added as gangs grow, and no number is ever used twice. A newcomer knows only the
+/// members of the gang that it joined.
 pub(crate) struct Roster {
+    /// Tells this job from any other.
+    pub job: u64,
     /// This process's rank in the job.
     pub rank: usize,
-    pub members: Vec<Member>,
-    /// For each machine, the job's ranks on it over the cores that they have.
-    crowding: HashMap<u64, f32>,
+    own: Member,
+    entries: Mutex<BTreeMap<usize, Entry>>,
     key: Key,
-    /// Which ranks have a control connection to this one.
-    connected: Vec<AtomicBool>,
+}
+
+struct Entry {
+    member: Arc<Member>,
+    /// Whether it has a control connection to this rank.
+    is_connected: bool,
 }
 
 impl Roster {
-    pub fn new(rank: usize, members: Vec<Member>, key: Key) -> Arc<Self> {
-        let mut machines: HashMap<u64, (usize, BTreeSet<u16>)> = HashMap::new();
-        for member in &members {
-            let (ranks, cores) = machines.entry(member.machine).or_default();
-            *ranks += 1;
-            cores.extend(&member.cores);
-        }
-        let per_core = |(machine, (ranks, cores)): (u64, (usize, BTreeSet<u16>))| {
-            (machine, ranks as f32 / cores.len().max(1) as f32)
+    /// That of the processes that met at a rendezvous.
+    pub fn of_new_job(rank: usize, members: Vec<Member>, key: Key) -> Arc<Self> {
+        let job = digest(&[&members[0].contact.identity]);
+        Self::new(job, rank, members.into_iter().enumerate(), key)
+    }
+
+    /// `rank` must be among `members`.
+    pub fn new(
+        job: u64,
+        rank: usize,
+        members: impl IntoIterator<Item = (usize, Member)>,
+        key: Key,
+    ) -> Arc<Self> {
+        let entry = |(each, member)| {
+            let (member, is_connected) = (Arc::new(member), rank == 0);
+            let entry = Entry {
+                member,
+                is_connected,
+            };
+            (each, entry)
         };
+        let entries = BTreeMap::from_iter(members.into_iter().map(entry));
         Arc::new(Self {
+            job,
             rank,
-            crowding: machines.into_iter().map(per_core).collect(),
-            connected: members.iter().map(|_| AtomicBool::new(rank == 0)).collect(),
-            members,
+            own: Member::clone(&entries[&rank].member),
+            entries: Mutex::new(entries),
             key,
         })
     }
 
     pub fn own(&self) -> &Member {
-        &self.members[self.rank]
+        &self.own
+    }
+
+    /// It must be [known](Self::knows).
+    pub fn member(&self, rank: usize) -> Arc<Member> {
+        lock(&self.entries)[&rank].member.clone()
+    }
+
+    /// All of them, living or not, with their ranks.
+    pub fn members(&self) -> Vec<(usize, Arc<Member>)> {
+        let entries = lock(&self.entries);
+        Vec::from_iter((entries.iter()).map(|(&rank, entry)| (rank, entry.member.clone())))
+    }
+
+    pub fn knows(&self, rank: usize) -> bool {
+        lock(&self.entries).contains_key(&rank)
+    }
+
+    pub fn len(&self) -> usize {
+        lock(&self.entries).len()
+    }
+
+    /// The rank after the highest.
+    pub fn next_rank(&self) -> usize {
+        let entries = lock(&self.entries);
+        entries.last_key_value().map_or(0, |(rank, _)| rank + 1)
+    }
+
+    /// False if one of the ranks is taken.
+    pub fn add(&self, members: impl IntoIterator<Item = (usize, Member)>) -> bool {
+        let mut entries = lock(&self.entries);
+        members.into_iter().all(|(rank, member)| {
+            let member = Arc::new(member);
+            let entry = entries.entry(rank).or_insert(Entry {
+                member: member.clone(),
+                is_connected: false,
+            });
+            Arc::ptr_eq(&entry.member, &member)
+        })
     }
 
     /// The member that holds `rank`, if it is known to be running.
-    pub fn connected_member(&self, rank: usize) -> Option<&Member> {
-        let connected = self.connected.get(rank)?.load(Relaxed);
-        connected.then(|| &self.members[rank])
+    pub fn connected_member(&self, rank: usize) -> Option<Arc<Member>> {
+        let entries = lock(&self.entries);
+        let entry = entries.get(&rank)?;
+        entry.is_connected.then(|| entry.member.clone())
     }
 
-    pub fn set_connected(&self, rank: usize, connected: bool) {
-        self.connected[rank].store(connected, Relaxed);
-    }
-
-    /// How many of the job's ranks there are for each core on the machine of `rank`.
-    pub fn crowding(&self, rank: usize) -> f32 {
-        self.crowding[&self.members[rank].machine]
-    }
-
-    /// This rank's part of its machine's cores, unless it is alone there.
-    pub fn core_share(&self) -> Option<usize> {
-        let own = self.own();
-        let neighbours = (self.members.iter()).filter(|each| each.machine == own.machine);
-        let share = (self.crowding(self.rank).recip() + 1e-3) as usize;
-        (neighbours.count() > 1).then(|| share.min(own.cores.len()).max(1))
+    pub fn set_connected(&self, rank: usize, is_connected: bool) {
+        if let Some(entry) = lock(&self.entries).get_mut(&rank) {
+            entry.is_connected = is_connected;
+        }
     }
 
     /// Connects to `peer`, and says what the connection is for.
@@ -136,7 +184,7 @@ impl Roster {
             rank: self.rank as u32,
             version: PROTOCOL,
         };
-        let contact = &self.members[peer].contact;
+        let contact = &self.member(peer).contact;
         let candidates = contact.candidates(self.own().contact.host, route);
         let connection = super::dial(&candidates, credentials, Some(contact.identity)).await?;
         connection.send(&hello).await?;

@@ -5,6 +5,7 @@ pub(crate) mod descriptors;
 pub(crate) mod family;
 pub(crate) mod host;
 pub(crate) mod process;
+pub(crate) mod quota;
 pub(crate) mod random;
 pub(crate) mod signals;
 

@@ -3,6 +3,7 @@
 mod absences;
 mod deaths;
 mod freezes;
+mod growing;
 mod helpers;
 mod jobs;
 mod launcher;

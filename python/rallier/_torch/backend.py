@@ -48,7 +48,12 @@ def join(name: str, store: Any, rank: int, size: int, options: Options) -> _nati
     follows_gloo = name == "gloo" and not os.getenv("RALLIER_INTERFACE", "").strip()
     interfaces = os.getenv("GLOO_SOCKET_IFNAME") or None if follows_gloo else None
     return _native.Gang.join(
-        dataclasses.astuple(options), rank=rank, size=size, store=table, interfaces=interfaces
+        dataclasses.astuple(options),
+        rank=rank,
+        size=size,
+        store=table,
+        interfaces=interfaces,
+        newcomer=False,
     )
 
 

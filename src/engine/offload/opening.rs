@@ -4,6 +4,7 @@ use super::delegate::{State, failure};
 use super::{Delegate, Offload};
 use crate::engine::Engine;
 use crate::engine::Turn;
+use crate::link::collective::Choice;
 use crate::runtime::control;
 use crate::sys::lock;
 use crate::{Device, ErrorKind, Result, env, text};
@@ -73,10 +74,14 @@ impl Engine {
         turn.ready(&delegate, self.options.timeout).await
     }
 
-    /// Gives this gang, which `shrink` has made, a communicator like that of `old`.
-    pub(crate) async fn inherit_delegate(&self, old: &Self) -> Result<()> {
+    /// Gives this gang, which `shrink` has made, a communicator like that of `old`, or else the one
+    /// that `old` was to get.
+    pub(crate) async fn inherit_delegate(&self, old: &Self, meant: Option<Choice>) -> Result<()> {
         let Some(old) = old.delegate.get().cloned() else {
-            return Ok(());
+            return match meant {
+                Some((backend, device)) => self.delegate_to("shrink", backend, device).await,
+                None => Ok(()),
+            };
         };
         let (backend, device) = (old.backend.clone(), old.device);
         // Until then the old one's work may occupy the device.

@@ -1,6 +1,6 @@
 //! The side of every rank but 0.
 
-use super::{JoinReply, JoinRequest, Joined, Meeting, Rendezvous, failure, resolve};
+use super::{Admissions, JoinReply, JoinRequest, Joined, Meeting, Rendezvous, failure, resolve};
 use crate::logging::warn;
 use crate::net::{
     self, Connection, Contact, Credentials, DialError, Listener, Member, Roster, Route,
@@ -14,13 +14,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LONGEST_PAUSE: Duration = Duration::from_millis(200);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 /// Rank 0 answers when a client's time is up. This is how late it may be.
 const ANSWER_MARGIN: Duration = Duration::from_secs(3);
 const WARN_AFTER: Duration = Duration::from_secs(20);
 
 /// Why an attempt came to nothing.
-enum AttemptError {
+pub(super) enum AttemptError {
     /// Rank 0 may not be there yet.
     Transient(String),
     TimedOut,
@@ -35,30 +35,63 @@ impl From<Error> for AttemptError {
 
 pub(super) async fn join(rendezvous: &Rendezvous, started: Duration) -> Result<Joined> {
     let mut client = Client::new(rendezvous, started);
-    let (mut pause, mut warned) = (FIRST_PAUSE, false);
-    let mut reason = format!("{} does not answer", client.place());
+    let late = |reason| {
+        let time = text::seconds(rendezvous.timeout);
+        failure(format!("rank 0 did not appear in {time}: {reason}")).blaming([0])
+    };
+    let waiting = format!("rank {} is still waiting for rank 0", rendezvous.place.rank);
+    let mut attempts = Attempts::new(rendezvous, started, waiting);
     loop {
-        reason = match client.attempt().await {
+        match client.attempt().await {
             Ok(joined) => return Ok(joined),
-            Err(AttemptError::Fatal(error)) => return Err(error),
-            Err(AttemptError::Transient(reason)) => reason,
+            Err(error) => attempts.pause_after(error, late).await?,
+        }
+    }
+}
+
+/// Paces the attempts to join, until the timeout.
+pub(super) struct Attempts {
+    started: Duration,
+    timeout: Duration,
+    pause: Duration,
+    /// What to warn of, until that is done.
+    waiting: Option<String>,
+    reason: String,
+}
+
+impl Attempts {
+    pub fn new(rendezvous: &Rendezvous, started: Duration, waiting: String) -> Self {
+        Self {
+            started,
+            timeout: rendezvous.timeout,
+            pause: FIRST_PAUSE,
+            waiting: Some(waiting),
+            reason: format!("{} does not answer", rendezvous.place()),
+        }
+    }
+
+    /// Returns when the next one is due. `late` makes the error at the timeout, from its reason.
+    pub async fn pause_after(
+        &mut self,
+        error: AttemptError,
+        late: impl FnOnce(String) -> Error,
+    ) -> Result<()> {
+        match error {
+            AttemptError::Fatal(error) => return Err(error),
+            AttemptError::Transient(reason) => self.reason = reason,
             // The last attempt has little time, so an earlier one says more.
-            Err(AttemptError::TimedOut) => reason,
-        };
-        let waited = clock::since(started);
-        if waited >= rendezvous.timeout {
-            let time = text::seconds(rendezvous.timeout);
-            let message = format!("rank 0 did not appear in {time}: {reason}");
-            return Err(failure(message).blaming([0]));
+            AttemptError::TimedOut => {}
         }
-        if waited >= WARN_AFTER && !std::mem::replace(&mut warned, true) {
-            warn!(
-                "rank {} is still waiting for rank 0: {reason}",
-                rendezvous.place.rank
-            );
+        let waited = clock::since(self.started);
+        if waited >= self.timeout {
+            return Err(late(self.reason.clone()));
         }
-        Timer::after(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 3 / 2);
+        if let Some(waiting) = self.waiting.take_if(|_| waited >= WARN_AFTER) {
+            warn!("{waiting}: {}", self.reason);
+        }
+        Timer::after(self.pause).await;
+        self.pause = LONGEST_PAUSE.min(self.pause * 3 / 2);
+        Ok(())
     }
 }
 
@@ -72,10 +105,7 @@ pub(super) async fn find_other_rank_0(
     let connection = client.connect().await.ok()?;
     let contact = Contact {
         identity: own_identity,
-        host: 0,
-        port: 0,
-        addresses: Vec::new(),
-        pinned: false,
+        ..Contact::default()
     };
     let request = JoinRequest {
         job: rendezvous.job.clone(),
@@ -105,19 +135,8 @@ impl<'a> Client<'a> {
         }
     }
 
-    fn place(&self) -> String {
-        match &self.rendezvous.meeting {
-            Meeting::Address { hosts, port } => {
-                format!("port {port} of {}", text::list(hosts.iter().cloned()))
-            }
-            Meeting::Store { .. } => "the store, or the address in it,".into(),
-        }
-    }
-
     fn time_left(&self) -> Duration {
-        self.rendezvous
-            .timeout
-            .saturating_sub(clock::since(self.started))
+        self.rendezvous.time_left(self.started)
     }
 
     /// Asks once to join.
@@ -159,11 +178,13 @@ impl<'a> Client<'a> {
                         .iter()
                         .for_each(|&(_, master)| member.contact.prefer(master));
                 }
+                let roster =
+                    Roster::of_new_job(rendezvous.place.rank, roster, rendezvous.secret.key);
                 return Ok(Joined {
-                    roster: Roster::new(rendezvous.place.rank, roster, rendezvous.secret.key),
+                    admissions: Admissions::new(rendezvous, &roster, None),
+                    roster,
                     listener,
                     connections: vec![(0, connection)],
-                    meeting_listener: None,
                 });
             }
             Ok(JoinReply::Refused(error)) => return Err(error.into()),
@@ -180,7 +201,7 @@ impl<'a> Client<'a> {
 
     /// Connects to rank 0.
     async fn connect(&self) -> Result<Connection, AttemptError> {
-        let Rendezvous {
+        let rendezvous @ Rendezvous {
             meeting,
             secret,
             place: own,
@@ -188,11 +209,16 @@ impl<'a> Client<'a> {
             ..
         } = self.rendezvous;
         let (candidates, identity, place) = match meeting {
-            Meeting::Address { hosts, port } => {
-                (self.addresses(hosts, *port).await?, None, self.place())
-            }
+            Meeting::Address { hosts, port } => (
+                rendezvous.addresses(hosts, *port).await?,
+                None,
+                rendezvous.place(),
+            ),
             Meeting::Store { store, host } => {
-                let contact = self.published_contact(&**store, host.as_deref()).await?;
+                let key = rendezvous.address_key(&**store);
+                let contact = rendezvous
+                    .published_contact(&**store, &key, host.as_deref())
+                    .await?;
                 let candidates = contact.candidates(host_key(), Route::Best);
                 (candidates, Some(contact.identity), contact.to_string())
             }
@@ -203,15 +229,32 @@ impl<'a> Client<'a> {
             version: *version,
         };
         let dialled = net::dial(&candidates, credentials, identity).await;
-        dialled.map_err(|error| self.explain(error, &place))
+        dialled.map_err(|error| rendezvous.explain(error, &place))
+    }
+}
+
+/// Finding the meeting place.
+impl Rendezvous {
+    pub(super) fn place(&self) -> String {
+        match &self.meeting {
+            Meeting::Address { hosts, port } => {
+                format!("port {port} of {}", text::list(hosts.iter().cloned()))
+            }
+            Meeting::Store { .. } => "the store, or the address in it,".into(),
+        }
     }
 
-    async fn addresses(&self, hosts: &[String], port: u16) -> Result<Vec<SockAddr>, AttemptError> {
-        let mut ips = Vec::from_iter(self.rendezvous.exposure.only);
-        for host in hosts
-            .iter()
-            .filter(|_| self.rendezvous.exposure.only.is_none())
-        {
+    pub(super) fn time_left(&self, started: Duration) -> Duration {
+        self.timeout.saturating_sub(clock::since(started))
+    }
+
+    pub(super) async fn addresses(
+        &self,
+        hosts: &[String],
+        port: u16,
+    ) -> Result<Vec<SockAddr>, AttemptError> {
+        let mut ips = Vec::from_iter(self.exposure.only);
+        for host in hosts.iter().filter(|_| self.exposure.only.is_none()) {
             ips.extend(resolve(host).await.map_err(|error| {
                 AttemptError::Transient(format!("the name {host:?} does not resolve: {error}"))
             })?);
@@ -221,18 +264,19 @@ impl<'a> Client<'a> {
         ))
     }
 
-    async fn published_contact(
+    pub(super) async fn published_contact(
         &self,
         store: &dyn Store,
+        key: &str,
         host: Option<&str>,
     ) -> Result<Contact, AttemptError> {
-        let published = store.get(&self.rendezvous.address_key(store)).await?;
+        let published = store.get(key).await?;
         let Some(mut contact) = published.and_then(|bytes| net::decode::<Contact>(&bytes).ok())
         else {
             return Err(AttemptError::Transient(format!(
                 "the store has no address for {}; if rank 0 has another launcher, set \
                  RALLIER_JOB_ID to the same value on every rank",
-                self.rendezvous.job
+                self.job
             )));
         };
         if let Some(host) = host.filter(|_| contact.host != host_key()) {
@@ -245,13 +289,13 @@ impl<'a> Client<'a> {
         Ok(contact)
     }
 
-    fn explain(&self, error: DialError, place: &str) -> AttemptError {
+    pub(super) fn explain(&self, error: DialError, place: &str) -> AttemptError {
         let Rendezvous {
             place: own,
             secret,
             version,
             ..
-        } = self.rendezvous;
+        } = self;
         match error {
             DialError::Secret => {
                 let message = format!(

@@ -1,10 +1,11 @@
-//! The port on which rank 0 takes requests to join.
+//! The port on which rank 0 takes requests to join, and at which newcomers ask for the way.
 
 use super::client::find_other_rank_0;
-use super::{JoinReply, JoinRequest, Meeting, Rendezvous, failure};
-use crate::net::{Exposure, Inbound, Key, Listener, Member, Roster};
+use super::visit::Location;
+use super::{JoinReply, JoinRequest, Meeting, Rendezvous, VISITOR, Visit, failure};
+use crate::net::{Connection, Contact, Exposure, Inbound, Key, Listener, Member, Roster};
 use crate::runtime::{clock, control};
-use crate::sys::{lock, random::Token};
+use crate::sys::{host::host_key, lock, random::Token};
 use crate::{Error, ErrorKind, Result};
 use smol::Task;
 use smol::Timer;
@@ -37,10 +38,14 @@ struct State {
     /// To the rendezvous that is going on, if one is.
     arrivals: Option<Sender<Arrival>>,
     job: Weak<Roster>,
+    /// The member that takes newcomers.
+    leader: Option<Contact>,
+    /// Whether the rank 0 of a new job has asked for this port.
+    is_wanted: bool,
 }
 
 impl MeetingListener {
-    fn open(rendezvous: &Rendezvous, port: Option<u16>) -> io::Result<Arc<Self>> {
+    pub(super) fn open(rendezvous: &Rendezvous, port: Option<u16>) -> io::Result<Arc<Self>> {
         let key = rendezvous.secret.key;
         let exposure = rendezvous.exposure.clone();
         let mut listeners = lock(&LISTENERS);
@@ -85,7 +90,7 @@ impl MeetingListener {
             .is_none_or(Sender::is_closed)
             .then(|| {
                 let (sender, receiver) = smol::channel::unbounded();
-                state.arrivals = Some(sender);
+                (state.arrivals, state.leader) = (Some(sender), None);
                 receiver
             })
     }
@@ -93,6 +98,17 @@ impl MeetingListener {
     /// From now on, the ranks of `job` are taken.
     pub(super) fn set_running_job(&self, job: &Arc<Roster>) {
         lock(&self.state).job = Arc::downgrade(job);
+    }
+
+    pub(super) fn set_leader(&self, leader: &Contact) {
+        let known = &mut lock(&self.state).leader;
+        if known.as_ref().map(|known| known.identity) != Some(leader.identity) {
+            *known = Some(leader.clone());
+        }
+    }
+
+    pub(super) fn is_wanted(&self) -> bool {
+        lock(&self.state).is_wanted
     }
 
     /// Returns once the port is free, unless another job shares the listener.
@@ -104,13 +120,20 @@ impl MeetingListener {
 }
 
 async fn receive_request(inbound: Inbound, state: Arc<Mutex<State>>) -> io::Result<()> {
+    if inbound.rank == VISITOR as usize {
+        return match inbound.is_usable() {
+            true => answer_visitor(inbound.connection, &state).await,
+            false => Ok(()),
+        };
+    }
     let request = if inbound.is_usable() {
         Some(inbound.connection.recv().await?)
     } else {
         None
     };
     let (arrivals, job) = {
-        let state = lock(&state);
+        let mut state = lock(&state);
+        state.is_wanted |= inbound.rank == 0;
         (state.arrivals.clone(), state.job.upgrade())
     };
     let unwanted = match arrivals {
@@ -131,10 +154,29 @@ async fn receive_request(inbound: Inbound, state: Arc<Mutex<State>>) -> io::Resu
     };
     let holder = job.as_ref().and_then(|job| job.connected_member(rank));
     let answer = match holder.filter(|holder| holder.process != request.member.process) {
-        Some(holder) => JoinReply::Refused(duplicate_rank(rank, holder, &request.member)),
-        None => JoinReply::Later(job.map(|job| job.members.len())),
+        Some(holder) => JoinReply::Refused(duplicate_rank(rank, &holder, &request.member)),
+        None => JoinReply::Later(job.map(|job| job.len())),
     };
     connection.send(&answer).await
+}
+
+async fn answer_visitor(connection: Connection, state: &Mutex<State>) -> io::Result<()> {
+    let visit = connection.recv().await?;
+    let leader = {
+        let mut state = lock(state);
+        if let Visit::Announce(job, mut leader) = visit
+            && state.job.upgrade().is_none_or(|ours| ours.job == job)
+            && state.arrivals.as_ref().is_none_or(Sender::is_closed)
+        {
+            if let Some((_, from)) = connection.addresses() {
+                leader.prefer(from);
+            }
+            state.leader = Some(leader);
+        }
+        state.leader.clone()
+    };
+    let host = host_key();
+    connection.send(&Location { host, leader }).await
 }
 
 pub(super) fn duplicate_rank(rank: usize, first: &Member, second: &Member) -> Error {

@@ -3,12 +3,20 @@
 //! Rank 0 listens at the address that everybody was given, or on any port, which it publishes in
 //! a [`Store`](crate::Store). The others ask there to join, and each gets the roster. The connection
 //! on which a rank joined stays, as its control connection to rank 0.
+//!
+//! A newcomer asks at the same place which member lets it in, and waits at that one.
 
+mod admissions;
 mod client;
 mod listener;
+mod newcomer;
 mod server;
+mod visit;
 
-pub(crate) use listener::MeetingListener;
+pub(crate) use admissions::{Admissions, Newcomer};
+use listener::MeetingListener;
+pub(crate) use newcomer::Admitted;
+pub(crate) use visit::{Admission, VISITOR, Visit, Welcome};
 
 use super::store::{FolderStore, Store, TorchStore};
 use super::{Connection, Exposure, Listener, Member, Roster, Secret};
@@ -65,8 +73,7 @@ pub(crate) struct Joined {
     pub listener: Listener,
     /// The control connections that exist already.
     pub connections: Vec<(usize, Connection)>,
-    /// Rank 0 keeps it open while the job lives.
-    pub meeting_listener: Option<Arc<MeetingListener>>,
+    pub admissions: Arc<Admissions>,
 }
 
 /// All that one rank brings to a rendezvous.
@@ -114,13 +121,13 @@ async fn resolve(host: &str) -> std::io::Result<Vec<IpAddr>> {
 }
 
 impl Rendezvous {
-    pub async fn meet(self) -> Result<Joined> {
+    pub async fn meet(&self) -> Result<Joined> {
         control::start("rendezvous")?;
         descriptors::make_room_for(self.place.size);
         let started = clock::now();
         match self.place.rank {
-            0 => server::serve(&self, started).await,
-            _ => client::join(&self, started).await,
+            0 => server::serve(self, started).await,
+            _ => client::join(self, started).await,
         }
     }
 
@@ -167,7 +174,7 @@ mod tests {
     #[test]
     fn protocol_versions_that_differ_are_shown_to_both_ranks() {
         let folder = tempfile::tempdir().unwrap();
-        let meet = |rank, version| {
+        let meet = async |rank, version| {
             let store = Arc::new(FolderStore::new(folder.path()));
             let rendezvous = Rendezvous {
                 place: Place { rank, size: 2 },
@@ -180,7 +187,7 @@ mod tests {
                 heartbeat_timeout: Duration::from_secs(60),
                 version,
             };
-            rendezvous.meet()
+            rendezvous.meet().await
         };
         let both = smol::future::zip(meet(0, PROTOCOL), meet(1, 77));
         for outcome in <[_; 2]>::from(crate::block_on(both)) {

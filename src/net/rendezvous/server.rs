@@ -4,7 +4,7 @@ use super::client::find_other_rank_0;
 use super::listener::{
     Arrival, EXCHANGE_LIMIT, MeetingListener, duplicate_rank, open, version_failure,
 };
-use super::{JoinReply, JoinRequest, Joined, Meeting, Rendezvous, failure};
+use super::{Admissions, JoinReply, JoinRequest, Joined, Meeting, Rendezvous, failure};
 use crate::env::{JobId, SAME_JOB_ADVICE};
 use crate::logging::warn;
 use crate::net::{Connection, Inbound, Member, PROTOCOL, Roster, frame};
@@ -63,13 +63,12 @@ pub(super) async fn serve(rendezvous: &Rendezvous, started: Duration) -> Result<
         // A rank that cannot take it is soon found dead or silent.
         clock::within(EXCHANGE_LIMIT, connection.write(&answer)).await;
     }
-    let roster = Roster::new(0, roster, rendezvous.secret.key);
-    meeting.set_running_job(&roster);
+    let roster = Roster::of_new_job(0, roster, rendezvous.secret.key);
     Ok(Joined {
+        admissions: Admissions::new(rendezvous, &roster, Some(meeting)),
         roster,
         listener,
         connections,
-        meeting_listener: Some(meeting),
     })
 }
 
