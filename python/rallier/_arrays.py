@@ -61,12 +61,39 @@ def memory(array: object) -> Memory:
         return tensor_memory(array)
     if masked is not None and isinstance(array, masked.MaskedArray):
         raise ValueError("a masked array's mask would not travel with it: pass its filled() values")
-    if getattr(getattr(array, "dtype", None), "names", None) and _hides_fields(array):
+    dtype = getattr(array, "dtype", None)
+    if getattr(dtype, "names", None) and _hides_fields(array):
         raise ValueError(
             "the array is a view of some fields of its records, and the others would be overwritten "
             "too: pass a copy from numpy.lib.recfunctions.repack_fields"
         )
-    return Memory.of(array)
+    # A single date would lend its bytes as if they were numbers.
+    if getattr(dtype, "kind", None) not in ("m", "M"):
+        try:
+            return Memory.of(array)
+        except (TypeError, BufferError):
+            if not hasattr(array, "__array__"):
+                raise
+    return _through_numpy(array)
+
+
+def _through_numpy(array: Any) -> Memory:
+    """For what lends no memory, as a pandas Series, or has a type that no protocol can name."""
+    import numpy
+
+    values = numpy.asarray(array)
+    if not isinstance(array, numpy.ndarray):
+        # It may be a copy, and what is written there would be lost.
+        values = values.view()
+        values.flags.writeable = False
+    dtype = values.dtype
+    if dtype.hasobject:
+        raise ValueError("an array of pointers or Python objects cannot be sent")
+    if dtype.kind in "biufcSU" and dtype.isbuiltin != 2:
+        return Memory.of(values)
+    # Such as dates, records with dates, and the floats of ml_dtypes.
+    name = str(dtype.descr) if dtype.names else dtype.name if dtype.isnative else dtype.str
+    return Memory.of(values.view(f"V{dtype.itemsize}"), ElementType(name, dtype.itemsize))
 
 
 def _hides_fields(records: Any) -> bool:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import numbers
 import operator
 import os
 import pickle
 import sys
+from array import array as Numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
 
@@ -409,12 +411,16 @@ class Gang:
         )
 
     def all_sum(self, value: float, *, label: int | None = None) -> float:
-        """The sum of every member's `value`: in int64 for an integer, otherwise in float64."""
-        import numpy
-
-        total = numpy.array([value], numpy.int64 if hasattr(value, "bit_count") else numpy.float64)
-        self.all_reduce(total, label=label)
-        return total.item()
+        """The sum of every member's `value`: an exact int if all give integers, else a float."""
+        whole = operator.index(value) if isinstance(value, numbers.Integral) else None
+        if whole is not None and whole.bit_length() > 64:
+            raise ValueError(f"an integer must be below 2**64 in size, not {whole}")
+        # A float64 holds the sum of every rank's half exactly.
+        parts = (0, 0, float(value), 1) if whole is None else (*divmod(whole, 1 << 32), 0, 0)
+        self.all_reduce(total := Numbers("d", parts), label=label)
+        high, low, rest, floats = total
+        whole = (int(high) << 32) + int(low)
+        return whole + rest if floats else whole
 
     def broadcast_flag(self, flag: bool, root: int = 0, *, label: int | None = None) -> bool:
         """The root's `flag`."""

@@ -151,7 +151,8 @@ fn from_dlpack(array: &Bound<'_, PyAny>) -> PyResult<Memory> {
             holds(c"dltensor"),
         ) {
             (Some(new), _) => (&new.tensor, new.flags & READ_ONLY_OR_COPIED == 0),
-            (None, Some(old)) => (&*old.cast::<Tensor>(), true),
+            // The old structure has no flags, and JAX and Arrow lend immutable arrays through it.
+            (None, Some(old)) => (&*old.cast::<Tensor>(), false),
             (None, None) => return Err(refuse("__dlpack__ gave no tensor of DLPack 0 or 1")),
         }
     };

@@ -90,10 +90,17 @@ impl Memory {
         (self.extent().start, self.extent().end)
     }
 
-    /// The memory of anything that has the buffer protocol or DLPack.
+    /// The memory of anything that has the buffer protocol or DLPack. `element` is the true type of
+    /// items that it lends as plain bytes.
     #[staticmethod]
-    fn of(array: &Bound<'_, PyAny>) -> PyResult<Self> {
-        foreign::describe(array)
+    #[pyo3(signature = (array, element=None))]
+    fn of(array: &Bound<'_, PyAny>, element: Option<&ElementType>) -> PyResult<Self> {
+        let mut memory = foreign::describe(array)?;
+        if let Some(element) = element.filter(|it| it.bytes == memory.element.bytes) {
+            (memory.data_type, memory.kind) = (element.data_type, element.kind);
+            memory.element = element.clone();
+        }
+        Ok(memory)
     }
 }
 

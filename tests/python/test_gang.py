@@ -88,6 +88,58 @@ def test_any_array_is_used_where_it_lies(gang):
     same(words, ["one", "two"])
 
 
+class Immutable:
+    """Lends its memory as Arrow does, through the DLPack that has no flags."""
+
+    def __init__(self, array):
+        self.__dlpack__ = lambda **_: array.__dlpack__()
+
+
+class Column:
+    """Lends no memory, as a pandas Series."""
+
+    def __init__(self, array):
+        self.__array__ = lambda dtype=None, copy=None: array
+
+
+@gang_of(2)
+def test_a_rank_that_only_reads_takes_read_only_arrays(gang):
+    rank, values = gang.rank, np.array([3, 4], np.uint8)
+    for frozen in (values.tobytes(), Immutable(values), Column(values)):
+        got, both = np.ones(2, np.uint8), np.zeros(4, np.uint8)
+        gang.reduce(frozen if rank else got)
+        gang.all_gather(both, frozen)
+        assert (got.tolist(), both.tolist()) == ([1, 1] if rank else [4, 5], [3, 4, 3, 4])
+        gang.broadcast(frozen if rank else got, 1)
+        same(got, [1, 1] if rank else values)
+        with pytest.raises(ValueError, match="read-only"):
+            gang.all_reduce(frozen)
+    assert values.tolist() == [3, 4] and values.flags.writeable
+
+
+@gang_of(2)
+def test_dates_are_moved_and_their_units_compared(gang):
+    for dtype in ("M8[D]", "m8[ms]", ">M8[s]", [("at", "M8[ns]"), ("value", "f4")]):
+        values, got = np.arange(1, 3).astype(dtype), np.zeros(4, dtype)
+        gang.all_gather(got[::2], values[gang.rank :][:1])
+        gang.all_gather(got[1::2], Column(values[:1]))
+        same(got, values[[0, 0, 1, 0]])
+        with pytest.raises(ValueError, match="not reduced"):
+            gang.all_reduce(got)
+    gang.all_gather(days := np.zeros(2, "M8[D]"), np.datetime64(gang.rank, "D"))
+    assert days.astype(str).tolist() == ["1970-01-01", "1970-01-02"]
+    with pytest.raises(rallier.GangError, match="element types"):
+        gang.all_gather(np.zeros(2, f"M8[{'Ds'[gang.rank]}]"))
+
+
+@gang_of(3)
+def test_all_sum_takes_an_int_here_and_a_float_there(gang):
+    assert repr(gang.all_sum([sum([]), 0.25, np.int8(-2)][gang.rank])) == "-1.75"
+    assert repr(gang.all_sum([2**64 - 1, 2**63, -3][gang.rank])) == repr(2**64 + 2**63 - 4)
+    with pytest.raises(ValueError, match="below 2"):
+        gang.all_sum(2**64)
+
+
 @gang_of(2)
 def test_counts_and_lengths_are_in_the_arrays_own_elements(gang):
     for dtype in ("c8", "U3", ">i2", [("key", "u8"), ("value", "f4")]):
