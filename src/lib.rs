@@ -62,15 +62,15 @@ pub use env::parse_duration;
 pub use error::{Error, ErrorKind, Result};
 pub use gang::{
     Background, Builder, Gang, GangOptions, HybridGangs, MAX_OBJECT_BYTES, Mesh, OnStream, Origin,
-    fake_gangs, setup_parallel_gangs,
+    OwnedBuffer, OwnedInput, ReceivingObject, Started, Starting, fake_gangs, setup_parallel_gangs,
 };
 pub use launch::{Launch, Outcome};
 pub use link::select::backends;
-pub use message::{MAX_EAGER_BYTES, Received, Receiving, Sending};
+pub use message::{MAX_EAGER_BYTES, Received, Receiving, ReceivingVec, Sending};
 pub use net::store::{FolderStore, Store};
 pub use rallier_core::{
-    Algorithm, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, ReduceOp, Stream,
-    bf16, f16,
+    Algorithm, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, Pod, ReduceOp,
+    Stream, bf16, f16,
 };
 pub use rallier_core::{Call, Collective, Error as CollectiveError};
 pub use smol::future::block_on;

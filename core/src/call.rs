@@ -1,15 +1,19 @@
 //! One collective call: its operation, arguments and buffers.
 
 use crate::error::Problem;
-use crate::fingerprint::{Purpose, Signature, digest_name, mix};
+use crate::fingerprint::{Purpose, Signature, digest_name, digest_type, mix};
 use crate::kernels::Kernel;
+use crate::kernels::own::{self, OwnReduction};
 use crate::{Algorithm, DataType, Element, Error, MAX_RANKS, Operation, ReduceOp};
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 /// A collective call, for a [`Collective`](crate::Collective) to run.
 ///
 /// Every rank makes the same calls in the same order. Where a buffer holds one block for each
 /// rank, the blocks lie in rank order.
+///
+/// A call that only moves data takes any [`Pod`] type. The ranks compare its name, without the
+/// module paths, and its size.
 #[must_use = "a call does nothing until it is run"]
 pub struct Call<'a> {
     pub(crate) output: &'a mut [u8],
@@ -17,7 +21,10 @@ pub struct Call<'a> {
     pub(crate) output_counts: Option<&'a [usize]>,
     pub(crate) input_counts: Option<&'a [usize]>,
     pub(crate) kernel: Option<Kernel>,
+    pub(crate) own_reduction: Option<&'a dyn OwnReduction>,
     pub(crate) root: usize,
+    /// How many of `data_type` make one element: the bytes of a type that is no number.
+    pub(crate) unit: u32,
     /// The sequence number under which a driver started it.
     pub(crate) started: Option<u32>,
     detail: u32,
@@ -26,7 +33,7 @@ pub struct Call<'a> {
     element_type: u32,
     pub(crate) operation: Operation,
     pub(crate) data_type: DataType,
-    op: ReduceOp,
+    pub(crate) op: ReduceOp,
     purpose: Purpose,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) in_place: bool,
@@ -35,20 +42,33 @@ pub struct Call<'a> {
 
 impl<'a> Call<'a> {
     #[inline]
-    fn new<T: Element>(operation: Operation, output: &'a mut [T], input: &'a [T]) -> Self {
+    fn new<T: Pod>(operation: Operation, output: &'a mut [T], input: &'a [T]) -> Self {
+        const {
+            let size = size_of::<T>() as u64;
+            assert!(
+                size > 0 && size >> 32 == 0,
+                "an element has 1 byte to 4 GiB"
+            );
+        }
+        let (data_type, unit, element_type) = match DataType::of::<T>() {
+            Some(data_type) => (data_type, 1, 0),
+            None => (DataType::U8, size_of::<T>() as u32, digest_type::<T>()),
+        };
         Self {
             output: cast_slice_mut(output),
             input: cast_slice(input),
             output_counts: None,
             input_counts: None,
             kernel: None,
+            own_reduction: None,
             root: 0,
+            unit,
             started: None,
             detail: 0,
             label: 0,
-            element_type: 0,
+            element_type,
             operation,
-            data_type: T::DATA_TYPE,
+            data_type,
             op: ReduceOp::Sum,
             purpose: Purpose::Plain,
             algorithm: None,
@@ -58,7 +78,7 @@ impl<'a> Call<'a> {
     }
 
     #[inline]
-    fn on<T: Element>(operation: Operation, buffer: &'a mut [T]) -> Self {
+    fn on<T: Pod>(operation: Operation, buffer: &'a mut [T]) -> Self {
         Self {
             in_place: true,
             ..Self::new(operation, buffer, &[])
@@ -82,7 +102,7 @@ impl<'a> Call<'a> {
 
     /// Copies the root's `buffer` into every other rank's.
     #[inline]
-    pub fn broadcast<T: Element>(buffer: &'a mut [T], root: usize) -> Self {
+    pub fn broadcast<T: Pod>(buffer: &'a mut [T], root: usize) -> Self {
         Self {
             root,
             ..Self::on(Operation::Broadcast, buffer)
@@ -104,39 +124,91 @@ impl<'a> Call<'a> {
         Self::on(Operation::AllReduce, buffer).reducing::<T>(op)
     }
 
+    /// An all_reduce by a function of the caller's, which sets `left` to its combination with
+    /// `right`. The ranks in `left` come just before those in `right`, so the function need only be
+    /// associative. The driver's scratch space must hold an element, or two if the call is
+    /// [reproducible](Self::reproducible).
+    pub fn all_reduce_with<T: Pod>(
+        buffer: &'a mut [T],
+        combine: &'a (impl Fn(&mut T, &T) + Sync),
+    ) -> Self {
+        Self {
+            own_reduction: Some(own::erase(combine)),
+            ..Self::on(Operation::AllReduceWith, buffer)
+        }
+    }
+
+    /// Replaces rank `r`'s `buffer` with the reduction of those of ranks 0 to `r`. There is no
+    /// scan with `Mean`.
+    pub fn scan<T: Element>(buffer: &'a mut [T], op: ReduceOp) -> Self {
+        Self::on(Operation::Scan, buffer).reducing::<T>(op)
+    }
+
+    /// A scan that leaves each rank's own buffer out. Rank 0 gets the reduction of nothing, such as
+    /// 0 for `Sum`, 1 for `Product` and the greatest value for `Min`.
+    pub fn exclusive_scan<T: Element>(buffer: &'a mut [T], op: ReduceOp) -> Self {
+        Self::on(Operation::ExclusiveScan, buffer).reducing::<T>(op)
+    }
+
     /// Fills the root's `output` with every rank's `input`. Other ranks' `output` is not used.
     #[inline]
-    pub fn gather<T: Element>(output: &'a mut [T], input: &'a [T], root: usize) -> Self {
+    pub fn gather<T: Pod>(output: &'a mut [T], input: &'a [T], root: usize) -> Self {
         Self {
             root,
             ..Self::new(Operation::Gather, output, input)
         }
     }
 
+    /// A gather to which rank `r` gives `counts[r]` elements. Every rank passes the counts.
+    pub fn gather_uneven<T: Pod>(
+        output: &'a mut [T],
+        input: &'a [T],
+        counts: &'a [usize],
+        root: usize,
+    ) -> Self {
+        Self {
+            output_counts: Some(counts),
+            ..Self::gather(output, input, root)
+        }
+    }
+
     /// Fills `output` with this rank's block of the root's `input`. Other ranks' `input` is not
     /// used.
     #[inline]
-    pub fn scatter<T: Element>(output: &'a mut [T], input: &'a [T], root: usize) -> Self {
+    pub fn scatter<T: Pod>(output: &'a mut [T], input: &'a [T], root: usize) -> Self {
         Self {
             root,
             ..Self::new(Operation::Scatter, output, input)
         }
     }
 
+    /// A scatter from which rank `r` gets `counts[r]` elements. Every rank passes the counts.
+    pub fn scatter_uneven<T: Pod>(
+        output: &'a mut [T],
+        input: &'a [T],
+        counts: &'a [usize],
+        root: usize,
+    ) -> Self {
+        Self {
+            input_counts: Some(counts),
+            ..Self::scatter(output, input, root)
+        }
+    }
+
     /// Fills `output` with every rank's `input`.
     #[inline]
-    pub fn all_gather<T: Element>(output: &'a mut [T], input: &'a [T]) -> Self {
+    pub fn all_gather<T: Pod>(output: &'a mut [T], input: &'a [T]) -> Self {
         Self::new(Operation::AllGather, output, input)
     }
 
     /// An all_gather whose input is this rank's block of `buffer`.
     #[inline]
-    pub fn all_gather_in_place<T: Element>(buffer: &'a mut [T]) -> Self {
+    pub fn all_gather_in_place<T: Pod>(buffer: &'a mut [T]) -> Self {
         Self::on(Operation::AllGather, buffer)
     }
 
     /// An all_gather to which rank `r` gives `counts[r]` elements.
-    pub fn all_gather_uneven<T: Element>(
+    pub fn all_gather_uneven<T: Pod>(
         output: &'a mut [T],
         input: &'a [T],
         counts: &'a [usize],
@@ -174,13 +246,13 @@ impl<'a> Call<'a> {
 
     /// Fills block `r` of `output` with this rank's block of rank `r`'s `input`.
     #[inline]
-    pub fn all_to_all<T: Element>(output: &'a mut [T], input: &'a [T]) -> Self {
+    pub fn all_to_all<T: Pod>(output: &'a mut [T], input: &'a [T]) -> Self {
         Self::new(Operation::AllToAll, output, input)
     }
 
     /// An all_to_all that gets `output_counts[r]` elements from rank `r`, and sends it
     /// `input_counts[r]`.
-    pub fn all_to_all_uneven<T: Element>(
+    pub fn all_to_all_uneven<T: Pod>(
         output: &'a mut [T],
         output_counts: &'a [usize],
         input: &'a [T],
@@ -252,9 +324,16 @@ impl<'a> Call<'a> {
         self.purpose.name(self.operation)
     }
 
-    /// Whether the caller made it as it is, and not as a part of something else.
+    /// Whether its buffers are the caller's data, and not something that the library encoded.
     pub fn is_plain(&self) -> bool {
-        self.purpose == Purpose::Plain
+        matches!(self.purpose, Purpose::Plain | Purpose::AllReduceMany)
+    }
+
+    /// Whether a backend with its own collectives may be given it. That leaves out scans, a
+    /// caller's own reduction, uneven gathers and scatters, and counts of what is no number.
+    pub fn is_basic(&self) -> bool {
+        let has_basic_counts = self.unit == 1 && !self.operation.has_root();
+        self.operation as u8 <= Operation::AllToAll as u8 && (has_basic_counts || !self.is_uneven())
     }
 
     /// The operation.
@@ -262,9 +341,22 @@ impl<'a> Call<'a> {
         self.operation
     }
 
-    /// The type of the elements.
+    /// The type of the elements, which is `U8` if they are no numbers.
     pub fn data_type(&self) -> DataType {
         self.data_type
+    }
+
+    /// The bytes in one element.
+    #[inline]
+    pub fn element_size(&self) -> usize {
+        self.data_type.size() * self.unit as usize
+    }
+
+    /// The function of an [`all_reduce_with`](Self::all_reduce_with), on the bytes of any number of
+    /// elements.
+    pub fn own_reduction(&self) -> Option<impl Fn(&mut [u8], &[u8]) + use<'a>> {
+        let own = self.own_reduction?;
+        Some(move |left: &mut [u8], right: &[u8]| own.combine(left, right, false))
     }
 
     /// The reduction, if the operation has one.
@@ -320,14 +412,16 @@ impl<'a> Call<'a> {
         if self.kernel.is_none() && self.operation.reduces() {
             return Err(Problem::Bitwise(self.op, self.data_type));
         }
+        if self.op == ReduceOp::Mean && self.operation.is_scan() {
+            return Err(Problem::ScanOfMeans);
+        }
         if let Some(algorithm) = self.algorithm
             && !self.operation.algorithms().contains(&algorithm)
         {
             return Err(Problem::Algorithm(algorithm, self.operation));
         }
-        let shift = self.data_type.size().trailing_zeros();
-        let output = ("output", output_bytes >> shift);
-        let input = ("input", input_bytes >> shift);
+        let output = ("output", output_bytes / self.element_size());
+        let input = ("input", input_bytes / self.element_size());
         let blocks = |whole, (_, block): Length| {
             require(whole, block.saturating_mul(size), "one block for each rank").map(|()| block)
         };
@@ -335,7 +429,10 @@ impl<'a> Call<'a> {
             Operation::Barrier
             | Operation::Broadcast
             | Operation::Reduce
-            | Operation::AllReduce => Ok(output.1),
+            | Operation::AllReduce
+            | Operation::Scan
+            | Operation::ExclusiveScan
+            | Operation::AllReduceWith => Ok(output.1),
             _ if self.is_uneven() => self.check_uneven(rank, size, output, input),
             Operation::Gather if rank != self.root => Ok(input.1),
             Operation::Scatter if rank != self.root => Ok(output.1),
@@ -366,7 +463,11 @@ impl<'a> Call<'a> {
             let total = counts
                 .iter()
                 .fold(0usize, |total, &count| total.saturating_add(count));
-            require(buffer, total, "the sum of its counts").map(|()| counts[rank])
+            // Only the root of a gather or a scatter has the whole.
+            if self.root().is_none_or(|root| root == rank) {
+                require(buffer, total, "the sum of its counts")?;
+            }
+            Ok((counts[rank], total))
         };
         let received = self
             .output_counts
@@ -377,11 +478,11 @@ impl<'a> Call<'a> {
             .map(|counts| own_count(input, counts))
             .transpose()?;
         match (sent, received) {
-            (Some(sent), Some(received)) if sent != received => {
+            (Some((sent, _)), Some((received, _))) if sent != received => {
                 Err(Problem::OwnCount { sent, received })
             }
-            (None, Some(own)) => require(input, own, "this rank's count").map(|()| output.1),
-            (Some(own), None) => require(output, own, "this rank's count").map(|()| input.1),
+            (None, Some((own, total))) => require(input, own, "this rank's count").map(|()| total),
+            (Some((own, total)), None) => require(output, own, "this rank's count").map(|()| total),
             _ => Ok(0),
         }
     }
@@ -410,6 +511,7 @@ impl<'a> Call<'a> {
             root: self.root,
             input: self.input.len(),
             detail: self.detail,
+            unit: self.unit,
             names: u64::from(self.label) << 32 | u64::from(self.element_type),
         })
     }
@@ -429,7 +531,9 @@ impl<'a> Call<'a> {
             (ReduceOp::Sum | ReduceOp::Mean | ReduceOp::Product, true) => self.reproducible,
             _ => false,
         };
-        if in_rank_order && self.operation.reduces() {
+        if in_rank_order && self.operation.reduces()
+            || self.reproducible && self.own_reduction.is_some()
+        {
             kind |= Signature::IN_RANK_ORDER;
         }
         if self.is_uneven() {
@@ -439,6 +543,7 @@ impl<'a> Call<'a> {
         for (digest, flag) in [
             (self.label, Signature::LABELLED),
             (self.element_type, Signature::TYPED),
+            (self.unit - 1, Signature::RECORDS),
         ] {
             if digest != 0 {
                 (kind, detail) = (kind | flag, mix(detail, digest.into()));
@@ -468,6 +573,7 @@ pub(crate) struct Key {
     root: usize,
     input: usize,
     detail: u32,
+    unit: u32,
     names: u64,
 }
 

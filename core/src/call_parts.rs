@@ -26,7 +26,7 @@ impl<'a> Call<'a> {
         collective.poll_call(cx, &mut self)
     }
 
-    /// The call whose accessors give these values, if there is one.
+    /// The [basic](Self::is_basic) call whose accessors give these values, if there is one.
     pub fn from_parts(
         (operation, data_type, op): (Operation, DataType, ReduceOp),
         root: usize,
@@ -45,6 +45,7 @@ impl<'a> Call<'a> {
             AllGather => matches!(form, (_, false, false) | (true, true, false)),
             ReduceScatter => matches!(form, (_, false, false) | (true, false, true)),
             AllToAll => matches!(form, (true, false, false) | (true, true, true)),
+            Scan | ExclusiveScan | AllReduceWith => false,
         };
         let mut call = match data_type {
             DataType::I8 => Self::all_reduce::<i8>(&mut [], op),

@@ -198,6 +198,9 @@ impl<'a> DeviceCall<'a> {
         let (output, input, element) = (&self.output, &self.input, self.data_type().size() as u64);
         let bytes = |buffer: &Range<u64>| buffer.end.saturating_sub(buffer.start) as usize;
         let count = (self.call).checked_count_of(rank, size, bytes(output), bytes(input))?;
+        if !self.call.is_basic() {
+            return Err(Problem::Unsupported(self.operation(), self.data_type(), None).into());
+        }
         for (buffer, range) in [("output", output), ("input", input)] {
             if !range.is_empty() && (range.start == 0 || range.start % element != 0) {
                 return Err(Problem::Address(buffer, range.start, self.data_type()).into());

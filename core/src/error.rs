@@ -79,6 +79,7 @@ pub(crate) enum Problem {
         received: usize,
     },
     Bitwise(ReduceOp, DataType),
+    ScanOfMeans,
     Algorithm(Algorithm, Operation),
     Uneven(Algorithm),
     Scratch {
@@ -88,7 +89,6 @@ pub(crate) enum Problem {
     NotStarted,
     Address(&'static str, u64, DataType),
     Overlap,
-    #[cfg(feature = "std")]
     Unsupported(Operation, DataType, Option<ReduceOp>),
 }
 
@@ -142,6 +142,7 @@ impl fmt::Display for Invalid {
                 f,
                 "{op} needs integers, not {data_type}: floats take Sum, Mean, Product, Min and Max"
             ),
+            Problem::ScanOfMeans => f.write_str("a scan has no Mean: take the Sum, and divide it"),
             Problem::Algorithm(algorithm, operation) => {
                 write!(f, "{algorithm} cannot run {operation}; these can:")?;
                 operation
@@ -169,7 +170,6 @@ impl fmt::Display for Invalid {
             Problem::Overlap => {
                 f.write_str("the output overlaps the input: keep them apart, or work in place")
             }
-            #[cfg(feature = "std")]
             Problem::Unsupported(operation, data_type, op) => match op {
                 Some(op) => write!(f, "the backend has no {operation}({op}) of {data_type}"),
                 None => write!(f, "the backend has no {operation} of {data_type}"),

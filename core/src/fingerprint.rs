@@ -23,9 +23,13 @@ pub enum Purpose {
     AllGatherObjects,
     Rendezvous,
     Grow,
+    AllReduceMany,
+    AllToAllVecs,
+    GatherObjects,
+    ScatterObjects,
 }
 
-const PURPOSES: [&str; 9] = [
+const PURPOSES: &[&str] = &[
     "close",
     "create_gang",
     "split",
@@ -35,6 +39,10 @@ const PURPOSES: [&str; 9] = [
     "all_gather_objects",
     "rendezvous",
     "grow",
+    "all_reduce_many",
+    "all_to_all_vecs",
+    "gather_objects",
+    "scatter_objects",
 ];
 
 impl Purpose {
@@ -68,6 +76,8 @@ impl Signature {
     pub(crate) const ON_DEVICE: u32 = 1 << 26;
     pub(crate) const LABELLED: u32 = 1 << 27;
     pub(crate) const TYPED: u32 = 1 << 28;
+    /// An element is several bytes that are no number.
+    pub(crate) const RECORDS: u32 = 1 << 31;
 
     fn field<T: Copy>(self, index: u32, values: &[T]) -> Option<T> {
         values
@@ -102,7 +112,10 @@ impl Signature {
 
     /// What tells two signatures apart, if their texts are alike.
     pub fn hidden_difference(self, other: Self) -> Option<&'static str> {
-        let shown = |each: Self| (each.kind & (0xffff | Self::UNEVEN), each.count, each.root);
+        let shown = |each: Self| match each.purpose() {
+            Some(_) => (each.kind & 0xf000, 0, each.root),
+            None => (each.kind & (0xffff | Self::UNEVEN), each.count, each.root),
+        };
         let flags = self.kind ^ other.kind;
         if self == other || shown(self) != shown(other) {
             None
@@ -150,12 +163,14 @@ impl fmt::Display for Signature {
                 write!(f, "({op})")?;
             }
             let count = self.count;
+            let data_type = match self.kind & Self::RECORDS {
+                0 => data_type.name(),
+                _ => "elements",
+            };
             match (operation, self.kind & Self::UNEVEN != 0) {
                 (Operation::AllToAll, true) => write!(f, " of uneven blocks of {data_type}"),
                 (_, true) => write!(f, " of {count} {data_type} in uneven blocks"),
-                (Operation::Broadcast | Operation::Reduce | Operation::AllReduce, _) => {
-                    write!(f, " of {count} {data_type}")
-                }
+                _ if !operation.has_blocks() => write!(f, " of {count} {data_type}"),
                 _ => write!(f, " of {count} {data_type} a rank"),
             }?;
         }
@@ -239,6 +254,17 @@ pub fn mix(digest: u32, value: u64) -> u32 {
 /// The digest of a name. It is never zero.
 pub fn digest_name(name: &str) -> u32 {
     name.bytes()
+        .fold(0, |digest, byte| mix(digest, byte.into()))
+        .max(1)
+}
+
+/// The digest of a type's name, without the paths that differ from program to program. It is never
+/// zero.
+pub fn digest_type<T>() -> u32 {
+    let name = core::any::type_name::<T>();
+    let words = name.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_');
+    let kept = words.filter(|word| !word.ends_with(':'));
+    kept.flat_map(str::bytes)
         .fold(0, |digest, byte| mix(digest, byte.into()))
         .max(1)
 }

@@ -50,6 +50,7 @@ mod schedule;
 mod topology;
 mod transport;
 
+pub use bytemuck::Pod;
 pub use half::{bf16, f16};
 
 pub use self::call::Call;

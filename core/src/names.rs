@@ -92,6 +92,12 @@ named! {
         ReduceScatter = "reduce_scatter",
         /// Every rank gets its block from every rank.
         AllToAll = "all_to_all",
+        /// Every rank gets the reduction of the buffers up to its own.
+        Scan = "scan",
+        /// Every rank gets the reduction of the buffers before its own.
+        ExclusiveScan = "exclusive_scan",
+        /// Every rank gets the reduction of all buffers, by the caller's function.
+        AllReduceWith = "all_reduce_with",
     }
 }
 
@@ -104,9 +110,22 @@ impl Operation {
         )
     }
 
+    /// Whether one of its buffers holds a block for each rank.
+    pub const fn has_blocks(self) -> bool {
+        matches!(
+            self,
+            Self::Gather | Self::Scatter | Self::AllGather | Self::ReduceScatter | Self::AllToAll
+        )
+    }
+
     /// Whether it takes a [`ReduceOp`](crate::ReduceOp).
     pub const fn reduces(self) -> bool {
-        matches!(self, Self::Reduce | Self::AllReduce | Self::ReduceScatter)
+        matches!(self, Self::Reduce | Self::AllReduce | Self::ReduceScatter) || self.is_scan()
+    }
+
+    /// Whether a rank's result takes in no later rank.
+    pub const fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
     }
 
     /// The algorithms that can run it.
@@ -130,6 +149,9 @@ impl Operation {
             Self::AllGather => &[Direct, Ring, Circulant, TwoLevel],
             Self::ReduceScatter => &[Direct, Ring, Circulant, TwoLevel, RankOrder],
             Self::AllToAll => &[Pairwise, Bruck],
+            Self::Scan | Self::ExclusiveScan | Self::AllReduceWith => {
+                &[RecursiveDoubling, RankOrder]
+            }
         }
     }
 }

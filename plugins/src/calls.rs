@@ -154,8 +154,9 @@ impl RallierCall {
 fn the_numbers_are_those_that_the_header_gives() {
     let names = |names: Vec<&str>| names.join(", ").to_lowercase().replace("bit", "");
     let header = include_str!("../include/rallier_plugin.h").replace("\n  //", "");
+    let basic = &Operation::ALL[..=Operation::AllToAll as usize];
     for list in [
-        names(Operation::ALL.iter().map(|each| each.name()).collect()),
+        names(basic.iter().map(|each| each.name()).collect()),
         names(DataType::ALL.iter().map(|each| each.name()).collect()),
         names(ReduceOp::ALL.iter().map(|each| each.name()).collect()),
     ] {

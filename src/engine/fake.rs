@@ -23,12 +23,13 @@ impl Fake {
             };
         }
         let (output_counts, input_counts) = call.counts();
+        let (element, own_reduction) = (call.element_size(), call.own_reduction());
         let (output, input) = call.buffers();
         let own_block = |length: usize, counts: Option<&[usize]>| match counts {
             None => length / size * rank..length / size * (rank + 1),
             Some(counts) => {
                 let start: usize = counts[..rank].iter().sum();
-                start * data_type.size()..(start + counts[rank]) * data_type.size()
+                start * element..(start + counts[rank]) * element
             }
         };
         if output_counts.is_some_and(|counts| counts.iter().any(|&count| count != counts[rank])) {
@@ -48,8 +49,20 @@ impl Fake {
             (Operation::AllGather | Operation::Gather, Some(input)) => repeat(output, input),
             (_, Some(input)) => repeat(output, &input[own_block(input.len(), input_counts)]),
         };
-        op.into_iter()
-            .for_each(|op| reduce_copies(result, data_type, op, size as u32));
+        let copies = match operation {
+            Operation::Scan => rank + 1,
+            Operation::ExclusiveScan => rank,
+            _ => size,
+        };
+        match op {
+            Some(op) if copies == 0 => op.fill_identity(data_type, result),
+            Some(op) => reduce_copies(result, data_type, op, copies as u32),
+            None => {}
+        }
+        if let Some(combine) = own_reduction {
+            let given = result.to_vec();
+            (1..size).for_each(|_| combine(result, &given));
+        }
         Ok(())
     }
 }

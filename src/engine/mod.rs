@@ -4,6 +4,7 @@ mod fake;
 pub(crate) mod offload;
 mod order;
 mod pending;
+mod race;
 mod runner;
 mod sequence;
 mod trace;
@@ -12,6 +13,7 @@ mod turn;
 
 pub use pending::Pending;
 pub(crate) use pending::Run;
+pub(crate) use race::RaceWatch;
 pub use sequence::Sequence;
 pub(crate) use trace::Trace;
 pub(crate) use turn::{Place, Turn};

@@ -43,6 +43,10 @@ impl Order {
         self.tickets.fetch_add(1, SeqCst)
     }
 
+    pub fn next_ticket(&self) -> u64 {
+        self.tickets.load(SeqCst)
+    }
+
     #[inline]
     pub fn is_serving(&self, ticket: u64) -> bool {
         self.serving.load(SeqCst) == ticket

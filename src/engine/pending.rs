@@ -63,6 +63,12 @@ impl<'a> Pending<'a> {
         self.changed(|call| call.element_type(name))
     }
 
+    /// Leaves looking for races to a [`RaceWatch`](super::RaceWatch).
+    pub(crate) fn watched(mut self) -> Self {
+        self.turn.place.shape = Shape::Unique;
+        self
+    }
+
     fn changed(mut self, change: impl FnOnce(Call<'a>) -> Call<'a>) -> Self {
         self.call = change(std::mem::replace(&mut self.call, Call::barrier()));
         self
@@ -174,6 +180,7 @@ impl Run {
         let receives = match call.operation() {
             Operation::Broadcast | Operation::Scatter => !is_root,
             Operation::Reduce | Operation::Gather => is_root,
+            Operation::Scan | Operation::ExclusiveScan => gang.members.rank > 0,
             _ => true,
         };
         gang.failure.stops_start(receives) || gang.misses_a_member()

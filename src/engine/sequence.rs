@@ -34,12 +34,9 @@ impl Engine {
             ticket: turn.place.ticket,
             steps: async move {
                 turn.place.options = self.order.take_options(turn.place.ticket).map(Box::new);
-                let label = turn
-                    .place
-                    .options
-                    .as_ref()
-                    .and_then(|options| options.label);
-                turn.place.shape = match shape.filter(|_| label.is_none()) {
+                let is_exempt = (turn.place.options.as_ref())
+                    .is_some_and(|options| options.label.is_some() || options.is_watched);
+                turn.place.shape = match shape.filter(|_| !is_exempt) {
                     Some(shape) => Shape::Digest(mix(digest_name(operation), shape.into())),
                     None => Shape::Unique,
                 };
@@ -62,6 +59,12 @@ impl<F> Sequence<'_, F> {
         (self.order).set_options(self.ticket, |options| {
             options.element_type = Some(name.into())
         });
+        self
+    }
+
+    /// Leaves looking for races to a [`RaceWatch`](super::RaceWatch).
+    pub(crate) fn watched(self) -> Self {
+        (self.order).set_options(self.ticket, |options| options.is_watched = true);
         self
     }
 

@@ -2,8 +2,9 @@
 
 use super::Engine;
 use super::pending::Run;
+use super::race::{self, this_thread};
 use crate::runtime::{clock, control};
-use crate::{Error, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 use rallier_core::Call;
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -39,6 +40,8 @@ pub(super) struct CallOptions {
     pub label: Option<u64>,
     pub element_type: Option<String>,
     pub timeout: Option<Duration>,
+    /// Whether its handle looks for races in its place.
+    pub is_watched: bool,
 }
 
 /// Which other calls this one could be taken for, if ranks made them in different orders.
@@ -59,12 +62,6 @@ struct Queued {
     seen: (u64, u64),
     looked: Duration,
     neglected: Duration,
-}
-
-#[inline]
-fn this_thread() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
 }
 
 impl<'a> Turn<'a> {
@@ -155,22 +152,9 @@ impl<'a> Turn<'a> {
         match is_new
             && (self.gang.order).note_waiting((shape, self.place.thread, self.place.ticket), task)
         {
-            true => Err(self.race()),
+            true => Err(race::fail(&self.gang.health, self.operation)),
             false => Ok(()),
         }
-    }
-
-    #[cold]
-    fn race(&self) -> Error {
-        let what = format!(
-            "has two threads or tasks that wait at once in {} calls of one shape, so other ranks \
-             may have them in another order: make the calls from one thread, or give each its own \
-             number with .label(n), which is label=n in Python",
-            self.operation
-        );
-        let health = &self.gang.health;
-        health.blame(ErrorKind::OutOfOrder, self.gang.rank(), &what);
-        health.error(self.operation)
     }
 
     /// Waits until all earlier calls have finished.

@@ -16,6 +16,7 @@ pub struct Background<T>(Task<T>);
 
 impl Gang {
     /// Runs `calls` on the library's progress thread, so that they move while this thread computes.
+    /// For a single call, [`start_all_reduce`](Self::start_all_reduce) and the like are simpler.
     /// It is polled once here first, so what it calls before it first waits has its place in the
     /// gang's order when this returns.
     ///

@@ -1,19 +1,23 @@
 //! The collective operations of a gang.
 
+use super::lists::blocks;
 use super::{Gang, invalid};
 use crate::engine::Turn;
-use crate::{Element, Pending, ReduceOp, Result, Sequence};
+use crate::{Element, Pending, Pod, ReduceOp, Result, Sequence};
 use rallier_core::Call;
-use rallier_core::fingerprint::{Purpose, mix};
+use rallier_core::fingerprint::{Purpose, digest_type, mix};
 use std::time::Duration;
 
 /// Up to this many bytes, gathering to a list goes through one buffer, in one call.
 const LIST_BUFFER_BYTES: usize = 1 << 20;
 
 /// Where a buffer holds one block for each rank, the blocks lie in rank order.
+///
+/// A call that only moves data takes any [`Pod`] type. The members compare its name, without the
+/// module paths, and its size.
 impl Gang {
     #[inline]
-    fn call<'a>(&'a self, call: Call<'a>) -> Pending<'a> {
+    pub(super) fn call<'a>(&'a self, call: Call<'a>) -> Pending<'a> {
         Pending::new(self.engine(), call)
     }
 
@@ -31,7 +35,7 @@ impl Gang {
 
     /// Copies the root's `buffer` into every other member's.
     #[inline]
-    pub fn broadcast<'a, T: Element>(&'a self, buffer: &'a mut [T], root: usize) -> Pending<'a> {
+    pub fn broadcast<'a, T: Pod>(&'a self, buffer: &'a mut [T], root: usize) -> Pending<'a> {
         self.call(Call::broadcast(buffer, root))
     }
 
@@ -52,9 +56,57 @@ impl Gang {
         self.call(Call::all_reduce(buffer, op))
     }
 
+    /// An all_reduce by a function of your own, which sets `left` to its combination with `right`.
+    /// The ranks in `left` come just before those in `right`, so the function need only be
+    /// associative. An element may have up to 2 MiB.
+    ///
+    /// ```
+    /// # rallier::block_on(async {
+    /// # let gang = rallier::Gang::fake(0, 2)?;
+    /// // The least loss, and the first rank that has it.
+    /// let mut best = [[0.25, gang.rank() as f32]];
+    /// gang.all_reduce_with(&mut best, |left, right| {
+    ///     if right[0] < left[0] {
+    ///         *left = *right;
+    ///     }
+    /// })
+    /// .await?;
+    /// # Ok::<_, rallier::Error>(()) }).unwrap();
+    /// ```
+    pub fn all_reduce_with<'a, T: Pod + Send>(
+        &'a self,
+        buffer: &'a mut [T],
+        combine: impl Fn(&mut T, &T) + Send + Sync + 'a,
+    ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + 'a> {
+        let shape = (!buffer.is_empty()).then(|| mix(digest_type::<T>(), buffer.len() as u64));
+        self.engine()
+            .sequence("all_reduce_with", shape, move |mut turn| async move {
+                let call = Call::all_reduce_with(buffer, &combine);
+                let call = call.reproducible(self.engine().options.reproducible);
+                let outcome = turn.run(call).await;
+                turn.finish(outcome)
+            })
+    }
+
+    /// Replaces rank `r`'s `buffer` with the reduction of those of ranks 0 to `r`. There is no
+    /// scan with `Mean`.
+    pub fn scan<'a, T: Element>(&'a self, buffer: &'a mut [T], op: ReduceOp) -> Pending<'a> {
+        self.call(Call::scan(buffer, op))
+    }
+
+    /// A scan that leaves each rank's own buffer out. Rank 0 gets the reduction of nothing, such as
+    /// 0 for `Sum`, 1 for `Product` and the greatest value for `Min`.
+    pub fn exclusive_scan<'a, T: Element>(
+        &'a self,
+        buffer: &'a mut [T],
+        op: ReduceOp,
+    ) -> Pending<'a> {
+        self.call(Call::exclusive_scan(buffer, op))
+    }
+
     /// Fills the root's `output` with every member's `input`. Other members' `output` is not used.
     #[inline]
-    pub fn gather<'a, T: Element>(
+    pub fn gather<'a, T: Pod>(
         &'a self,
         output: &'a mut [T],
         input: &'a [T],
@@ -63,10 +115,21 @@ impl Gang {
         self.call(Call::gather(output, input, root))
     }
 
+    /// A gather to which rank `r` gives `counts[r]` elements. Every member passes the counts.
+    pub fn gather_uneven<'a, T: Pod>(
+        &'a self,
+        output: &'a mut [T],
+        input: &'a [T],
+        counts: &'a [usize],
+        root: usize,
+    ) -> Pending<'a> {
+        self.call(Call::gather_uneven(output, input, counts, root))
+    }
+
     /// Fills `output` with this rank's block of the root's `input`. Other members' `input` is not
     /// used.
     #[inline]
-    pub fn scatter<'a, T: Element>(
+    pub fn scatter<'a, T: Pod>(
         &'a self,
         output: &'a mut [T],
         input: &'a [T],
@@ -75,24 +138,31 @@ impl Gang {
         self.call(Call::scatter(output, input, root))
     }
 
-    /// Fills `output` with every member's `input`.
-    #[inline]
-    pub fn all_gather<'a, T: Element>(
+    /// A scatter from which rank `r` gets `counts[r]` elements. Every member passes the counts.
+    pub fn scatter_uneven<'a, T: Pod>(
         &'a self,
         output: &'a mut [T],
         input: &'a [T],
+        counts: &'a [usize],
+        root: usize,
     ) -> Pending<'a> {
+        self.call(Call::scatter_uneven(output, input, counts, root))
+    }
+
+    /// Fills `output` with every member's `input`.
+    #[inline]
+    pub fn all_gather<'a, T: Pod>(&'a self, output: &'a mut [T], input: &'a [T]) -> Pending<'a> {
         self.call(Call::all_gather(output, input))
     }
 
     /// An all_gather whose input is this rank's block of `buffer`.
     #[inline]
-    pub fn all_gather_in_place<'a, T: Element>(&'a self, buffer: &'a mut [T]) -> Pending<'a> {
+    pub fn all_gather_in_place<'a, T: Pod>(&'a self, buffer: &'a mut [T]) -> Pending<'a> {
         self.call(Call::all_gather_in_place(buffer))
     }
 
     /// An all_gather to which rank `r` gives `counts[r]` elements.
-    pub fn all_gather_uneven<'a, T: Element>(
+    pub fn all_gather_uneven<'a, T: Pod>(
         &'a self,
         output: &'a mut [T],
         input: &'a [T],
@@ -102,7 +172,7 @@ impl Gang {
     }
 
     /// Fills `outputs[r]` with rank `r`'s `input`. The lengths may differ from rank to rank.
-    pub fn all_gather_to_list<'a, T: Element, B: AsMut<[T]> + Send>(
+    pub fn all_gather_to_list<'a, T: Pod + Send + Sync, B: AsMut<[T]> + Send>(
         &'a self,
         outputs: &'a mut [B],
         input: &'a [T],
@@ -110,7 +180,7 @@ impl Gang {
         let lengths = outputs
             .iter_mut()
             .map(|output| output.as_mut().len() as u64);
-        let (shape, total) = lengths.fold((T::DATA_TYPE as u32, 0), |(shape, total), length| {
+        let (shape, total) = lengths.fold((digest_type::<T>(), 0), |(shape, total), length| {
             (mix(shape, length), total + length)
         });
         let shape = (total > 0).then_some(shape);
@@ -121,7 +191,7 @@ impl Gang {
             })
     }
 
-    async fn gather_to_list<T: Element>(
+    async fn gather_to_list<T: Pod>(
         &self,
         turn: &mut Turn<'_>,
         outputs: &mut [impl AsMut<[T]>],
@@ -151,11 +221,8 @@ impl Gang {
         let mut all = vec![T::zeroed(); total];
         turn.run(Call::all_gather_uneven(&mut all, input, &counts))
             .await?;
-        let mut rest = &all[..];
-        for output in outputs.iter_mut().map(AsMut::as_mut) {
-            let block;
-            (block, rest) = rest.split_at(output.len());
-            output.copy_from_slice(block);
+        for (output, block) in outputs.iter_mut().zip(blocks(&all, counts)) {
+            output.as_mut().copy_from_slice(block);
         }
         Ok(())
     }
@@ -194,17 +261,13 @@ impl Gang {
 
     /// Fills block `r` of `output` with this rank's block of rank `r`'s `input`.
     #[inline]
-    pub fn all_to_all<'a, T: Element>(
-        &'a self,
-        output: &'a mut [T],
-        input: &'a [T],
-    ) -> Pending<'a> {
+    pub fn all_to_all<'a, T: Pod>(&'a self, output: &'a mut [T], input: &'a [T]) -> Pending<'a> {
         self.call(Call::all_to_all(output, input))
     }
 
     /// An all_to_all that gets `output_counts[r]` elements from rank `r`, and sends it
     /// `input_counts[r]`.
-    pub fn all_to_all_uneven<'a, T: Element>(
+    pub fn all_to_all_uneven<'a, T: Pod>(
         &'a self,
         output: &'a mut [T],
         output_counts: &'a [usize],

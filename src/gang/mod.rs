@@ -5,21 +5,26 @@ mod builder;
 mod collectives;
 mod generic;
 mod grow;
+mod lists;
 mod mesh;
 mod messages;
 mod object_shape;
 mod objects;
 mod options;
 mod shrink;
+mod started;
+mod starting;
 mod stream;
 mod subgangs;
 
 pub use background::Background;
 pub use builder::Builder;
 pub use mesh::{HybridGangs, Mesh, fake_gangs, setup_parallel_gangs};
-pub use objects::MAX_OBJECT_BYTES;
+pub use objects::{MAX_OBJECT_BYTES, ReceivingObject};
 pub use options::GangOptions;
 pub use shrink::Origin;
+pub use started::{OwnedBuffer, Started};
+pub use starting::{OwnedInput, Starting};
 pub use stream::OnStream;
 
 use crate::engine::{Engine, Options, Trace, Turn};
@@ -41,7 +46,8 @@ use std::time::Duration;
 ///
 /// Every member makes the same collective calls in the same order. A call takes its place in
 /// that order when it is *made*, not when it is first polled, and its bytes move only while it is
-/// polled, on the polling thread. Any executor will do.
+/// polled, on the polling thread. Any executor will do. To overlap a call with computing,
+/// [start](Self::start_all_reduce) it instead.
 ///
 /// A refused argument changes nothing. Any other error, and dropping an unfinished call, fails
 /// the gang on every member; [`shrink`](Self::shrink) makes a new one from the survivors.

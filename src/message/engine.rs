@@ -7,7 +7,7 @@ use super::{MAX_EAGER_BYTES, Received};
 use crate::error::invalid;
 use crate::link::Claim;
 use crate::runtime::clock;
-use crate::{Error, Result};
+use crate::{Error, Pod, Result};
 use rallier_core::LinkError;
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -19,6 +19,29 @@ pub(super) trait LinkSource {
 
     /// The peers whose links have opened since the last call.
     fn take_unclaimed(&mut self) -> Vec<usize>;
+}
+
+/// Where a receive puts its message.
+pub(super) trait RecvBuffer {
+    /// Room for a message of this many bytes, which the receive has said that it can take.
+    fn room_for(&mut self, bytes: usize) -> &mut [u8];
+}
+
+impl RecvBuffer for [u8] {
+    fn room_for(&mut self, bytes: usize) -> &mut [u8] {
+        &mut self[..bytes]
+    }
+}
+
+/// It takes the message's length.
+impl<T: Pod> RecvBuffer for Vec<T> {
+    fn room_for(&mut self, bytes: usize) -> &mut [u8] {
+        let len = bytes.div_ceil(size_of::<T>());
+        if self.len() != len {
+            *self = vec![T::zeroed(); len];
+        }
+        &mut bytemuck::cast_slice_mut(self)[..bytes]
+    }
 }
 
 /// Who can go on, and should be polled.
@@ -177,7 +200,7 @@ impl<L: LinkSource> MessageEngine<L> {
     pub fn advance_recv(
         &mut self,
         progress: &mut Progress,
-        (recv, buffer): (&mut RecvState, &mut [u8]),
+        (recv, buffer): (&mut RecvState, &mut (impl RecvBuffer + ?Sized)),
         now: Duration,
     ) -> Option<Result<Received>> {
         let (posted, element) = (recv.posted, recv.posted.element);
@@ -203,13 +226,14 @@ impl<L: LinkSource> MessageEngine<L> {
                 let payload = self.channel(source).fetch_short(id, info.bytes, posted.id);
                 self.report(source);
                 progress.note(Some(self.channel(source).data_read), now);
-                buffer[..bytes].copy_from_slice(&payload?);
+                let payload = payload?;
+                buffer.room_for(bytes).copy_from_slice(&payload);
                 self.matching.take(posted);
                 return received(source, bytes);
             }
             match self.matching.take(posted)? {
                 Body::Eager(payload) => {
-                    buffer[..bytes].copy_from_slice(&payload);
+                    buffer.room_for(bytes).copy_from_slice(&payload);
                     self.channel(source).repay(info);
                     self.report(source);
                     return received(source, bytes);
@@ -231,7 +255,7 @@ impl<L: LinkSource> MessageEngine<L> {
         } = *incoming;
         let destination = &mut Destination {
             id,
-            buffer: &mut buffer[..bytes],
+            buffer: buffer.room_for(bytes),
         };
         if !is_first {
             self.pump(Some(source), Some(destination));

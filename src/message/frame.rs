@@ -1,7 +1,7 @@
 //! The headers on a message link.
 
 use crate::DataType;
-use rallier_core::fingerprint::digest_name;
+use rallier_core::fingerprint::{digest_name, digest_type, mix};
 
 pub(super) const HEADER_BYTES: usize = 32;
 
@@ -14,9 +14,29 @@ pub(crate) struct ElementType {
 }
 
 impl ElementType {
-    pub fn new(data_type: DataType, name: Option<&str>) -> Self {
-        let name = name.map_or(0, digest_name);
-        Self { data_type, name }
+    /// That of `T`, or of the type with this `name` that it stands for.
+    pub fn of<T: 'static>(name: Option<&str>) -> Self {
+        const { assert!(size_of::<T>() > 0, "an element has a byte or more") };
+        let name = name.map(digest_name);
+        match DataType::of::<T>() {
+            Some(data_type) => Self {
+                data_type,
+                name: name.unwrap_or(0),
+            },
+            None => Self::bytes(name.unwrap_or_else(digest_type::<T>), size_of::<T>()),
+        }
+    }
+
+    /// That of an encoded `T`.
+    pub fn of_object<T>() -> Self {
+        Self::bytes(digest_type::<T>(), 0)
+    }
+
+    fn bytes(digest: u32, size: usize) -> Self {
+        Self {
+            data_type: DataType::U8,
+            name: mix(digest, size as u64).max(1),
+        }
     }
 }
 

@@ -2,7 +2,6 @@
 
 use super::frame::HEADER_BYTES;
 use super::{ElementType, Messages, Receiving, Sending};
-use crate::DataType;
 use crate::health::{GangHealth, Members};
 use crate::link::LinkTable;
 use crate::sys::lock;
@@ -20,7 +19,7 @@ pub fn message_frames(mut bytes: &[u8]) {
         health.failure.news.clone(),
     );
     let gang = Messages::new(health, links, false, None);
-    let element = ElementType::new(DataType::U8, None);
+    let element = ElementType::of::<u8>(None);
     let (mut short, mut long, sent) = ([0u8; 16], vec![0u8; 1000], vec![0u8; 40_000]);
     let mut short = pin!(Receiving::new(&gang, &mut short, element, Some(0), 0));
     let mut long = pin!(Receiving::new(&gang, &mut long, element, None, 1));

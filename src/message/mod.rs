@@ -21,7 +21,7 @@ mod simulation;
 mod sleepers;
 
 pub(crate) use frame::ElementType;
-pub use receiving::{Received, Receiving};
+pub use receiving::{Received, Receiving, ReceivingVec};
 pub use sending::Sending;
 
 use crate::engine::Trace;

@@ -1,10 +1,10 @@
-//! The future of a receive.
+//! The futures of receives.
 
 use super::Messages;
-use super::engine::RecvState;
+use super::engine::{RecvBuffer, RecvState};
 use super::frame::ElementType;
 use super::request::{Engine, Request};
-use crate::Result;
+use crate::{Pod, Result};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -22,39 +22,88 @@ pub struct Received {
     pub len: usize,
 }
 
+/// The longest message that a receive with no buffer of its own takes.
+const MAX_VEC_BYTES: u64 = 4 << 30;
+
 /// A message on its way in. Dropping it loses nothing until it has begun to take a message of
 /// more than [`MAX_EAGER_BYTES`](crate::MAX_EAGER_BYTES); after that it fails the gang.
 #[must_use = "a receive does nothing unless it is polled"]
 pub struct Receiving<'a> {
-    request: Request<'a, RecvState>,
+    posted: Posted<'a>,
     buffer: &'a mut [u8],
-    element_bytes: usize,
+}
+
+/// A [`Receiving`] that makes its own buffer.
+#[must_use = "a receive does nothing unless it is polled"]
+pub struct ReceivingVec<'a, T> {
+    posted: Posted<'a>,
+    buffer: Vec<T>,
+}
+
+struct Posted<'a> {
+    request: Request<'a, RecvState>,
+    /// The bytes of one number on the link, and of one of the caller's elements.
+    sizes: [usize; 2],
 }
 
 impl<'a> Receiving<'a> {
     /// Gives this message another timeout than the gang's.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.request.timeout = timeout;
+        self.posted.request.timeout = timeout;
         self
     }
 
     /// How long it has gone without progress, which is what its timeout counts.
     pub fn idle_time(&self) -> Duration {
-        self.request.idle()
+        self.posted.request.idle()
     }
 
-    pub(crate) fn new(
+    /// Whether it has begun to take a long message, so that dropping it would fail the gang.
+    pub fn has_begun(&self) -> bool {
+        self.posted.has_begun()
+    }
+
+    pub(crate) fn new<T: Pod>(
         messages: &'a Arc<Messages>,
-        buffer: &'a mut [u8],
+        buffer: &'a mut [T],
         element: ElementType,
         from: Option<usize>,
         tag: u64,
     ) -> Self {
-        let post = |engine: &mut Engine| Ok(engine.post_recv(from, tag, (element, buffer.len())));
         Self {
-            request: Request::new(messages, ("recv", from, tag), post),
-            buffer,
-            element_bytes: element.data_type.size(),
+            posted: Posted::new::<T>(messages, (element, size_of_val(buffer)), from, tag),
+            buffer: bytemuck::cast_slice_mut(buffer),
+        }
+    }
+}
+
+impl<'a, T> ReceivingVec<'a, T> {
+    /// Gives this message another timeout than the gang's.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.posted.request.timeout = timeout;
+        self
+    }
+
+    /// See [`Receiving::idle_time`].
+    pub fn idle_time(&self) -> Duration {
+        self.posted.request.idle()
+    }
+
+    /// See [`Receiving::has_begun`].
+    pub fn has_begun(&self) -> bool {
+        self.posted.has_begun()
+    }
+
+    pub(crate) fn new(
+        messages: &'a Arc<Messages>,
+        element: ElementType,
+        from: Option<usize>,
+        tag: u64,
+    ) -> Self {
+        let room = MAX_VEC_BYTES.min(isize::MAX as u64) as usize;
+        Self {
+            posted: Posted::new::<T>(messages, (element, room), from, tag),
+            buffer: Vec::new(),
         }
     }
 }
@@ -63,20 +112,60 @@ impl Future for Receiving<'_> {
     type Output = Result<Received>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<Received>> {
-        let Self {
-            request,
-            buffer,
-            element_bytes,
-        } = self.get_mut();
-        let received = ready!(request.poll(cx, |engine, progress, recv, now| {
+        let Self { posted, buffer } = self.get_mut();
+        posted.poll(cx, *buffer)
+    }
+}
+
+impl<T> Unpin for ReceivingVec<'_, T> {}
+
+impl<T: Pod> Future for ReceivingVec<'_, T> {
+    type Output = Result<(Vec<T>, Received)>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { posted, buffer } = self.get_mut();
+        let received = ready!(posted.poll(cx, buffer))?;
+        Poll::Ready(Ok((std::mem::take(buffer), received)))
+    }
+}
+
+impl<'a> Posted<'a> {
+    fn new<T>(
+        messages: &'a Arc<Messages>,
+        room: (ElementType, usize),
+        from: Option<usize>,
+        tag: u64,
+    ) -> Self {
+        let post = |engine: &mut Engine| Ok(engine.post_recv(from, tag, room));
+        Self {
+            request: Request::new(messages, ("recv", from, tag), post),
+            sizes: [room.0.data_type.size(), size_of::<T>()],
+        }
+    }
+
+    fn has_begun(&self) -> bool {
+        (self.request.state()).is_some_and(|recv| recv.incoming.is_some())
+    }
+
+    #[inline]
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut (impl RecvBuffer + ?Sized),
+    ) -> Poll<Result<Received>> {
+        let mut received = ready!(self.request.poll(cx, |engine, progress, recv, now| {
             engine.advance_recv(progress, (recv, buffer), now)
         }))?;
-        request.trace(received.source, received.len * *element_bytes);
+        let [number, element] = self.sizes;
+        self.request.trace(received.source, received.len * number);
+        if number != element {
+            received.len /= element;
+        }
         Poll::Ready(Ok(received))
     }
 }
 
-impl Drop for Receiving<'_> {
+impl Drop for Posted<'_> {
     fn drop(&mut self) {
         self.request.cancel(|engine, recv| {
             engine.withdraw(recv.posted);

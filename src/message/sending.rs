@@ -5,6 +5,7 @@ use super::engine::SendStage;
 use super::frame::{ElementType, MessageInfo};
 use super::request::Request;
 use crate::Result;
+use std::borrow::Cow;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -16,7 +17,7 @@ use std::time::Duration;
 pub struct Sending<'a> {
     request: Request<'a, SendStage>,
     to: usize,
-    payload: &'a [u8],
+    payload: Cow<'a, [u8]>,
 }
 
 impl<'a> Sending<'a> {
@@ -38,8 +39,20 @@ impl<'a> Sending<'a> {
         to: usize,
         tag: u64,
     ) -> Self {
-        let bytes = payload.len() as u64;
+        Self::of(messages, Ok(payload.into()), element, to, tag)
+    }
+
+    /// A send of `payload`, or one that is refused with its error.
+    pub(crate) fn of(
+        messages: &'a Arc<Messages>,
+        payload: Result<Cow<'a, [u8]>>,
+        element: ElementType,
+        to: usize,
+        tag: u64,
+    ) -> Self {
         let request = Request::new(messages, ("send", Some(to), tag), |engine| {
+            let payload = payload.as_deref().map_err(Clone::clone)?;
+            let bytes = payload.len() as u64;
             engine.begin_send(
                 to,
                 MessageInfo {
@@ -53,7 +66,7 @@ impl<'a> Sending<'a> {
         Self {
             request,
             to,
-            payload,
+            payload: payload.unwrap_or_default(),
         }
     }
 

@@ -4,7 +4,6 @@
 use super::MAX_EAGER_BYTES;
 use super::engine::{LinkSource, MessageEngine, Progress, Ready, RecvState, SendStage};
 use super::frame::{ElementType, MessageInfo};
-use crate::DataType;
 use crate::link::{Capabilities, Claim, Port};
 use crate::runtime::clock::TICK;
 use crate::sys::lock;
@@ -110,7 +109,7 @@ fn pair(random: &mut Rng) -> [Rank; 2] {
 
 impl Rank {
     fn send(&mut self, tag: u64, payload: Vec<u8>) {
-        let (element, bytes) = (ElementType::new(DataType::U8, None), payload.len() as u64);
+        let (element, bytes) = (ElementType::of::<u8>(None), payload.len() as u64);
         let info = MessageInfo {
             tag,
             element,
@@ -121,11 +120,8 @@ impl Rank {
     }
 
     fn recv(&mut self, from: Option<usize>, tag: u64, wanted: Vec<u8>) {
-        let (progress, recv) = (self.engine).post_recv(
-            from,
-            tag,
-            (ElementType::new(DataType::U8, None), wanted.len() + 1),
-        );
+        let (progress, recv) =
+            (self.engine).post_recv(from, tag, (ElementType::of::<u8>(None), wanted.len() + 1));
         self.start(
             progress,
             Call::Recv(recv, vec![0; wanted.len() + 1], wanted),
@@ -158,7 +154,7 @@ impl Rank {
         let is_done = match call {
             Call::Send(stage, payload) => engine.advance_send(progress, (0, stage, payload), now),
             Call::Recv(recv, buffer, wanted) => {
-                let outcome = engine.advance_recv(progress, (recv, buffer), now);
+                let outcome = engine.advance_recv(progress, (recv, &mut buffer[..]), now);
                 let check = |got: crate::Result<super::Received>| {
                     assert!(buffer[..got.unwrap().len] == **wanted)
                 };

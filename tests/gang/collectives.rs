@@ -1,5 +1,5 @@
 use crate::support::ranks;
-use rallier::{Algorithm, Gang, Operation, Pending, ReduceOp};
+use rallier::{Algorithm, Call, Collective, Gang, Operation, Pending, ReduceOp};
 
 /// Depends on rank and position, and sums exactly in any order.
 fn value(rank: usize, index: usize) -> f32 {
@@ -87,6 +87,20 @@ async fn check(gang: &Gang, operation: Operation, algorithm: Option<Algorithm>, 
             let mut output = vec![f32::NAN; all.len()];
             run(gang.all_to_all(&mut output, &all)).await;
             (output, from_each(own))
+        }
+        Operation::Scan => {
+            run(gang.scan(&mut one, ReduceOp::Sum)).await;
+            (one, sums(rank + 1, block))
+        }
+        Operation::ExclusiveScan => {
+            run(gang.exclusive_scan(&mut one, ReduceOp::Sum)).await;
+            (one, sums(rank, block))
+        }
+        Operation::AllReduceWith => {
+            let call = Call::all_reduce_with(&mut one, &|left, right| *left += right);
+            let call = algorithm.into_iter().fold(call, Call::algorithm);
+            gang.clone().run(call).await.unwrap();
+            (one, sums(size, block))
         }
         other => panic!("{other} has no test"),
     };

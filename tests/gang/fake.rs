@@ -16,6 +16,10 @@ async fn outcomes<T: Element>(gang: &Gang, data: &[T], ops: &[ReduceOp]) -> Vec<
     for &op in ops {
         note!(out = data, gang.all_reduce(&mut out, op));
         note!(out = data, gang.reduce(&mut out, op, 1));
+        if op != ReduceOp::Mean {
+            note!(out = data, gang.scan(&mut out, op));
+            note!(out = data, gang.exclusive_scan(&mut out, op));
+        }
         note!(out = pair, gang.reduce_scatter(&mut out, data, op));
         note!(out = data, gang.reduce_scatter_in_place(&mut out, op));
         let own = &data[..counts[rank]];
@@ -24,6 +28,11 @@ async fn outcomes<T: Element>(gang: &Gang, data: &[T], ops: &[ReduceOp]) -> Vec<
             gang.reduce_scatter_uneven(&mut out, data, &counts, op)
         );
     }
+    let shift = |left: &mut T, right: &T| {
+        let bytes = bytemuck::bytes_of_mut(left);
+        bytes[0] = bytes[0].wrapping_add(bytemuck::bytes_of(right)[0]);
+    };
+    note!(out = data, gang.all_reduce_with(&mut out, shift));
     note!(out = data, gang.all_gather(&mut out, pair));
     note!(out = data, gang.gather(&mut out, pair, 1));
     note!(out = data, gang.all_to_all(&mut out, data));

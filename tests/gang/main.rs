@@ -6,6 +6,7 @@ mod collectives;
 mod encryption;
 mod fake;
 mod leaving;
+mod lists;
 mod memory;
 mod meshes;
 mod messages;
@@ -13,7 +14,9 @@ mod objects;
 mod options;
 mod order;
 mod own_backend;
+mod own_types;
 mod reductions;
+mod started;
 mod subgangs;
 #[path = "../support/mod.rs"]
 mod support;

@@ -29,6 +29,9 @@ fn objects_of_any_length_are_broadcast_and_gathered() {
                 assert!(object == state(root));
                 let flag = gang.broadcast_flag(rank == 1, root).await.unwrap();
                 assert_eq!(flag, root == 1);
+                let gathered = gang.gather_objects(&state(rank), root).await.unwrap();
+                assert_eq!(gathered.len(), if rank == root { size } else { 0 });
+                assert!(gang.scatter_objects(&gathered, root).await.unwrap() == state(rank));
             }
             let all = gang.all_gather_objects(&state(rank)).await.unwrap();
             assert!(all.into_iter().eq((0..size).map(state)));
@@ -119,5 +122,45 @@ fn hash_tables_match_in_whatever_order_they_hold_their_entries() {
             .collect();
         let all = gang.all_gather_objects(&table).await.unwrap();
         assert_eq!(all, [table.clone(), table]);
+    });
+}
+
+#[test]
+fn messages_of_unknown_length_come_from_any_rank() {
+    ranks(3, async |gang| {
+        let rank = gang.rank();
+        if rank > 0 {
+            gang.send_object(&state(rank), 0, 1).await.unwrap();
+            gang.send_object(&(), 0, 2).await.unwrap();
+            let values = vec![[rank as u16; 3]; (rank - 1) * 100_000];
+            return gang.send(&values, 0, 3).await.unwrap();
+        }
+        let error = gang.recv_object::<String>(1, 1).await.unwrap_err();
+        assert!(error.message().contains("stays queued"), "{error}");
+        let mut sources = Vec::new();
+        for _ in 1..3 {
+            let (object, received) = gang.recv_object::<State>(None, 1).await.unwrap();
+            assert!(object == state(received.source));
+            sources.push(received.source);
+            gang.recv_object::<()>(received.source, 2).await.unwrap();
+            let (values, received) = gang.recv_vec::<[u16; 3]>(received.source, 3).await.unwrap();
+            assert!(values == vec![[received.source as u16; 3]; (received.source - 1) * 100_000]);
+            assert_eq!(received.len, values.len());
+        }
+        sources.sort_unstable();
+        assert_eq!(sources, [1, 2]);
+    });
+}
+
+#[test]
+fn a_scatter_of_too_few_objects_is_refused_and_the_gang_goes_on() {
+    ranks(2, async |gang| {
+        if gang.rank() == 0 {
+            let error = gang.scatter_objects(&[1], 0).await.unwrap_err();
+            assert!(error.message().contains("but 2 are needed"), "{error}");
+        }
+        let error = gang.gather_objects(&1, 2).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert_eq!(gang.scatter_objects(&[0, 1], 0).await, Ok(gang.rank()));
     });
 }

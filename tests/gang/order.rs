@@ -116,6 +116,7 @@ fn race(calls: impl Fn(&Gang) -> rallier::Result<()> + Sync) {
                 "{error}"
             );
             assert!(error.message().contains(".label(n)"), "{error}");
+            assert!(error.message().contains("start_all_reduce"), "{error}");
         }
     });
 }
@@ -124,6 +125,11 @@ fn race(calls: impl Fn(&Gang) -> rallier::Result<()> + Sync) {
 fn two_threads_that_wait_at_once_in_calls_of_one_shape_fail_the_gang() {
     race(|gang| block_on(gang.all_reduce(&mut [1f32; 9], ReduceOp::Sum)));
     race(|gang| block_on(gang.all_sum(1)).map(drop));
+    race(|gang| {
+        gang.start_all_reduce(vec![1f32; 9], ReduceOp::Sum)
+            .wait()
+            .map(drop)
+    });
     race(|gang| {
         let own = gang.clone();
         block_on(gang.spawn(async move { own.all_sum(1).await })?).map(drop)

@@ -47,6 +47,23 @@ async fn check(gang: &Gang, counts: &[usize]) {
     gang.all_gather_to_list(&mut list, &input).await.unwrap();
     assert!(list.concat() == all);
 
+    for (algorithm, root) in choices(Operation::Gather).zip((0..size).cycle()) {
+        let mut output = vec![-1; if rank == root { all.len() } else { 0 }];
+        let ran = run(
+            gang.gather_uneven(&mut output, &input, counts, root),
+            algorithm,
+        )
+        .await;
+        assert!(!ran || rank != root || output == all, "{counts:?}");
+        let mut part = vec![-1; own];
+        let ran = run(
+            gang.scatter_uneven(&mut part, &output, counts, root),
+            algorithm,
+        )
+        .await;
+        assert!(!ran || part == input, "{counts:?}");
+    }
+
     let input = joined(size, |to| block(rank, to, counts[to]));
     for algorithm in choices(Operation::ReduceScatter) {
         let mut output = vec![-1; own];

@@ -210,7 +210,7 @@ impl Collective for NcclCommunicator {
     fn start(&mut self, call: &mut Call<'_>) -> Result<(), Error> {
         let (rank, size) = (self.rank(), self.size());
         call.check(rank, size)?;
-        if !supports(call.operation(), call.data_type(), call.reduction()) {
+        if !call.is_basic() || !supports(call.operation(), call.data_type(), call.reduction()) {
             return Err(Error::unsupported(call));
         }
         let staged = Staged::new(Shape::of_slices(call, rank, size), size);

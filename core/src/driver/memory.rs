@@ -1,8 +1,9 @@
 //! The bytes behind a step's spans, and the work on them.
 
-use crate::Call;
+use crate::kernels::own::OwnReduction;
 use crate::kernels::{Kernel, stream_copy};
 use crate::schedule::{Action, Buffer, Span, Work};
+use crate::{Call, DataType, ReduceOp};
 use core::ops::Range;
 
 pub(super) struct Memory<'a> {
@@ -10,6 +11,8 @@ pub(super) struct Memory<'a> {
     output: &'a mut [u8],
     scratch: &'a mut [u8],
     kernel: Option<Kernel>,
+    own_reduction: Option<&'a dyn OwnReduction>,
+    reduction: (ReduceOp, DataType),
     /// log₂ of an element's bytes.
     pub shift: u32,
     ranks: u32,
@@ -30,6 +33,8 @@ impl<'a> Memory<'a> {
             output: call.output,
             scratch,
             kernel: call.kernel,
+            own_reduction: call.own_reduction,
+            reduction: (call.op, call.data_type),
             shift: call.data_type.size().trailing_zeros(),
             ranks: ranks as u32,
             streamed,
@@ -123,6 +128,17 @@ impl<'a> Memory<'a> {
                 len: count,
                 ..from
             }));
+        }
+        if work.action == Action::Identity {
+            let ((op, data_type), part) = (self.reduction, self.range(from, first, count));
+            return op.fill_identity(data_type, &mut self.output[part]);
+        }
+        if let (Action::Append | Action::Prepend, Some(own)) = (work.action, self.own_reduction) {
+            // A piece takes the caller's elements that start in it.
+            let unit = own.element_size() >> self.shift;
+            let [first, end] = [first, first + count].map(|at| at.next_multiple_of(unit));
+            let (into, from) = self.pair(work.into, from, first, end - first);
+            return own.combine(into, from, work.action == Action::Prepend);
         }
         let (into, from) = self.pair(work.into, from, first, count);
         match (work.action, kernel) {

@@ -14,7 +14,8 @@ use core::task::{Context, Poll, ready};
 use memory::Memory;
 use transfer::{Progress, Transfer};
 
-/// Scratch space of this many bytes is enough for any call that names no algorithm.
+/// Scratch space of this many bytes is enough for any call that names no algorithm, except a
+/// caller's own reduction of elements of more than eight bytes.
 pub const MIN_SCRATCH: usize = 16;
 /// An output of this many bytes would only push other data out of the cache.
 const STREAMED_BYTES: usize = 8 << 20;
@@ -102,7 +103,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
             ..shape(call, &self.transport, request.count as usize)
         };
         let sizes = Sizes {
-            element: call.data_type.size(),
+            element: call.element_size(),
             wide: call.kernel.map_or(1, |kernel| kernel.wide_size()),
             scratch: self.scratch.as_mut().len(),
         };
@@ -186,7 +187,10 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         let lends_in_place = self.transport.topology().lends_in_place;
         let streamed = call.output.len() >= STREAMED_BYTES
             && lends_in_place
-            && call.operation != Operation::AllReduce
+            && !matches!(
+                call.operation,
+                Operation::AllReduce | Operation::AllReduceWith
+            )
             && (shape.size == 2
                 || matches!(
                     plan.algorithm,
@@ -215,6 +219,7 @@ fn shape<'a>(call: &Call<'a>, transport: &impl Transport, count: usize) -> Shape
         output_counts: call.output_counts,
         input_counts: call.input_counts,
         in_place: call.in_place,
+        unit: call.unit as usize,
         hosts: None,
     }
 }

@@ -7,6 +7,7 @@
 
 mod format;
 mod number;
+pub(crate) mod own;
 mod reductions;
 mod tables;
 #[cfg(test)]
@@ -16,8 +17,8 @@ mod x86;
 
 use half::{bf16, f16};
 
-pub(crate) use self::tables::Reducible;
 use self::tables::Table;
+pub(crate) use self::tables::{Reducible, TablesByOp};
 #[cfg(target_arch = "x86_64")]
 pub use self::x86::stream_copy;
 use crate::{DataType, Element, ReduceOp};

@@ -30,7 +30,7 @@ pub struct Tables {
 }
 
 /// Indexed by [`ReduceOp`].
-type TablesByOp = [Option<Tables>; ReduceOp::ALL.len()];
+pub type TablesByOp = [Option<Tables>; ReduceOp::ALL.len()];
 
 /// An element type's kernels. No other crate can name this trait, so it seals `Element`.
 pub trait Reducible {

@@ -15,9 +15,11 @@ mod dissemination;
 mod doubling;
 mod model;
 mod naive;
+mod own_reduction;
 mod pipeline;
 mod rank_order;
 mod ring;
+mod scan;
 mod scatter_gather;
 mod step;
 mod team;
@@ -47,6 +49,8 @@ pub struct Shape<'a> {
     pub input_counts: Option<&'a [usize]>,
     /// Whether the output buffer holds the input.
     pub in_place: bool,
+    /// How many of the driver's elements make one of the call's: the bytes of what is no number.
+    pub unit: usize,
     pub hosts: Option<Hosts<'a>>,
 }
 
@@ -63,7 +67,9 @@ impl<'a> Schedule<'a> {
     #[inline]
     pub fn new(shape: Shape<'a>, plan: Plan) -> Self {
         let steps_per_pass = match plan.algorithm {
+            _ if shape.operation.is_scan() => scan::steps(&shape, &plan),
             _ if shape.size == 1 => 1,
+            _ if shape.operation == Operation::AllReduceWith => own_reduction::steps(&shape, &plan),
             Algorithm::RecursiveDoubling => doubling::steps(shape.size),
             Algorithm::Direct | Algorithm::Pairwise => direct::steps(&shape),
             Algorithm::Naive => naive::steps(&shape),
@@ -113,6 +119,19 @@ impl<'a> Schedule<'a> {
     /// Step `index`, below [`steps`](Self::steps).
     #[inline]
     pub fn step(&self, index: usize) -> Step {
+        match self.shape.unit {
+            1 => self.step_in_elements(index),
+            unit => self.step_in_units(index, unit),
+        }
+    }
+
+    #[inline(never)]
+    fn step_in_units(&self, index: usize, unit: usize) -> Step {
+        self.step_in_elements(index).in_units_of(unit)
+    }
+
+    #[inline]
+    fn step_in_elements(&self, index: usize) -> Step {
         let (number, index) = match index < self.steps_per_pass {
             true => (0, index),
             false => (index / self.steps_per_pass, index % self.steps_per_pass),
@@ -123,7 +142,11 @@ impl<'a> Schedule<'a> {
             number,
         };
         match self.plan.algorithm {
+            _ if self.shape.operation.is_scan() => scan::step(pass, index),
             _ if self.shape.size == 1 => Step::copy(pass.input_block(0), pass.output_block(0)),
+            _ if self.shape.operation == Operation::AllReduceWith => {
+                own_reduction::step(pass, index)
+            }
             Algorithm::RecursiveDoubling => doubling::step(&pass.team(), pass.chunk(), index),
             Algorithm::Direct | Algorithm::Pairwise => direct::step(pass, index),
             Algorithm::Naive => naive::step(pass, index),

@@ -115,6 +115,12 @@ pub enum Action {
     Narrow,
     /// They are the target, a partial mean, whose exponent goes up by one.
     Halve,
+    /// They hold the ranks just after the target's, and join it by the caller's function.
+    Append,
+    /// The same, for the ranks just before the target's.
+    Prepend,
+    /// They are the target, which becomes the reduction of nothing.
+    Identity,
 }
 
 impl Step {
@@ -156,6 +162,21 @@ impl Step {
     #[inline]
     pub(super) fn reduce(self, peer: usize, into: Span, own: Span, scale: Scale) -> Self {
         self.work(Source::Peer(peer), into, Action::Reduce { own, scale })
+    }
+
+    /// The same step where an element is `unit` of the driver's. No kernel takes such elements.
+    pub(super) fn in_units_of(mut self, unit: usize) -> Self {
+        let scale = |span: &mut Span| (span.start, span.len) = (span.start * unit, span.len * unit);
+        if let Some(send) = &mut self.send {
+            scale(&mut send.from);
+        }
+        if let Some(work) = &mut self.work {
+            scale(&mut work.into);
+            if let Source::Local(from) = &mut work.source {
+                scale(from);
+            }
+        }
+        self
     }
 
     /// A local copy, which is nothing where the data is in place already.

@@ -188,9 +188,8 @@ impl Collective for PluginCommunicator {
 
     fn start(&mut self, call: &mut Call<'_>) -> Result<(), Error> {
         call.check(self.rank(), self.size())?;
-        self.is_first = self
-            .plugin
-            .supports(call.operation(), call.data_type(), call.reduction());
+        self.is_first = call.is_basic()
+            && (self.plugin).supports(call.operation(), call.data_type(), call.reduction());
         self.is_first
             .then_some(())
             .ok_or_else(|| Error::unsupported(call))
@@ -199,6 +198,9 @@ impl Collective for PluginCommunicator {
     fn poll_call(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
         // A plugin in C trusts the lengths, and any safe code can call this method.
         call.check(self.rank(), self.size())?;
+        if !call.is_basic() {
+            return Poll::Ready(Err(Error::unsupported(call)));
+        }
         let mut call = RallierCall::on_host(call);
         call.flags |= u32::from(std::mem::take(&mut self.is_first)) * RALLIER_CALL_FIRST;
         if attempt!(self.poll(&call)).map_err(|_| Error::Backend)? > 0 {

@@ -1,9 +1,9 @@
 //! One rank's memory for one case.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, bytes_of, bytes_of_mut, cast_slice, cast_slice_mut};
 use rallier_core::{Call, DataType, Element, Operation, bf16, f16};
 
-use crate::case::{Case, Layout, Origin};
+use crate::case::{Case, Layout, Origin, Record};
 use crate::values;
 
 /// Elements of any type, aligned for all of them.
@@ -14,8 +14,7 @@ struct Elements {
 }
 
 impl Elements {
-    fn new(data_type: DataType, len: usize) -> Self {
-        let size = data_type.size();
+    fn new(size: usize, len: usize) -> Self {
         Self {
             words: vec![0; (len * size).div_ceil(8)],
             len,
@@ -31,11 +30,25 @@ impl Elements {
     }
 
     fn get(&self, index: usize) -> u64 {
-        let mut bits = [0; 8];
-        bits[..self.size]
-            .copy_from_slice(&cast_slice(&self.words)[index * self.size..][..self.size]);
-        u64::from_le_bytes(bits)
+        bits_of(&cast_slice(&self.words)[index * self.size..][..self.size])
     }
+
+    fn slice<T: Pod>(&mut self) -> &mut [T] {
+        let bytes: &mut [u8] = cast_slice_mut(&mut self.words);
+        cast_slice_mut(&mut bytes[..self.len * self.size])
+    }
+}
+
+fn bits_of(element: &[u8]) -> u64 {
+    let mut bits = [0; 8];
+    bits[..element.len()].copy_from_slice(element);
+    u64::from_le_bytes(bits)
+}
+
+fn compose<T: Pod>(left: &mut T, right: &T) {
+    let (left, right) = (bytes_of_mut(left), bytes_of(right));
+    let bits = values::compose(right.len(), bits_of(left), bits_of(right));
+    left.copy_from_slice(&bits.to_le_bytes()[..right.len()]);
 }
 
 /// The arguments of one rank's call.
@@ -53,8 +66,8 @@ impl<'a> Buffers<'a> {
         Self {
             case,
             rank,
-            output: Elements::new(case.data_type, case.output_len(rank)),
-            input: Elements::new(case.data_type, case.input_len(rank)),
+            output: Elements::new(case.element_size(), case.output_len(rank)),
+            input: Elements::new(case.element_size(), case.input_len(rank)),
             counts: case.counts(rank),
         }
     }
@@ -82,6 +95,7 @@ impl<'a> Buffers<'a> {
             ..
         } = *self.case;
         let call = match data_type {
+            _ if self.case.records => self.plain_call::<Record>(),
             DataType::I8 => self.typed_call::<i8>(),
             DataType::I16 => self.typed_call::<i16>(),
             DataType::I32 => self.typed_call::<i32>(),
@@ -101,37 +115,50 @@ impl<'a> Buffers<'a> {
             .fold(call.reproducible(reproducible), Call::algorithm)
     }
 
+    /// The output, the input, and the counts of each.
+    fn arguments<T: Pod>(&mut self) -> (&mut [T], &[T], [&[usize]; 2]) {
+        let counts = self.counts.each_ref();
+        let counts = counts.map(|counts| counts.as_deref().unwrap_or(&[]));
+        (self.output.slice(), self.input.slice(), counts)
+    }
+
     fn typed_call<T: Element>(&mut self) -> Call<'_> {
         use {Layout::*, Operation::*};
-        let Case {
-            operation,
-            ref layout,
-            op,
-            root,
-            ..
-        } = *self.case;
-        let output = &mut cast_slice_mut::<_, T>(&mut self.output.words)[..self.output.len];
-        let input = &cast_slice::<_, T>(&self.input.words)[..self.input.len];
-        let [received, sent] = self
-            .counts
-            .each_ref()
-            .map(|counts| counts.as_deref().unwrap_or(&[]));
-        match (operation, layout) {
-            (Barrier, _) => Call::barrier(),
-            (Broadcast, _) => Call::broadcast(output, root),
+        let case @ &Case { op, root, .. } = self.case;
+        if !case.operation.reduces() {
+            return self.plain_call::<T>();
+        }
+        let (output, input, [_, sent]) = self.arguments::<T>();
+        match (case.operation, &case.layout) {
             (Reduce, _) => Call::reduce(output, op, root),
             (AllReduce, _) => Call::all_reduce(output, op),
-            (Gather, _) => Call::gather(output, input, root),
-            (Scatter, _) => Call::scatter(output, input, root),
-            (AllGather, Even) => Call::all_gather(output, input),
-            (AllGather, InPlace) => Call::all_gather_in_place(output),
-            (AllGather, Uneven(_)) => Call::all_gather_uneven(output, input, received),
+            (Scan, _) => Call::scan(output, op),
+            (ExclusiveScan, _) => Call::exclusive_scan(output, op),
             (ReduceScatter, Even) => Call::reduce_scatter(output, input, op),
             (ReduceScatter, InPlace) => Call::reduce_scatter_in_place(output, op),
             (ReduceScatter, Uneven(_)) => Call::reduce_scatter_uneven(output, input, sent, op),
+            _ => panic!("there is no call for {case:?}"),
+        }
+    }
+
+    fn plain_call<T: Pod>(&mut self) -> Call<'_> {
+        use {Layout::*, Operation::*};
+        let case @ &Case { root, .. } = self.case;
+        let (output, input, [received, sent]) = self.arguments::<T>();
+        match (case.operation, &case.layout) {
+            (Barrier, _) => Call::barrier(),
+            (Broadcast, _) => Call::broadcast(output, root),
+            (AllReduceWith, _) => Call::all_reduce_with(output, &compose),
+            (Gather, Even) => Call::gather(output, input, root),
+            (Gather, Uneven(_)) => Call::gather_uneven(output, input, received, root),
+            (Scatter, Even) => Call::scatter(output, input, root),
+            (Scatter, Uneven(_)) => Call::scatter_uneven(output, input, sent, root),
+            (AllGather, Even) => Call::all_gather(output, input),
+            (AllGather, InPlace) => Call::all_gather_in_place(output),
+            (AllGather, Uneven(_)) => Call::all_gather_uneven(output, input, received),
             (AllToAll, Even) => Call::all_to_all(output, input),
             (AllToAll, Uneven(_)) => Call::all_to_all_uneven(output, received, input, sent),
-            _ => panic!("{operation} has no form {layout:?}"),
+            _ => panic!("there is no call for {case:?}"),
         }
     }
 
@@ -142,7 +169,11 @@ impl<'a> Buffers<'a> {
             let found = self.output.get(position);
             let (expected, any_nan) = match origin {
                 Origin::One { rank, index } => (values::given(case, rank, index), false),
-                Origin::All { index } => (values::reduced(case, index), true),
+                Origin::All { index } => (values::reduced(case, case.size, index), true),
+                Origin::First { ranks, index } => (
+                    values::reduced(case, ranks, index),
+                    case.operation.reduces(),
+                ),
             };
             let is_nan = |bits| any_nan && values::is_nan(case.data_type, bits);
             if found != expected && !(is_nan(found) && is_nan(expected)) {

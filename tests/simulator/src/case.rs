@@ -25,6 +25,8 @@ pub struct Case {
     pub count: usize,
     pub layout: Layout,
     pub data_type: DataType,
+    /// Whether the elements are a type that is no number, in place of `data_type`.
+    pub records: bool,
     pub op: ReduceOp,
     pub algorithm: Option<Algorithm>,
     pub reproducible: bool,
@@ -40,7 +42,12 @@ pub enum Origin {
     One { rank: usize, index: usize },
     /// The reduction of element `index` of what every rank gave.
     All { index: usize },
+    /// The reduction of element `index` of what the first `ranks` gave, which is never a mean.
+    First { ranks: usize, index: usize },
 }
+
+/// The elements of a case with [`records`](Case::records). Their size is no power of two.
+pub(crate) type Record = [u16; 3];
 
 impl Case {
     /// The operation's usual form on `f32`, with Sum and root 0 where those apply.
@@ -56,6 +63,7 @@ impl Case {
             },
             layout: Layout::Even,
             data_type: DataType::F32,
+            records: false,
             op: ReduceOp::Sum,
             algorithm: None,
             reproducible: false,
@@ -65,8 +73,15 @@ impl Case {
 
     /// Whether the buffers hold one block for each rank, or are such a block.
     pub fn has_blocks(&self) -> bool {
-        use Operation::*;
-        !matches!(self.operation, Barrier | Broadcast | Reduce | AllReduce)
+        self.operation.has_blocks()
+    }
+
+    /// The bytes in one element.
+    pub fn element_size(&self) -> usize {
+        match self.records {
+            true => size_of::<Record>(),
+            false => self.data_type.size(),
+        }
     }
 
     /// Whether the output holds the input.
@@ -77,8 +92,8 @@ impl Case {
     /// The elements that `from` has for `to`.
     fn block(&self, from: usize, to: usize) -> usize {
         match (&self.layout, self.operation) {
-            (Layout::Uneven(counts), Operation::AllGather) => counts[from],
-            (Layout::Uneven(counts), Operation::ReduceScatter) => counts[to],
+            (Layout::Uneven(counts), Operation::Gather | Operation::AllGather) => counts[from],
+            (Layout::Uneven(counts), Operation::Scatter | Operation::ReduceScatter) => counts[to],
             (Layout::Uneven(counts), _) => counts[from * self.size + to],
             _ => self.count,
         }
@@ -97,9 +112,10 @@ impl Case {
         let uneven = matches!(self.layout, Layout::Uneven(_));
         let received = || (0..self.size).map(|from| self.block(from, rank)).collect();
         let sent = || (0..self.size).map(|to| self.block(rank, to)).collect();
+        use Operation::*;
         [
-            (uneven && self.operation != Operation::ReduceScatter).then(received),
-            (uneven && self.operation != Operation::AllGather).then(sent),
+            (uneven && !matches!(self.operation, Scatter | ReduceScatter)).then(received),
+            (uneven && !matches!(self.operation, Gather | AllGather)).then(sent),
         ]
     }
 
@@ -131,6 +147,7 @@ impl Case {
         let one =
             |rank, start, len| (start..start + len).map(move |index| Origin::One { rank, index });
         let all = |start, len| (start..start + len).map(|index| Origin::All { index });
+        let first = |ranks| (0..self.count).map(move |index| Origin::First { ranks, index });
         let (ranks, count, root) = (0..self.size, self.count, self.root);
         match self.operation {
             Barrier | Broadcast => one(root, 0, count).collect(),
@@ -143,7 +160,10 @@ impl Case {
             Gather | AllGather => ranks
                 .flat_map(|from| one(from, 0, self.block(from, rank)))
                 .collect(),
-            Scatter => one(root, rank * count, count).collect(),
+            Scatter => one(root, self.block_start(root, rank), self.block(root, rank)).collect(),
+            Scan => first(rank + 1).collect(),
+            ExclusiveScan => first(rank).collect(),
+            AllReduceWith => first(self.size).collect(),
             ReduceScatter if self.in_place() => {
                 let mut buffer: Vec<_> = one(rank, 0, self.size * count).collect();
                 buffer.splice(rank * count..(rank + 1) * count, all(rank * count, count));
@@ -163,6 +183,7 @@ impl Case {
         match self.operation {
             Operation::Broadcast | Operation::Scatter => other == self.root,
             Operation::Reduce | Operation::Gather => rank == self.root,
+            Operation::Scan | Operation::ExclusiveScan => other <= rank,
             _ => true,
         }
     }
@@ -187,6 +208,7 @@ impl Case {
             output_counts: counts[0].as_deref(),
             input_counts: counts[1].as_deref(),
             in_place: self.in_place(),
+            unit: 1,
             hosts,
         }
     }

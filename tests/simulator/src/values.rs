@@ -1,6 +1,6 @@
 //! The values that ranks give to a case, and their reduction, computed the plain way.
 
-use rallier_core::{DataType, ReduceOp, bf16, f16};
+use rallier_core::{DataType, Operation, ReduceOp, bf16, f16};
 
 use crate::Case;
 
@@ -19,8 +19,12 @@ pub(crate) fn given(case: &Case, rank: usize, index: usize) -> u64 {
         if random & 1 == 0 { 1.0 } else { -1.0 },
     );
     let value = match case.op {
+        // An even factor would soon wipe out what came before it.
+        _ if case.operation == Operation::AllReduceWith => {
+            return truncate(case.element_size(), random | 1);
+        }
         _ if !case.data_type.is_float() || !case.operation.reduces() => {
-            return truncate(case.data_type, random);
+            return truncate(case.element_size(), random);
         }
         _ if index % 16 == 7 && choice.is_multiple_of(case.size) => {
             [f64::INFINITY, f64::NAN, 0.0][(random >> 40) as usize % 3]
@@ -37,10 +41,22 @@ pub(crate) fn given(case: &Case, rank: usize, index: usize) -> u64 {
     float_bits(case.data_type, sign * value)
 }
 
-/// The bits of the reduction of element `index`, in rank order.
-pub(crate) fn reduced(case: &Case, index: usize) -> u64 {
+/// A reduction that is associative, but not commutative. The halves of an element of `size` bytes
+/// are the factor and the offset of a linear function, and `right` is applied after `left`.
+pub(crate) fn compose(size: usize, left: u64, right: u64) -> u64 {
+    let (half, mask) = (4 * size, (1 << (4 * size)) - 1);
+    let factor = (left & mask) * (right & mask);
+    let offset = (left >> half) * (right & mask) + (right >> half);
+    factor & mask | (offset & mask) << half
+}
+
+/// The bits of the reduction of element `index` of the first `ranks`, in rank order.
+pub(crate) fn reduced(case: &Case, ranks: usize, index: usize) -> u64 {
     let data_type = case.data_type;
-    let operands = (0..case.size).map(|rank| given(case, rank, index));
+    let operands = (0..ranks).map(|rank| given(case, rank, index));
+    if case.operation == Operation::AllReduceWith {
+        return operands.fold(1, |left, right| compose(case.element_size(), left, right));
+    }
     let divisor = if case.op == ReduceOp::Mean {
         case.size
     } else {
@@ -63,10 +79,13 @@ pub(crate) fn reduced(case: &Case, index: usize) -> u64 {
                 ReduceOp::Product => round(a * b),
                 _ => round(a + b),
             });
-        return float_bits(
-            data_type,
-            total.expect("a gang has a rank") / divisor as f64,
-        );
+        let of_none = match case.op {
+            ReduceOp::Min => f64::INFINITY,
+            ReduceOp::Max => f64::NEG_INFINITY,
+            ReduceOp::Product => 1.0,
+            _ => 0.0,
+        };
+        return float_bits(data_type, total.unwrap_or(of_none) / divisor as f64);
     }
     let total = operands
         .map(|bits| integer(data_type, bits))
@@ -79,10 +98,20 @@ pub(crate) fn reduced(case: &Case, index: usize) -> u64 {
             ReduceOp::BitXor => a ^ b,
             _ => a + b,
         });
-    truncate(
-        data_type,
-        (total.expect("a gang has a rank") / divisor as i128) as u64,
-    )
+    let (all, sign) = (
+        truncate(data_type.size(), !0),
+        1 << (8 * data_type.size() - 1),
+    );
+    let extremes = [0, all, sign, sign - 1].map(|bits| integer(data_type, bits));
+    let of_none = match case.op {
+        ReduceOp::Min => extremes.into_iter().fold(0, i128::max),
+        ReduceOp::Max => extremes.into_iter().fold(0, i128::min),
+        ReduceOp::Product => 1,
+        ReduceOp::BitAnd => -1,
+        _ => 0,
+    };
+    let result = total.unwrap_or(of_none) / divisor as i128;
+    truncate(data_type.size(), result as u64)
 }
 
 /// Whether `bits` are a NaN, whose payload a reduction need not keep.
@@ -90,8 +119,8 @@ pub(crate) fn is_nan(data_type: DataType, bits: u64) -> bool {
     data_type.is_float() && float(data_type, bits).is_nan()
 }
 
-fn truncate(data_type: DataType, bits: u64) -> u64 {
-    bits & u64::MAX >> (64 - 8 * data_type.size())
+fn truncate(size: usize, bits: u64) -> u64 {
+    bits & u64::MAX >> (64 - 8 * size)
 }
 
 fn integer(data_type: DataType, bits: u64) -> i128 {

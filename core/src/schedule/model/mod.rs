@@ -172,7 +172,9 @@ impl Model<'_> {
         // The segment that suits the algorithm, and the scratch bytes for each of its elements.
         let (wanted, needs) = match (algorithm, operation) {
             _ if size == 1 => (WHOLE, 0),
-            (Circulant | Bruck, _) | (TwoLevel, ReduceScatter)
+            (RankOrder, AllReduceWith) => (cached, 2 * element),
+            (_, AllReduceWith) => (WHOLE, element),
+            (Circulant | Bruck | BinomialTree, _) | (TwoLevel, ReduceScatter)
                 if output_counts.or(input_counts).is_some() =>
             {
                 return Err(Problem::Uneven(algorithm));
@@ -205,7 +207,7 @@ impl Model<'_> {
         let mut segment = wanted
             .min(scratch.checked_div(needs).unwrap_or(WHOLE))
             .max(1);
-        if (algorithm, operation) == (RankOrder, AllReduce) {
+        if algorithm == RankOrder && matches!(operation, AllReduce | AllReduceWith) {
             // Each rank accumulates only its own part.
             segment = segment.saturating_mul(size);
         }

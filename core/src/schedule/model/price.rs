@@ -69,7 +69,7 @@ impl Model<'_> {
             time(link, rounds * passes, messages * passes, bytes)
         };
         let local = |steps: f32, bytes: f32| steps * passes * LOCAL_STEP + bytes * LOCAL_BYTE;
-        let (phases, block) = if operation == AllReduce {
+        let (phases, block) = if matches!(operation, AllReduce | AllReduceWith) {
             (2.0, m / p)
         } else {
             (1.0, m)
@@ -99,7 +99,11 @@ impl Model<'_> {
             }
             (ScatterGather, _) => net(log + others, log + others, 2.0 * others * m / p),
             (RecursiveDoubling, _) => {
-                let rounds = doubling::steps(size) as f32;
+                let rounds = match operation {
+                    Scan => log,
+                    ExclusiveScan => log + 1.0,
+                    _ => doubling::steps(size) as f32,
+                };
                 net(rounds, rounds, rounds * m)
             }
             (Circulant, _) => {
@@ -119,7 +123,9 @@ impl Model<'_> {
                 }
                 net(log, log, shared) + local(4.0 * p, 2.0 * (moved + p * m))
             }
-            (RankOrder, Reduce) => net(1.0, others, others * m) + local(2.0, p * m),
+            (RankOrder, Reduce | Scan | ExclusiveScan) => {
+                net(1.0, others, others * m) + local(2.0, p * m)
+            }
             (OneShot, _) => net(1.0, queued, queued * m) + local(2.0, p * m),
             (RankOrder, _) => {
                 let messages = queued + (phases - 1.0) * others;

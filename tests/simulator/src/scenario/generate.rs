@@ -95,7 +95,8 @@ fn case(u: &mut Unstructured, size: usize, longest: usize) -> Result<Case> {
     let longest = *u.choose(&[longest.min(3), longest.min(70), longest])?;
     let mut case = Case::new(operation, size, u.int_in_range(0..=longest)?);
     case.data_type = *u.choose(DataType::ALL)?;
-    case.op = reduction(u, case.data_type)?;
+    case.op = reduction(u, &case)?;
+    case.records = !operation.reduces() && u.ratio(1, 3)?;
     case.root = if operation.has_root() {
         u.choose_index(size)?
     } else {
@@ -114,7 +115,7 @@ fn case(u: &mut Unstructured, size: usize, longest: usize) -> Result<Case> {
     };
     case.layout = match (operation, u.choose_index(3)?) {
         (Operation::AllGather | Operation::ReduceScatter, 1) => Layout::InPlace,
-        (Operation::AllGather | Operation::ReduceScatter | Operation::AllToAll, 2) => {
+        (_, 2) if case.has_blocks() => {
             let counts = (0..blocks).map(|_| u.int_in_range(0..=case.count));
             Layout::Uneven(counts.collect::<Result<_>>()?)
         }
@@ -123,10 +124,18 @@ fn case(u: &mut Unstructured, size: usize, longest: usize) -> Result<Case> {
     Ok(case)
 }
 
-fn reduction(u: &mut Unstructured, data_type: DataType) -> Result<ReduceOp> {
-    let bitwise = if data_type.is_float() { 3 } else { 0 };
-    u.choose(&ReduceOp::ALL[..ReduceOp::ALL.len() - bitwise])
-        .copied()
+/// One that `case` can take.
+fn reduction(u: &mut Unstructured, case: &Case) -> Result<ReduceOp> {
+    let bitwise = if case.data_type.is_float() { 3 } else { 0 };
+    let op = *u.choose(&ReduceOp::ALL[..ReduceOp::ALL.len() - bitwise])?;
+    Ok(for_operation(op, case.operation))
+}
+
+fn for_operation(op: ReduceOp, operation: Operation) -> ReduceOp {
+    match op {
+        ReduceOp::Mean if operation.is_scan() => ReduceOp::Sum,
+        _ => op,
+    }
 }
 
 /// Makes the program of `odd`, which differs from `usual` in the last of its calls. Both then
@@ -146,7 +155,7 @@ fn deviate(u: &mut Unstructured, usual: &mut Program, odd: usize) -> Result<Prog
             };
             *last = Case {
                 data_type,
-                op,
+                op: for_operation(op, operation),
                 seed,
                 layout,
                 ..Case::new(operation, size, last.count)
@@ -159,7 +168,8 @@ fn deviate(u: &mut Unstructured, usual: &mut Program, odd: usize) -> Result<Prog
             let fits = |other: &&DataType| !other.is_float() || !last.op.name().starts_with("Bit");
             last.data_type = **u.choose(&Vec::from_iter(DataType::ALL.iter().filter(fits)))?;
         }
-        3 => last.op = reduction(u, last.data_type)?,
+        3 if !last.operation.reduces() => last.records ^= true,
+        3 => last.op = reduction(u, last)?,
         4 if last.operation.has_root() => last.root = u.choose_index(size)?,
         4 => last.reproducible ^= true,
         5 => last.algorithm = Some(*u.choose(last.operation.algorithms())?),

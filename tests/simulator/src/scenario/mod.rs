@@ -166,7 +166,7 @@ fn agree(a: &Case, b: &Case, rank: usize) -> bool {
         (
             operation,
             operation.has_root().then_some(case.root),
-            (operation != Operation::Barrier).then_some(data_type),
+            (operation != Operation::Barrier).then_some((!case.records).then_some(data_type)),
             operation
                 .reduces()
                 .then_some((op, order_matters && case.reproducible)),

@@ -139,7 +139,10 @@ fn long_messages_are_right_with_every_algorithm() {
         };
         if case.has_blocks() {
             case.count /= 3;
+        } else if operation.is_scan() {
+            case.op = ReduceOp::Sum;
         }
+        case.records = operation == Operation::AllReduceWith;
         let named = |&algorithm| Case {
             algorithm: Some(algorithm),
             ..case.clone()

@@ -18,9 +18,11 @@ const SOURCES: &[&str] = &sources![
     "dissemination",
     "doubling",
     "naive",
+    "own_reduction",
     "pipeline",
     "rank_order",
     "ring",
+    "scan",
     "scatter_gather",
     "tree"
 ];

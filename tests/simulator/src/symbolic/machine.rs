@@ -51,7 +51,7 @@ pub fn check_steps(
     sizes: Sizes,
     step: impl Fn(usize, usize) -> Option<Step>,
 ) -> Verdict<Report> {
-    let algebra = Algebra::new(case.size);
+    let algebra = Algebra::new(case.size, !case.operation.is_scan());
     let entrants = if case.operation == Operation::Barrier {
         case.size
     } else {
@@ -229,7 +229,10 @@ impl<F: Fn(usize, usize) -> Option<Step>> Machine<'_, F> {
             );
             let mut pairs = rank.memory.output.iter().zip(&self.ranks[0].memory.output);
             ensure!(
-                case.operation != Operation::AllReduce || pairs.all(|(a, b)| a.order == b.order),
+                !matches!(
+                    case.operation,
+                    Operation::AllReduce | Operation::AllReduceWith
+                ) || pairs.all(|(a, b)| a.order == b.order),
                 "ranks 0 and {me} reduce in different orders, so their bits may differ"
             );
             self.report.cost = self.report.cost.max(rank.clock.now);

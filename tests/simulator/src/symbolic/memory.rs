@@ -67,6 +67,12 @@ impl Memory {
             (Source::Peer(_), Action::Copy | Action::Fold(_)) => None,
             (Source::Peer(_), Action::Reduce { own, .. }) => Some(own).filter(|&own| own != into),
             (Source::Local(from), Action::Halve) if from == into => None,
+            (Source::Local(from), Action::Identity)
+                if from == into && into.buffer == Buffer::Output =>
+            {
+                None
+            }
+            (Source::Local(from), Action::Append | Action::Prepend) => Some(from),
             (Source::Local(from), Action::Copy | Action::Fold(_) | Action::Narrow) => Some(from),
             _ => return Err("the driver has no such work".into()),
         };
@@ -153,6 +159,9 @@ impl Memory {
                 Action::Fold(folded) => self.algebra.fold(self.scratch[index], incoming, folded)?,
                 Action::Narrow => self.algebra.narrow(incoming)?,
                 Action::Halve => self.algebra.halve(incoming)?,
+                Action::Append => self.algebra.join(self.read(into, offset)?, incoming)?,
+                Action::Prepend => self.algebra.join(incoming, self.read(into, offset)?)?,
+                Action::Identity => Term::identity(incoming),
             };
             let target = if into.buffer == Buffer::Output {
                 &mut self.output

@@ -127,6 +127,7 @@ fn layouts(case: &Case, random: &mut Rng) -> Vec<Layout> {
         Operation::AllGather | Operation::ReduceScatter => {
             vec![Layout::Even, Layout::InPlace, uneven(case.size)]
         }
+        Operation::Gather | Operation::Scatter => vec![Layout::Even, uneven(case.size)],
         Operation::AllToAll => vec![Layout::Even, uneven(case.size * case.size)],
         _ => vec![Layout::Even],
     }

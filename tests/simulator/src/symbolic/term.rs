@@ -15,6 +15,8 @@ pub struct Term {
     /// The sum of the contributors' tags, and how many there are.
     tags: u64,
     ranks: u16,
+    /// The lowest of them.
+    first: u16,
     /// Which element of their inputs they gave.
     index: u32,
     /// A digest of the order of combination, in which operands commute but do not associate.
@@ -30,15 +32,24 @@ pub struct Term {
 pub struct Algebra {
     size: usize,
     all_tags: u64,
+    /// Whether a reduction may be a mean, whose partial results must be scaled.
+    has_means: bool,
 }
 
 impl Algebra {
-    pub fn new(size: usize) -> Self {
-        let mut algebra = Self { size, all_tags: 0 };
-        algebra.all_tags = (0..size)
-            .map(|rank| algebra.tag(rank))
-            .fold(0, u64::wrapping_add);
+    pub fn new(size: usize, has_means: bool) -> Self {
+        let mut algebra = Self {
+            size,
+            all_tags: 0,
+            has_means,
+        };
+        algebra.all_tags = algebra.first_tags(size);
         algebra
+    }
+
+    fn first_tags(self, ranks: usize) -> u64 {
+        let tags = (0..ranks).map(|rank| self.tag(rank));
+        tags.fold(0, u64::wrapping_add)
     }
 
     /// Only p distinct powers of two have a sum with p bits set, so up to 64 ranks the check is
@@ -56,6 +67,7 @@ impl Algebra {
         Term {
             tags: self.tag(rank),
             ranks: 1,
+            first: rank as u16,
             index: index as u32,
             order: rank as u32,
             ..Term::default()
@@ -74,11 +86,18 @@ impl Algebra {
                 Origin::One { rank, index } => (self.tag(rank), 1, index, 0),
                 Origin::All { index } if self.size == 1 => (self.all_tags, 1, index, 0),
                 Origin::All { index } => (self.all_tags, self.size, index, DIVIDED),
+                Origin::First { ranks, index } if ranks == self.size => {
+                    (self.all_tags, ranks, index, 0)
+                }
+                Origin::First { ranks, index } => (self.first_tags(ranks), ranks, index, 0),
             }
     }
 
     pub fn reduce(self, own: Term, incoming: Term, scale: Scale) -> Verdict<Term> {
         let sum = self.add(own, incoming)?;
+        if !self.has_means {
+            return Ok(sum);
+        }
         let is_last = sum.ranks as usize == self.size;
         ensure!(
             (scale.own, scale.incoming) == (own.exponent, incoming.exponent),
@@ -99,6 +118,15 @@ impl Algebra {
             exponent: if is_last { DIVIDED } else { scale.result },
             ..sum
         })
+    }
+
+    /// A combination by the caller's function, which does not commute.
+    pub fn join(self, left: Term, right: Term) -> Verdict<Term> {
+        ensure!(
+            left.first + left.ranks == right.first,
+            "{right:?} does not follow {left:?}"
+        );
+        self.add(left, right)
     }
 
     pub fn halve(self, term: Term) -> Verdict<Term> {
@@ -129,6 +157,9 @@ impl Algebra {
     }
 
     pub fn narrow(self, wide: Term) -> Verdict<Term> {
+        if !self.has_means {
+            return Ok(wide);
+        }
         ensure!(
             wide.ranks as usize == self.size,
             "{wide:?} is narrowed early"
@@ -155,6 +186,7 @@ impl Algebra {
         Ok(Term {
             tags: a.tags.wrapping_add(b.tags),
             ranks,
+            first: a.first.min(b.first),
             order,
             ..a
         })
@@ -162,6 +194,14 @@ impl Algebra {
 }
 
 impl Term {
+    /// The reduction of no ranks, in the place of `like`.
+    pub fn identity(like: Self) -> Self {
+        Self {
+            index: like.index,
+            ..Self::default()
+        }
+    }
+
     pub fn is_defined(&self) -> bool {
         self.ranks > 0
     }

@@ -165,6 +165,14 @@ fn the_check_catches_each_kind_of_planted_mistake() {
         steps.iter_mut().for_each(|own| own.truncate(2))
     });
     assert!(said.contains("before all have entered"), "{said}");
+    let said = complaint(AllReduceWith, RecursiveDoubling, AMPLE, |steps| {
+        steps[0][1].work.as_mut().unwrap().action = Action::Prepend
+    });
+    assert!(said.contains("does not follow"), "{said}");
+    let said = complaint(ExclusiveScan, RecursiveDoubling, AMPLE, |steps| {
+        steps[0].truncate(4)
+    });
+    assert!(said.contains("of rank 0 ends as"), "{said}");
     let said = complaint(AllToAll, Pairwise, AMPLE, |steps| steps[3].truncate(4));
     assert!(said.contains("of rank 3 ends as"), "{said}");
     let said = complaint(
