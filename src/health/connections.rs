@@ -5,13 +5,13 @@
 //! in order. The kernel resets a killed process's connection if it holds unread bytes, so ranks on
 //! two hosts also keep one that carries nothing.
 
-use super::dialling::{dial, read};
+use super::dialling::{dial, dial_anew, read};
 use super::failure::{FailureState, Scope};
 use super::io::ControlIo;
 use super::job::JobControl;
 use super::messages::{ControlMessage, Frame};
 use super::task::Event;
-use crate::net::{Connection, Contact, frame};
+use crate::net::{Connection, Contact, Route, frame};
 use crate::runtime::{clock, control};
 use smol::Task;
 use smol::Timer;
@@ -47,11 +47,14 @@ pub(super) struct Connections {
 }
 
 /// Two ranks that dial each other at once have two connections. Each reads both and writes to its
-/// first, so messages stay in order. Neither is ever closed for silence, which would look like an exit.
+/// first, so messages stay in order. Neither is closed for silence, which would look like an exit,
+/// but both are reset once a new one has been made.
 #[derive(Default)]
 struct PeerState {
     connections: Vec<Open>,
     dialling: Option<Task<()>>,
+    /// While it is silent, to replace those.
+    dialling_anew: Option<Task<()>>,
     idle: Vec<Open>,
     dialling_idle: Option<Task<()>>,
     unsent: Vec<u8>,
@@ -159,6 +162,36 @@ impl Connections {
             Kind::Idle => peer.dialling_idle = None,
         }
         self.add(rank, kind, connection);
+    }
+
+    /// Dials the peers on other hosts that have been silent for half of the time that they may.
+    pub fn dial_the_silent(&mut self) {
+        let own = self.job.roster.own();
+        let overdue = own.heartbeat_timeout / 2..own.heartbeat_timeout;
+        for (&rank, peer) in &mut self.peers {
+            let is_wanted = !peer.connections.is_empty() || peer.dialling.is_some();
+            if !is_wanted || !overdue.contains(&clock::since(peer.heard)) {
+                peer.dialling_anew = None;
+            } else if peer.dialling_anew.is_none()
+                && let contact = &self.job.roster.member(rank).contact
+                && contact.host != own.contact.host
+            {
+                let mut others = contact.candidates(own.contact.host, Route::Tcp).into_iter();
+                let start = |listener| control::spawn(dial_anew(self.job.clone(), rank, listener));
+                peer.dialling_anew = peer.listener.clone().or(others.next()).map(start);
+            }
+        }
+    }
+
+    /// Both ranks repeat on `connection` what the other has not acknowledged.
+    pub fn replace(&mut self, rank: usize, connection: Connection) {
+        let peer = self.peers.entry(rank).or_default();
+        for (stalled, _) in peer.connections.drain(..) {
+            stalled.reset_when_dropped();
+        }
+        peer.unsent = peer.unacknowledged.make_contiguous().concat();
+        (peer.awaiting_room, peer.dialling_anew) = (None, None);
+        self.dialled(rank, Kind::Control, connection);
     }
 
     pub fn refused(&mut self, rank: usize) {
@@ -299,7 +332,12 @@ impl Connections {
                 .into_iter()
                 .chain(peer.idle)
                 .map(|(_, reader)| reader);
-            let others = [peer.dialling, peer.dialling_idle, peer.awaiting_room];
+            let others = [
+                peer.dialling,
+                peer.dialling_anew,
+                peer.dialling_idle,
+                peer.awaiting_room,
+            ];
             for task in readers.chain(others.into_iter().flatten()) {
                 task.cancel().await;
             }

@@ -5,7 +5,8 @@ use super::job::JobControl;
 use super::task::Event;
 use crate::net::{Connection, Hello, Route};
 use crate::runtime::clock;
-use smol::Timer;
+use futures::stream::{FuturesUnordered, StreamExt};
+use smol::{Timer, future};
 use socket2::SockAddr;
 use std::io::ErrorKind::ConnectionRefused;
 use std::sync::Arc;
@@ -45,6 +46,42 @@ pub(super) async fn dial(
         }
         Timer::after(pause).await;
         pause = LONGEST_PAUSE.min(pause * 2);
+    }
+}
+
+/// Dials a peer that has fallen silent. TCP doubles its pause each time that it sends again, so
+/// after an outage an old connection stays silent for up to as long again.
+pub(super) async fn dial_anew(job: Arc<JobControl>, rank: usize, listener: SockAddr) {
+    let pause = clock::TICK.max(job.roster.own().heartbeat_timeout / 40);
+    loop {
+        // An attempt to connect pauses in the same way, so new ones start beside it.
+        let mut attempts = FuturesUnordered::new();
+        loop {
+            attempts.push(clock::within(
+                LONGEST_PAUSE.max(pause),
+                Connection::connect(&listener),
+            ));
+            let reached = async {
+                while let Some(attempt) = attempts.next().await {
+                    if let Some(Ok(_)) = attempt {
+                        return true;
+                    }
+                }
+                future::pending().await
+            };
+            let due = async {
+                Timer::after(pause).await;
+                false
+            };
+            if future::or(reached, due).await {
+                break;
+            }
+        }
+        drop(attempts);
+        if let Ok(connection) = job.roster.dial(rank, Route::Best, Hello::Control).await {
+            return job.notify(Event::DialledAnew(rank, connection));
+        }
+        Timer::after(pause).await;
     }
 }
 

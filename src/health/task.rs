@@ -34,6 +34,7 @@ pub(super) enum Event {
     },
     Accepted(usize, Kind, Connection),
     Dialled(usize, Kind, Connection),
+    DialledAnew(usize, Connection),
     Refused(usize),
     Ended {
         rank: usize,
@@ -161,13 +162,14 @@ async fn answer_visitor(job: &JobControl, connection: Connection) -> std::io::Re
 
 impl ControlTask {
     fn handle(&mut self, event: Event) {
-        let heartbeat = LONGEST_HEARTBEAT.min(self.shortest_timeout / 8);
+        // The time since the last one adds to an outage, which may last nine tenths of the timeout.
+        let heartbeat = LONGEST_HEARTBEAT.min(self.shortest_timeout / 32);
         let Self {
             peers, monitors, ..
         } = self;
         let before = std::mem::replace(&mut self.last_event, Instant::now());
         // Some peer may have taken so long a silence for a freeze.
-        if self.last_event - before >= self.shortest_timeout - heartbeat {
+        if self.last_event - before >= self.shortest_timeout - heartbeat - clock::TICK {
             monitors.woke(peers);
         }
         match event {
@@ -199,6 +201,7 @@ impl ControlTask {
             Event::Leave { gang, closed, done } => self.leave(gang, closed, done),
             Event::Accepted(rank, kind, connection) => peers.add(rank, kind, connection),
             Event::Dialled(rank, kind, connection) => peers.dialled(rank, kind, connection),
+            Event::DialledAnew(rank, connection) => peers.replace(rank, connection),
             Event::Refused(rank) => {
                 peers.refused(rank);
                 monitors.review(peers);
@@ -220,6 +223,7 @@ impl ControlTask {
                         peers.give_up_on(|rank| !monitors.includes(rank));
                     }
                 }
+                peers.dial_the_silent();
                 monitors.review(peers);
             }
         }

@@ -147,6 +147,11 @@ impl Connection {
         }
     }
 
+    /// So that the peer does not take the end for this process's exit.
+    pub fn reset_when_dropped(&self) {
+        let _ = self.socket.get_ref().set_linger(Some(Duration::ZERO));
+    }
+
     /// Makes sure that nothing more is sent.
     pub(super) fn stop_sending(&self) {
         let _ = self.socket.get_ref().shutdown(std::net::Shutdown::Write);
