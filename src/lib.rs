@@ -33,7 +33,7 @@
 //! | `engine` | The order of collective calls, and running one |
 //! | `message` | Tagged messages |
 //! | `gang` | [`Gang`], the public face of all that |
-//! | `doctor`, `launch`, `roles`, `params`, `pipeline` | Users of [`Gang`] |
+//! | `doctor`, `status`, `launch`, `roles`, `params`, `pipeline` | Users of [`Gang`] |
 
 pub mod doctor;
 mod engine;
@@ -53,6 +53,7 @@ pub mod pipeline;
 #[cfg(feature = "params")]
 pub mod roles;
 mod runtime;
+pub mod status;
 mod sys;
 mod text;
 

@@ -5,6 +5,7 @@ mod doctor;
 mod run;
 mod serve;
 mod split;
+mod status;
 
 use clap::{Parser, Subcommand};
 use rallier::{ErrorKind, Result};
@@ -26,6 +27,7 @@ struct CommandLine {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Run),
+    Status(status::Status),
     Bench(bench::Bench),
     Doctor(doctor::Doctor),
     Serve(serve::Serve),
@@ -66,6 +68,7 @@ pub fn main_embedded(
 fn dispatch(command: Command, own_command: &[OsString], again: &[OsString]) -> Result<u8> {
     match command {
         Command::Run(run) => run.run(own_command),
+        Command::Status(status) => status.run(),
         Command::Bench(bench) => bench.run(again),
         Command::Doctor(doctor) => doctor.run(again),
         Command::Serve(serve) => serve.run(),

@@ -22,9 +22,13 @@ pub struct Run {
     #[arg(long, value_name = "S", default_value_t = 0)]
     servers: usize,
 
-    /// Let the job go on, and succeed, while K ranks have not failed [default: N]
+    /// Let the job go on, and succeed, while K ranks live, replacements included [default: N]
     #[arg(long, value_name = "K")]
     min_ranks: Option<usize>,
+
+    /// Start a replacement for each lost rank, up to R in all; the others let it in with grow()
+    #[arg(long, value_name = "R", default_value_t = 0)]
+    max_replacements: usize,
 
     /// Let every rank run on every core, instead of on its own share
     #[arg(long)]
@@ -60,6 +64,7 @@ impl Run {
         let serve = [own_command, &["serve".into()], &options].concat();
         let mut launch = Launch::new(self.ranks)
             .min_ranks(self.min_ranks.unwrap_or(self.ranks))
+            .max_replacements(self.max_replacements)
             .servers(self.servers)
             .pin(!self.no_pin)
             .label(self.label);

@@ -24,6 +24,8 @@ pub use values::parse_duration;
 use variables::Variables;
 
 pub(crate) const JOIN: &str = "RALLIER_JOIN";
+/// How many replacements the launcher may start, if any.
+pub(crate) const REPLACEMENTS: &str = "RALLIER_MAX_REPLACEMENTS";
 
 /// Everything read from the environment. Not `Debug`, because it holds the secret.
 #[derive(Clone)]

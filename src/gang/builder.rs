@@ -379,6 +379,7 @@ impl Plan {
             let gang = self.start(joined, members, terms.options, trace)?;
             let delegate = self.delegate.clone();
             if gang.confirm_growth(terms.founders, delegate).await == Ok(true) {
+                gang.health().note_joined();
                 return Ok(gang);
             }
             attempts += 1;

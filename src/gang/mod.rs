@@ -113,8 +113,7 @@ impl Gang {
         is_fake: bool,
         trace: Option<Trace>,
     ) -> Self {
-        let (members, news) = (health.members.clone(), health.failure.news.clone());
-        let links = LinkTable::new(members, connector, options.high_priority, news);
+        let links = LinkTable::new(&health, connector, options.high_priority);
         let gang = Arc::new(Inner {
             messages: Messages::new(health.clone(), links.clone(), is_fake, trace.clone()),
             engine: Engine::new(health, links.clone(), options, is_fake, trace),

@@ -127,11 +127,20 @@ impl Gang {
             match confirmed {
                 Ok(()) => {
                     self.health().forget_errors();
+                    let is_lost = |rank: &usize| old_ranks.binary_search(rank).is_err();
+                    self.health()
+                        .note_left_behind((0..self.size()).filter(is_lost));
                     next.0.origin.get_or_init(|| Origin {
                         old_ranks,
                         completed_calls,
                     });
                     return Ok(next);
+                }
+                // This rank is at a limit of its own, so the others go on without it.
+                Err(error)
+                    if error.kind() == ErrorKind::Io && error.culprit() == Some(next.rank()) =>
+                {
+                    return Err(error.blaming([self.rank()]));
                 }
                 // A network that resets connections may spare the next one.
                 Err(error)

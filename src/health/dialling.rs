@@ -3,8 +3,9 @@
 use super::connections::Kind;
 use super::job::JobControl;
 use super::task::Event;
-use crate::net::{Connection, Hello, Route};
+use crate::net::{Connection, DialError, Hello, Route};
 use crate::runtime::clock;
+use crate::sys::limits::Limit;
 use futures::stream::{FuturesUnordered, StreamExt};
 use smol::{Timer, future};
 use socket2::SockAddr;
@@ -13,6 +14,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
+/// By this pause, a shortage of descriptors has not been a passing one.
+const LIMIT_PAUSE: Duration = Duration::from_millis(128);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Dials until it is through, and reports each refusal of a control connection. `listener` is an
@@ -41,6 +44,10 @@ pub(super) async fn dial(
             Ok(connection) => return job.notify(Event::Dialled(rank, kind, connection)),
             Err(error) if error.is_absence() && kind == Kind::Control => {
                 job.notify(Event::Refused(rank))
+            }
+            // Its silence would look like the peer's fault.
+            Err(DialError::Io(error)) if kind == Kind::Control && pause >= LIMIT_PAUSE => {
+                Limit::of(&error).inspect(|&limit| job.notify(Event::Limit(rank, limit)));
             }
             Err(_) => {}
         }

@@ -10,7 +10,8 @@ use super::{Decision, Members, Suspicion};
 use crate::net::Connection;
 use crate::net::rendezvous::{Admissions, Joined};
 use crate::sys::{
-    blame::{Verdict, report_blame},
+    blame::{Verdict, own_slot, report_blame},
+    limits::Limit,
     process,
 };
 use crate::{Error, ErrorKind, Result, text};
@@ -61,7 +62,7 @@ impl GangHealth {
             job,
         };
         if let Some(job) = &gang.job {
-            job.notify(Event::Enter(gang.clone()));
+            job.enter(&gang);
         }
         gang
     }
@@ -125,6 +126,11 @@ impl GangHealth {
     /// Fails the gang because this rank gave up, by doing `what`.
     pub fn cancel(&self, what: &str) {
         self.blame(ErrorKind::Cancelled, self.members.rank, what);
+    }
+
+    /// Fails the gang because this rank has reached a limit of its own.
+    pub fn reach_limit(&self, limit: Limit) {
+        self.fail(self.members.at_limit(limit));
     }
 
     /// Fails the gang because a future was dropped before it was done.
@@ -237,6 +243,18 @@ impl GangHealth {
         Ok(decision)
     }
 
+    /// Tells the launcher that this rank has been let in as a newcomer.
+    pub fn note_joined(&self) {
+        report_blame(own_slot(), Verdict::Joined);
+    }
+
+    /// Tells the launcher that this gang's other members are in a gang without `ranks`.
+    pub fn note_left_behind(&self, ranks: impl Iterator<Item = usize>) {
+        for member in ranks.filter_map(|rank| self.members.member(rank)) {
+            report_blame(member.slot, Verdict::LeftBehind);
+        }
+    }
+
     /// Fails the gang with `error`, and so does every attempt to shrink it.
     pub fn retire(&self, error: Error) {
         self.announce(error.clone());
@@ -254,7 +272,8 @@ impl GangHealth {
     pub fn leave(&self, closed: bool) {
         let error = Error::new(ErrorKind::Closed, "gang", "this rank has closed the gang");
         self.failure.record_failure(Some(error), Scope::EveryCall);
-        if let Some(job) = &self.job {
+        if let Some(job) = self.job.as_ref().filter(|_| !process::is_forked()) {
+            job.forget_calls_of(&self.recorder);
             job.leave(Some(self.members.id), closed);
         }
     }

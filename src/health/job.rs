@@ -1,10 +1,13 @@
 //! A job's control task, as the threads that make calls reach it.
 
+use super::GangHealth;
 use super::messages::Cause;
+use super::recorder::Recorder;
 use super::task::{self, Event};
 use crate::net::rendezvous::{Admissions, Joined};
 use crate::net::{Connection, Roster};
 use crate::runtime::{clock, control};
+use crate::sys::blame::{Verdict, own_slot, report_blame};
 use crate::sys::{lock, process};
 use smol::channel::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex, Weak, mpsc};
@@ -12,7 +15,8 @@ use std::time::Duration;
 
 /// The longest that leaving a gang waits for its goodbyes to be sent.
 pub(super) const LINGER: Duration = Duration::from_secs(2);
-/// For this long an error explains why its caller leaves. After that the caller has got over it.
+/// An error explains why its caller leaves, until the caller has completed a later call in some
+/// other gang, or this long has passed.
 const ERROR_LIFETIME: Duration = Duration::from_secs(60);
 
 static JOBS: Mutex<Vec<Weak<JobControl>>> = Mutex::new(Vec::new());
@@ -21,8 +25,17 @@ pub(super) struct JobControl {
     pub roster: Arc<Roster>,
     pub admissions: Arc<Admissions>,
     events: Sender<Event>,
-    /// Until a shrink has got over it.
-    first_failure: Mutex<Option<(Duration, Cause)>>,
+    /// Those of the gangs that this rank is in.
+    recorders: Mutex<Vec<Weak<Recorder>>>,
+    /// Until the caller has got over it.
+    first_failure: Mutex<Option<Failure>>,
+}
+
+struct Failure {
+    at: Duration,
+    cause: Cause,
+    /// The recorders of this process, and how many calls each had started by then.
+    calls: Vec<(Weak<Recorder>, u64)>,
 }
 
 impl JobControl {
@@ -37,6 +50,7 @@ impl JobControl {
             roster: joined.roster.clone(),
             admissions: joined.admissions.clone(),
             events,
+            recorders: Mutex::default(),
             first_failure: Mutex::default(),
         });
         let mut jobs = lock(&JOBS);
@@ -52,15 +66,42 @@ impl JobControl {
         (root, requests)
     }
 
+    pub fn enter(&self, gang: &GangHealth) {
+        lock(&self.recorders).push(Arc::downgrade(&gang.recorder));
+        self.notify(Event::Enter(gang.clone()));
+    }
+
+    /// Its gang is being left, so this is the last look at it.
+    pub fn forget_calls_of(&self, recorder: &Arc<Recorder>) {
+        all_jobs().iter().for_each(|job| drop(job.recent_failure()));
+        lock(&self.recorders).retain(|each| each.as_ptr() != Arc::as_ptr(recorder));
+    }
+
     /// Notes an error that a caller was given.
     pub fn note_failure(&self, cause: Cause) {
-        if self.recent_failure().is_none() {
-            *lock(&self.first_failure) = Some((clock::now(), cause));
+        if self.recent_failure().is_some() {
+            return;
         }
+        // A process that is several ranks has as many callers.
+        let is_callers =
+            |job: &Arc<Self>| std::ptr::eq(&**job, self) || job.is_one_rank() && self.is_one_rank();
+        let jobs = all_jobs().into_iter().filter(is_callers);
+        let recorders = jobs.flat_map(|job| lock(&job.recorders).clone());
+        let started = |each: Weak<Recorder>| Some((each.clone(), each.upgrade()?.counts().0));
+        let (at, calls) = (clock::now(), recorders.filter_map(started).collect());
+        *lock(&self.first_failure) = Some(Failure { at, cause, calls });
     }
 
     pub fn forget_failure(&self) {
-        *lock(&self.first_failure) = None;
+        self.forget_failure_if(|_| true);
+    }
+
+    fn forget_failure_if(&self, test: impl FnOnce(&mut Failure) -> bool) {
+        // Under the lock, so that the launcher never hears this after the next failure.
+        let mut failure = lock(&self.first_failure);
+        if failure.take_if(test).is_some() {
+            report_blame(own_slot(), Verdict::Recovered);
+        }
     }
 
     /// The first error that this process was given: in this job, or else in another of its jobs.
@@ -93,9 +134,18 @@ impl JobControl {
         let _ = told.recv_timeout(LINGER + LINGER / 2);
     }
 
-    fn recent_failure(&self) -> Option<Cause> {
-        let (at, cause) = lock(&self.first_failure).clone()?;
-        (clock::since(at) < ERROR_LIFETIME).then_some(cause)
+    pub fn recent_failure(&self) -> Option<Cause> {
+        let has_gone_on = |(recorder, started): &(Weak<Recorder>, u64)| {
+            recorder
+                .upgrade()
+                .is_some_and(|recorder| recorder.has_gone_on_from(*started))
+        };
+        self.forget_failure_if(|failure| {
+            clock::since(failure.at) >= ERROR_LIFETIME || failure.calls.iter().any(has_gone_on)
+        });
+        lock(&self.first_failure)
+            .as_ref()
+            .map(|failure| failure.cause.clone())
     }
 
     fn is_one_rank(&self) -> bool {

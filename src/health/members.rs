@@ -1,6 +1,7 @@
 //! Who is in one gang, and how errors name them.
 
 use crate::net::{Crowding, Member, Roster};
+use crate::sys::limits::Limit;
 use crate::{Error, ErrorKind};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -86,6 +87,11 @@ impl Members {
     /// A failure of the gang, for which `rank` is to blame because it did `what`.
     pub fn blame(&self, kind: ErrorKind, rank: usize, what: &str) -> Error {
         Error::new(kind, "gang", format!("{} {what}", self.name(rank))).blaming([rank])
+    }
+
+    /// The failure of a gang whose member, this rank, has reached `limit`.
+    pub fn at_limit(&self, limit: Limit) -> Error {
+        self.blame(ErrorKind::Io, self.rank, &limit.to_string())
     }
 
     /// The mismatch that `from` found in the bytes from `peer`, and describes as `text`.

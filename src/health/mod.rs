@@ -8,6 +8,7 @@
 //! Calls see all this through a [`GangHealth`]. On the control thread, one task for each job runs
 //! a `GangMonitor` for each gang. The monitors do no I/O and read no clock, so they are simulated.
 
+mod activity;
 mod agreement;
 mod connections;
 mod diagnosis;
@@ -29,6 +30,7 @@ mod simulation;
 mod stall;
 mod task;
 
+pub(crate) use activity::{GangReport, RankReport};
 pub(crate) use gang::GangHealth;
 pub(crate) use members::Members;
 pub(crate) use messages::{Decision, Suspicion};

@@ -1,5 +1,6 @@
 //! Who is gone from one gang, who its hub is, and why it failed.
 
+use super::activity::Activity;
 use super::agreement::Agreement;
 use super::failure::{FailureState, Scope};
 use super::inquiry::Inquiry;
@@ -8,6 +9,7 @@ use super::messages::{Absence, Cause, ControlMessage, Departure};
 use super::recorder::Recorder;
 use super::{GangHealth, Members};
 use crate::logging::{info, warn};
+use crate::sys::limits::Limit;
 use crate::{Error, ErrorKind, text};
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -43,6 +45,7 @@ pub(super) struct GangMonitor {
     removed: Option<Absence>,
     /// When this rank woke from standing still, until it is sure that it was not removed.
     pub woke_at: Option<Duration>,
+    pub activity: Activity,
     pub inquiry: Inquiry,
     pub agreement: Agreement,
 }
@@ -65,6 +68,7 @@ impl GangMonitor {
             unannounced: false,
             removed: None,
             woke_at: None,
+            activity: Activity::default(),
             inquiry: Inquiry::default(),
             agreement: Agreement::default(),
         };
@@ -145,6 +149,15 @@ impl GangMonitor {
             }
             ControlMessage::Enter if self.entered || self.serving => {}
             message => self.tell_hub(message, io),
+        }
+    }
+
+    /// Fails the gang because this rank has reached `limit`.
+    pub fn reach_limit(&mut self, limit: Limit, io: &mut dyn ControlIo) {
+        if self.failure.is_none() && self.members.size() > 1 {
+            let error = self.members.at_limit(limit);
+            self.originate(ControlMessage::Failed(error.clone()), io);
+            self.state.record_failure(Some(error), Scope::EveryCall);
         }
     }
 

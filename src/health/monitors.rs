@@ -41,6 +41,10 @@ impl Monitors {
         (self.monitors.values()).any(|monitor| monitor.members.rank_of(rank).is_some())
     }
 
+    pub fn all(&mut self) -> impl Iterator<Item = &mut GangMonitor> {
+        self.monitors.values_mut()
+    }
+
     pub fn get(&mut self, gang: u64) -> Option<&mut GangMonitor> {
         self.monitors.get_mut(&gang)
     }

@@ -3,9 +3,9 @@
 use super::messages::{Report, Suspicion, pack};
 use crate::sys::lock;
 use rallier_core::fingerprint::Signature;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Mutex, OnceLock};
 
 /// A rank that only sends can be hundreds of calls ahead of the one that finds a mismatch.
 const KEPT: usize = 1024;
@@ -21,7 +21,13 @@ pub(crate) struct Recorder {
     ring: [[AtomicU64; 2]; KEPT],
     /// Left here for the control thread's next tick, since sending it would allocate.
     stall: Mutex<Option<Suspicion>>,
+    /// The last call that slept, and the peer on whose link it did.
+    sleep: Mutex<Option<(u64, usize)>>,
+    message_waits: OnceLock<MessageWaits>,
 }
+
+/// Gives the peers of the sends and receives that sleep. None is any.
+type MessageWaits = Box<dyn Fn() -> Vec<Option<usize>> + Send + Sync>;
 
 impl Recorder {
     pub fn new() -> Self {
@@ -32,6 +38,8 @@ impl Recorder {
             withheld: AtomicU64::new(u64::MAX),
             ring,
             stall: Mutex::default(),
+            sleep: Mutex::default(),
+            message_waits: OnceLock::new(),
         }
     }
 
@@ -67,6 +75,38 @@ impl Recorder {
     #[inline]
     pub fn complete(&self) {
         self.completed.store(self.completed() + 1, Release);
+    }
+
+    /// How many calls have started, and how many have completed.
+    pub(super) fn counts(&self) -> (u64, u64) {
+        let completed = self.completed.load(Acquire);
+        (self.started.load(Acquire), completed)
+    }
+
+    /// Whether a call after the first `started` has completed. One that closes does not count.
+    pub(super) fn has_gone_on_from(&self, started: u64) -> bool {
+        let closes = |report: Report| {
+            let next = report.calls().find(|&(number, _)| number == started);
+            next.is_some_and(|(_, call)| call.name() == "close")
+        };
+        self.completed.load(Acquire) > started && !closes(self.report(started))
+    }
+
+    pub(super) fn note_sleep(&self, peer: Option<usize>) {
+        *lock(&self.sleep) = peer.map(|peer| (self.completed(), peer));
+    }
+
+    /// The peer on whose link the running call last slept.
+    pub(super) fn sleeps_on(&self) -> Option<usize> {
+        lock(&self.sleep).and_then(|(call, peer)| (call == self.completed()).then_some(peer))
+    }
+
+    pub fn watch_messages(&self, waits: MessageWaits) {
+        let _ = self.message_waits.set(waits);
+    }
+
+    pub(super) fn message_waits(&self) -> Vec<Option<usize>> {
+        self.message_waits.get().map_or(Vec::new(), |waits| waits())
     }
 
     pub(super) fn note_stall(&self, stall: Suspicion) {

@@ -38,6 +38,7 @@ impl Stall {
 
     /// Call this at every tick. It fails the gang if the hub does not.
     pub fn check(&mut self, gang: &GangHealth, timeout: Duration, peer: Option<usize>) {
+        gang.recorder.note_sleep(peer);
         let waited = clock::since(self.since);
         if waited >= timeout.saturating_add(VERDICT_LIMIT) {
             let what = format!("has not answered for {}", text::seconds(waited));

@@ -4,13 +4,15 @@ use super::connections::{Connections, Kind};
 use super::job::{JobControl, LINGER};
 use super::messages::{ControlMessage, Frame};
 use super::monitors::Monitors;
-use super::{Decision, GangHealth};
+use super::{Decision, GangHealth, RankReport};
 use crate::Result;
 use crate::net::rendezvous::{Joined, VISITOR, Visit};
-use crate::net::{Connection, Hello, Inbound};
+use crate::net::{Connection, Hello, Inbound, Member};
 use crate::runtime::{clock, control};
+use crate::sys::limits::Limit;
 use smol::channel::{Receiver, Sender};
 use smol::{Timer, future, stream::StreamExt};
+use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -42,6 +44,12 @@ pub(super) enum Event {
         closed_by_peer: bool,
     },
     Room(usize),
+    /// This rank cannot dial that one.
+    Limit(usize, Limit),
+    Status {
+        with_members: bool,
+        answer: Sender<RankReport>,
+    },
     Tick,
 }
 
@@ -107,6 +115,11 @@ pub(super) async fn run(
         let Ok(event) = future::or(tick, events.recv()).await else {
             break Vec::new();
         };
+        if matches!(event, Event::Tick) && listener.is_starved() {
+            for monitor in task.monitors.all() {
+                monitor.reach_limit(Limit::Descriptors, &mut task.peers);
+            }
+        }
         task.handle(event);
         while let Some((gang, message)) = task.peers.own.pop_front() {
             let ControlTask {
@@ -155,6 +168,16 @@ async fn answer_visitor(job: &JobControl, connection: Connection) -> std::io::Re
     match connection.recv().await? {
         Visit::Newcomer(its, member) => job.admissions.receive(connection, its, *member).await,
         Visit::Locate => connection.send(&job.admissions.location()).await?,
+        Visit::Status { with_members } => {
+            let (answer, report) = smol::channel::bounded(1);
+            job.notify(Event::Status {
+                with_members,
+                answer,
+            });
+            if let Ok(report) = report.recv().await {
+                connection.send(&report).await?;
+            }
+        }
         Visit::Announce(..) => {}
     }
     Ok(())
@@ -215,7 +238,22 @@ impl ControlTask {
                 monitors.review(peers);
             }
             Event::Room(rank) => peers.flush(rank),
+            Event::Limit(rank, limit) => {
+                for monitor in monitors
+                    .all()
+                    .filter(|each| each.members.rank_of(rank).is_some())
+                {
+                    monitor.reach_limit(limit, peers);
+                }
+            }
+            Event::Status {
+                with_members,
+                answer,
+            } => drop(answer.try_send(self.report(with_members))),
             Event::Tick => {
+                monitors.all().for_each(|each| each.sample(clock::now()));
+                // Tells the launcher of an error that the caller has got over.
+                self.job.recent_failure();
                 if clock::now() - self.last_heartbeat >= heartbeat {
                     self.last_heartbeat = clock::now();
                     peers.send_heartbeats();
@@ -226,6 +264,19 @@ impl ControlTask {
                 peers.dial_the_silent();
                 monitors.review(peers);
             }
+        }
+    }
+
+    fn report(&mut self, with_members: bool) -> RankReport {
+        let gangs = Vec::from_iter(self.monitors.all().map(|each| each.describe(clock::now())));
+        let (roster, listed) = (&self.job.roster, gangs.iter().filter(|_| with_members));
+        let ranks = BTreeSet::from_iter(listed.flat_map(|gang| gang.members.clone()));
+        let member = |rank| (rank, Member::clone(&roster.member(rank)));
+        RankReport {
+            job: roster.job,
+            rank: roster.rank,
+            members: ranks.into_iter().map(member).collect(),
+            gangs,
         }
     }
 

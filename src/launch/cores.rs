@@ -22,6 +22,10 @@ impl Topology {
         }
     }
 
+    pub fn threads(&self) -> usize {
+        self.cores.iter().map(Vec::len).sum()
+    }
+
     /// The processors of `rank`: whole cores while there are enough, then hardware threads,
     /// then one thread that it shares. Empty if the processors are unknown.
     pub fn share(&self, rank: usize, ranks: usize) -> Vec<usize> {

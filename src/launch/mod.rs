@@ -7,8 +7,8 @@ mod process;
 mod servers;
 mod supervisor;
 
-use crate::env::Settings;
-use crate::sys::{blame, random::random_text};
+use crate::env::{JOIN, REPLACEMENTS, Settings};
+use crate::sys::{blame, quota::Quota, random::random_text};
 use crate::{Error, ErrorKind, Result};
 pub use outcome::Outcome;
 use rallier_core::MAX_RANKS;
@@ -20,7 +20,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// Variables of an outer launcher that would send the ranks to the wrong meeting place.
-const OUTER_VARIABLES: [&str; 4] = [
+const OUTER_VARIABLES: [&str; 6] = [
+    JOIN,
+    REPLACEMENTS,
     "RALLIER_STORE",
     "TORCHELASTIC_USE_AGENT_STORE",
     "TORCHELASTIC_RUN_ID",
@@ -50,6 +52,7 @@ const OUTER_VARIABLES: [&str; 4] = [
 pub struct Launch {
     ranks: usize,
     min_ranks: usize,
+    max_replacements: usize,
     servers: usize,
     pin: bool,
     label: bool,
@@ -62,6 +65,7 @@ impl Launch {
         Self {
             ranks,
             min_ranks: ranks,
+            max_replacements: 0,
             servers: 0,
             pin: true,
             label: false,
@@ -69,9 +73,19 @@ impl Launch {
         }
     }
 
-    /// Lets the job go on, and succeed, while this many ranks have not failed. By default, all.
+    /// Lets the job go on, and succeed, while this many ranks live, replacements included. By
+    /// default, all.
     pub fn min_ranks(mut self, ranks: usize) -> Self {
         self.min_ranks = ranks;
+        self
+    }
+
+    /// Starts a replacement for each rank that is lost, up to this many in all: at most 65,536.
+    ///
+    /// It is the same command with `RALLIER_JOIN=1`, which the others let in with
+    /// [`Gang::grow`](crate::Gang::grow). Servers are not replaced.
+    pub fn max_replacements(mut self, replacements: usize) -> Self {
+        self.max_replacements = replacements;
         self
     }
 
@@ -89,7 +103,8 @@ impl Launch {
         self.servers.saturating_add(self.ranks)
     }
 
-    /// Whether each rank is kept on its own share of the cores. On by default.
+    /// Whether each rank is kept on its own share of the cores. On by default, and without effect
+    /// under a CPU quota.
     pub fn pin(mut self, pin: bool) -> Self {
         self.pin = pin;
         self
@@ -154,24 +169,35 @@ impl Launch {
         let roles = servers::Roles::new(self, host).map_err(cannot("find a free port"))?;
         let inbox = Arc::new(inbox);
         let topology = cores::Topology::of_this_thread();
-        let commands = (0..self.processes()).map(|rank| {
+        // The cores beyond a quota are other containers' too, which would all pin alike.
+        let quota = Quota::of_this_process().map(|quota| quota.cores as usize);
+        let quota = quota.filter(|&cores| cores < topology.threads());
+        let mut start = |rank: usize, index: usize| {
             let share = topology.share(rank, self.processes());
             let mut command = command_of(rank);
             command.envs(shared.clone());
-            command.env(blame::VARIABLE, inbox.variable(rank));
+            command.env(blame::VARIABLE, inbox.variable(index));
             command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
             for name in OUTER_VARIABLES {
                 command.env_remove(name);
             }
+            if self.max_replacements > 0 {
+                command.env(REPLACEMENTS, self.max_replacements.to_string());
+            }
+            if index != rank {
+                command.env(JOIN, "1");
+            }
             roles.tell(&mut command, rank);
             // Python holds back what it writes to a pipe.
             set_by_default(&mut command, "PYTHONUNBUFFERED", 1);
-            if self.processes() > 1 {
-                set_by_default(&mut command, "OMP_NUM_THREADS", share.len().max(1));
+            if self.processes() > 1 || quota.is_some() {
+                let threads = quota.map_or(share.len(), |cores| cores / self.processes());
+                set_by_default(&mut command, "OMP_NUM_THREADS", threads.max(1));
             }
-            (command, if self.pin { share } else { Vec::new() })
-        });
-        let outcome = supervisor::run(self, commands, inbox.clone())?;
+            let pins = self.pin && quota.is_none();
+            (command, if pins { share } else { Vec::new() })
+        };
+        let outcome = supervisor::run(self, &mut start, inbox.clone())?;
         if !outcome.success() {
             output::print_notice(&outcome);
         }
@@ -187,6 +213,9 @@ impl Launch {
             format!("{servers} servers and {ranks} clients are more than {MAX_RANKS} processes")
         } else if !(1..=ranks).contains(&minimum) {
             format!("the minimum of ranks is {minimum}, but must be from 1 to the job's {ranks}")
+        } else if self.max_replacements > MAX_RANKS {
+            let most = self.max_replacements;
+            format!("the number of replacements is {most}, but must be at most {MAX_RANKS}")
         } else {
             return Ok(());
         };

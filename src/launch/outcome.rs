@@ -2,6 +2,7 @@
 
 use crate::sys::blame::Blame;
 use crate::sys::signals;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -13,12 +14,16 @@ const BLAME_LASTS: Duration = Duration::from_secs(30);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Exit {
     pub rank: usize,
+    /// Its number among the launcher's processes. A replacement's is beyond the ranks.
+    pub index: usize,
     /// How many of the job's first ranks are servers.
     pub servers: usize,
     pub status: ExitStatus,
     pub at: Instant,
     /// Whether the launcher had told it to end, because another rank had failed.
     pub forced: bool,
+    /// Whether the job went on without it, or it was a replacement that was never let in.
+    pub is_excused: bool,
 }
 
 impl Exit {
@@ -71,7 +76,7 @@ enum Failure {
 }
 
 impl Outcome {
-    /// `exits` has every rank, in the order in which they ended; `blames` is in order too.
+    /// `exits` has every process, in the order in which they ended; `blames` is in order too.
     /// `signal` is the one that ended the job, if it came before any failure did.
     pub(super) fn judge(
         exits: &[Exit],
@@ -79,24 +84,25 @@ impl Outcome {
         min_ranks: usize,
         signal: Option<i32>,
     ) -> Self {
-        let mut by_rank = exits.to_vec();
-        by_rank.sort_by_key(|exit| exit.rank);
+        let mut by_index = exits.to_vec();
+        by_index.sort_by_key(|exit| exit.index);
         let succeeded = exits.iter().filter(|e| e.status.success() && !e.forced);
         let job_failed = succeeded.filter(|e| !e.is_server()).count() < min_ranks
             || exits.iter().any(|e| e.is_server() && !e.status.success());
-        let first = exits.iter().find(|exit| !exit.status.success());
+        let failed = || exits.iter().filter(|exit| !exit.status.success());
+        let first = failed().find(|exit| !exit.is_excused).or(failed().next());
         let failure = first.filter(|_| job_failed).map(|&victim| {
             // A server tells its clients why it fails before it exits, so they may end first.
             let failed_earlier = |server: &Exit| {
-                let blamed = |blame: &Blame| blame.reporter == server.rank && blame.at < victim.at;
+                let blamed = |blame: &Blame| blame.reporter == server.index && blame.at < victim.at;
                 server.is_server() && !server.status.success() && blames.iter().any(blamed)
             };
-            let start = by_rank
+            let start = by_index
                 .iter()
                 .copied()
                 .find(failed_earlier)
                 .unwrap_or(victim);
-            let culprit = first_cause(start, &by_rank, blames);
+            let culprit = first_cause(start, &by_index, blames);
             match signal {
                 Some(signal) => Failure::Signalled(signal),
                 None if culprit.status.success() || culprit.forced => {
@@ -105,7 +111,10 @@ impl Outcome {
                 None => Failure::Failed(culprit),
             }
         });
-        let statuses = by_rank.iter().map(|exit| exit.status).collect();
+        let is_shown = |exit: &&Exit| exit.index == exit.rank || !exit.is_excused;
+        let latest = by_index.iter().filter(is_shown);
+        let latest = BTreeMap::from_iter(latest.map(|exit| (exit.rank, exit.status)));
+        let statuses = latest.into_values().collect();
         Self {
             statuses,
             failure,
@@ -146,7 +155,7 @@ impl Outcome {
         }
     }
 
-    /// How each rank ended, by rank.
+    /// How each rank ended, by rank; or its replacement, if one took its place to the end.
     pub fn statuses(&self) -> &[ExitStatus] {
         &self.statuses
     }
@@ -154,15 +163,15 @@ impl Outcome {
 
 /// Follows the blame back in time from `exit`. Going only backwards rules out circles, and
 /// ignores what a culprit says after it was named.
-fn first_cause(mut exit: Exit, by_rank: &[Exit], mut blames: &[Blame]) -> Exit {
+fn first_cause(mut exit: Exit, by_index: &[Exit], mut blames: &[Blame]) -> Exit {
     while let Some(index) = blames.iter().position(|blame| {
-        blame.reporter == exit.rank && exit.at.saturating_duration_since(blame.at) < BLAME_LASTS
+        blame.reporter == exit.index && exit.at.saturating_duration_since(blame.at) < BLAME_LASTS
     }) {
         let earlier = &blames[..index];
-        if earlier.iter().any(|blame| blame.culprit == exit.rank) {
+        if earlier.iter().any(|blame| blame.culprit == exit.index) {
             break;
         }
-        (exit, blames) = (by_rank[blames[index].culprit], earlier);
+        (exit, blames) = (by_index[blames[index].culprit], earlier);
     }
     exit
 }
@@ -202,6 +211,8 @@ mod tests {
         let at = Instant::now();
         let exit = |(rank, code)| Exit {
             rank,
+            index: rank,
+            is_excused: false,
             servers: 0,
             status: ExitStatus::from_raw(code << 8),
             at: at + Duration::from_secs(delay),
@@ -231,6 +242,8 @@ mod tests {
         let at = Instant::now();
         let exit = |(rank, code): (usize, i32)| Exit {
             rank,
+            index: rank,
+            is_excused: false,
             servers: 1,
             status: ExitStatus::from_raw(code << 8),
             at: at + Duration::from_secs(1),

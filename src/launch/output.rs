@@ -7,6 +7,7 @@ use rustix::io::{Errno, ioctl_fionread};
 use std::fmt::Display;
 use std::io::{self, IsTerminal, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -148,17 +149,30 @@ impl Stream {
 pub(super) struct Output {
     /// The launcher's own lines take the ranks' way out. Closing this pipe ends the thread.
     notices: PipeWriter,
+    added: Sender<Stream>,
+    /// A byte here tells the thread of those.
+    ringer: PipeWriter,
     thread: JoinHandle<io::Result<()>>,
 }
 
 impl Output {
-    pub fn start(streams: Vec<Stream>) -> io::Result<Self> {
-        let (pipe, notices) = io::pipe()?;
+    pub fn start() -> io::Result<Self> {
+        let ((pipe, notices), (bell, ringer)) = (io::pipe()?, io::pipe()?);
         rustix::io::ioctl_fionbio(&notices, true)?;
-        let own = Stream::new(pipe, Sink::Stderr, "");
-        let thread =
-            super::supervisor::spawn_thread("rallier-output", move || forward(streams, own))?;
-        Ok(Self { notices, thread })
+        rustix::io::ioctl_fionbio(&ringer, true)?;
+        let (own, (added, streams)) = (Stream::new(pipe, Sink::Stderr, ""), mpsc::channel());
+        let forward = move || forward(&streams, &bell, own);
+        Ok(Self {
+            notices,
+            added,
+            ringer,
+            thread: super::supervisor::spawn_thread("rallier-output", forward)?,
+        })
+    }
+
+    pub fn add(&mut self, stream: Stream) {
+        let _ = self.added.send(stream);
+        let _ = self.ringer.write(&[0]);
     }
 
     pub fn notice(&mut self, text: impl Display) {
@@ -182,7 +196,8 @@ pub(super) fn print_notice(text: impl Display) {
     let _ = Sink::Stderr.write(notice_line(text).as_bytes());
 }
 
-fn forward(mut streams: Vec<Stream>, mut notices: Stream) -> io::Result<()> {
+fn forward(added: &Receiver<Stream>, bell: &PipeReader, mut notices: Stream) -> io::Result<()> {
+    let mut streams = Vec::<Stream>::new();
     let mut writers = [Sink::Stdout, Sink::Stderr].map(Writer::new);
     let mut job_ended = None::<Instant>;
     while job_ended.is_none_or(|at| !streams.is_empty() && at.elapsed() < LINGER) {
@@ -190,7 +205,9 @@ fn forward(mut streams: Vec<Stream>, mut notices: Stream) -> io::Result<()> {
             .iter()
             .chain(job_ended.is_none().then_some(&notices));
         let mut fds: Vec<_> = watched
-            .map(|s| PollFd::new(&s.pipe, PollFlags::IN))
+            .map(|stream| &stream.pipe)
+            .chain(job_ended.is_none().then_some(bell))
+            .map(|pipe| PollFd::new(pipe, PollFlags::IN))
             .collect();
         let limit = job_ended.and_then(|_| Timespec::try_from(LINGER).ok());
         let _ = poll(&mut fds, limit.as_ref());
@@ -211,6 +228,9 @@ fn forward(mut streams: Vec<Stream>, mut notices: Stream) -> io::Result<()> {
         if ready.next() == Some(true) && !notices.pump(&mut writers[Sink::Stderr as usize]) {
             job_ended = Some(Instant::now());
         }
+        let rung = ioctl_fionread(bell).unwrap_or(0);
+        let _ = io::copy(&mut bell.take(rung), &mut io::sink());
+        streams.extend(added.try_iter());
     }
     for stream in &mut streams {
         stream.finish(&mut writers[stream.sink as usize]);

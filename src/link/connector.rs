@@ -5,8 +5,8 @@ use super::table::LinkKey;
 use super::{Lane, LinkTable, Port};
 use crate::logging::{debug, warn};
 use crate::net::{Connection, DialError, Hello, Roster, Route};
-use crate::runtime::control;
-use crate::sys::lock;
+use crate::runtime::{control, unblock};
+use crate::sys::{limits::Limit, lock};
 use crate::{Error, ErrorKind, Result, text};
 use rallier_core::link::{Backend, LinkOptions, Reach};
 use serde::{Deserialize, Serialize};
@@ -151,6 +151,13 @@ impl Connector {
         if let Err(error) = opened.await {
             let rank = table.members.rank;
             debug!("rank {rank} could not accept a link from rank {peer}: {error}");
+            // Short of memory alone, a later backend may do.
+            let is_last =
+                (self.backends_for(from).last()).is_some_and(|last| Arc::ptr_eq(last, backend));
+            if let Some(limit) = Limit::behind(&error).filter(|&it| is_last || it != Limit::Memory)
+            {
+                table.health.reach_limit(limit);
+            }
             table.stop_accepting(key);
         }
         Ok(())
@@ -167,7 +174,7 @@ async fn open(
     let mut options = LinkOptions::default();
     (options.dialled, options.high_priority) = (dialled, table.high_priority);
     let ((socket, session), own) = (connection.into_blocking(OPEN_LIMIT)?, backend.clone());
-    let port = smol::unblock(move || {
+    let port = unblock(move || {
         let (link, capabilities) = (own.open(socket, options)?, own.capabilities());
         let (link, capabilities) = match session {
             Some(session) => Encrypted::wrap(link, capabilities, session),
@@ -190,7 +197,7 @@ struct Dialler {
 
 impl Dialler {
     async fn run(self) {
-        let mut reasons = Vec::new();
+        let (mut reasons, mut limit) = (Vec::new(), None);
         let backends: Vec<_> = self.connector.backends_for(self.job_peer).collect();
         for backend in backends {
             match self.dial(backend).await {
@@ -199,10 +206,16 @@ impl Dialler {
                     let (name, peer, reasons) = (backend.name(), self.key.1, reasons.join("; "));
                     return warn!("the link to rank {peer} falls back to {name} ({reasons})");
                 }
-                Err(reason) => reasons.push(format!("{}: {reason}", backend.name())),
+                Err(error) => {
+                    limit = Limit::of(&error);
+                    reasons.push(format!("{}: {error}", backend.name()));
+                }
             }
         }
         if let Some(table) = self.wanted() {
+            if let Some(limit) = limit {
+                table.health.reach_limit(limit);
+            }
             let reason = format!("it could not be opened ({})", reasons.join("; "));
             table.record_failed(self.key, reason);
         }
@@ -214,7 +227,7 @@ impl Dialler {
     }
 
     /// `Ok` once the link is open, or no longer this dial's to open.
-    async fn dial(&self, backend: &Arc<dyn Backend>) -> Result<(), String> {
+    async fn dial(&self, backend: &Arc<dyn Backend>) -> io::Result<()> {
         let route = match backend.reach() {
             Reach::Host => Route::Unix,
             _ => Route::Tcp,
@@ -235,14 +248,16 @@ impl Dialler {
             match (answered.await, self.wanted()) {
                 (_, None) => break,
                 (Ok((LinkReply::Open, connection)), Some(table)) => {
-                    let opened = open(&table, backend, connection, self.key, true);
-                    return opened.await.map_err(|error| error.to_string());
+                    return open(&table, backend, connection, self.key, true).await;
                 }
-                (Ok((LinkReply::Refused(reason), _)), _) => return Err(reason),
+                (Ok((LinkReply::Refused(reason), _)), _) => return Err(io::Error::other(reason)),
                 (Ok((LinkReply::Yield | LinkReply::NotYet, _)), _) => {}
                 // Only the heartbeats can tell a frozen peer from a link that cannot be made.
                 (Err(error), _) if error.is_absence() || retries == RETRIES => {
-                    return Err(error.to_string());
+                    return Err(match error {
+                        DialError::Io(error) => error,
+                        other => io::Error::other(other.to_string()),
+                    });
                 }
                 (Err(_), _) => retries += 1,
             }

@@ -1,10 +1,9 @@
 //! A gang's links, from their first use until a call takes them.
 
 use super::{Connector, Port};
-use crate::health::Members;
+use crate::health::{GangHealth, Members};
 use crate::logging::debug;
 use crate::sys::lock;
-use event_listener::Event;
 use rallier_core::LinkError;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
@@ -27,8 +26,8 @@ pub(crate) struct LinkTable {
     /// None for a gang that was never more than this process.
     pub connector: Option<Arc<Connector>>,
     pub(super) high_priority: bool,
-    /// Told when a link opens, or fails to.
-    news: Arc<Event>,
+    /// Its news tell when a link opens, or fails to.
+    pub(super) health: GangHealth,
     state: Mutex<State>,
 }
 
@@ -58,16 +57,15 @@ pub(crate) enum Claim {
 
 impl LinkTable {
     pub fn new(
-        members: Arc<Members>,
+        health: &GangHealth,
         connector: Option<Arc<Connector>>,
         high_priority: bool,
-        news: Arc<Event>,
     ) -> Arc<Self> {
         let table = Arc::new(Self {
-            connector: connector.filter(|_| members.roster.is_some()),
-            members,
+            connector: connector.filter(|_| health.members.roster.is_some()),
+            members: health.members.clone(),
             high_priority,
-            news,
+            health: health.clone(),
             state: Mutex::default(),
         });
         if let Some(connector) = &table.connector {
@@ -105,7 +103,7 @@ impl LinkTable {
     /// Waits until some message link has opened.
     pub async fn first_message_link(&self) {
         loop {
-            let news = self.news.listen();
+            let news = self.health.failure.news.listen();
             let is_open = |(&(lane, _), slot): (&LinkKey, &Slot)| {
                 lane == Lane::Messages && matches!(slot, Slot::Ready(_) | Slot::Taken)
             };
@@ -198,6 +196,6 @@ impl LinkTable {
 
     fn change(&self, change: impl FnOnce(&mut State)) {
         change(&mut lock(&self.state));
-        self.news.notify(usize::MAX);
+        self.health.failure.news.notify(usize::MAX);
     }
 }

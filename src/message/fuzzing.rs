@@ -12,12 +12,7 @@ use std::time::Duration;
 /// Random bytes seldom make a header, so a byte below 6 takes the next three as its small fields.
 pub fn message_frames(mut bytes: &[u8]) {
     let health = GangHealth::alone(Members::new(0, 0, vec![0], None), Duration::MAX);
-    let links = LinkTable::new(
-        health.members.clone(),
-        None,
-        false,
-        health.failure.news.clone(),
-    );
+    let links = LinkTable::new(&health, None, false);
     let gang = Messages::new(health, links, false, None);
     let element = ElementType::of::<u8>(None);
     let (mut short, mut long, sent) = ([0u8; 16], vec![0u8; 1000], vec![0u8; 40_000]);

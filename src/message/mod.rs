@@ -82,6 +82,9 @@ impl Messages {
             is_fake,
         });
         if messages.health.has_peers() {
+            let sleepers = Arc::downgrade(&messages.sleepers);
+            let waits = move || sleepers.upgrade().map_or(Vec::new(), |each| each.peers());
+            messages.health.recorder.watch_messages(Box::new(waits));
             lock(&messages.state).starter = Some(background::start_with_first_link(&messages));
         }
         messages

@@ -58,6 +58,13 @@ impl Sleepers {
         });
     }
 
+    /// The peers that calls sleep on, each once.
+    pub fn peers(&self) -> Vec<Option<usize>> {
+        let mut peers = Vec::from_iter(lock(&self.0).calls.keys().map(|&(peer, _)| peer));
+        peers.dedup();
+        peers
+    }
+
     pub fn wake(&self, ready: Ready) {
         match ready {
             Ready::Call(id) => {

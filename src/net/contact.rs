@@ -3,7 +3,7 @@
 use super::exposure::{MAX_ADDRESSES, interfaces};
 use super::{Connection, Credentials, Disagreement, handshake};
 use crate::runtime::clock;
-use crate::sys::random::Token;
+use crate::sys::{limits::Limit, random::Token};
 use crate::text;
 use futures::stream::{FuturesUnordered, StreamExt};
 use serde::{Deserialize, Serialize};
@@ -180,7 +180,7 @@ pub(crate) async fn dial(
         let error = first_error.unwrap_or(DialError::Io(unreached));
         Err(
             match (error, candidates.first().and_then(SockAddr::as_socket)) {
-                (DialError::Io(error), Some(at)) => {
+                (DialError::Io(error), Some(at)) if Limit::of(&error).is_none() => {
                     io::Error::new(error.kind(), format!("{at}: {error}")).into()
                 }
                 (error, _) => error,

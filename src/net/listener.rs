@@ -4,7 +4,8 @@ use super::{Connection, Contact, Exposure, Inbound, Key, handshake};
 use crate::logging::warn;
 use crate::runtime::{clock, control};
 use crate::sys::random::{Token, random};
-use crate::sys::{descriptors, host::host_key, process::Private};
+use crate::sys::{descriptors, host::host_key, limits::Limit, process::Private};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use smol::Task;
 use smol::future;
 use smol::{Async, Timer};
@@ -24,6 +25,8 @@ const SILENT_GRACE: Duration = Duration::from_millis(50);
 /// One that has begun the handshake is safe for longer, since its host may be busy.
 const HANDSHAKE_GRACE: Duration = Duration::from_secs(2);
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(10);
+/// A process that can accept nothing for this long is not just short of descriptors for a moment.
+const STARVED_AFTER: Duration = Duration::from_millis(300);
 /// How often the kernel is asked for a port that is free on each of several addresses.
 const FREE_PORT_TRIES: usize = 16;
 
@@ -33,6 +36,7 @@ pub(crate) struct Listener {
     /// Those who proved the key.
     pub inbound: smol::channel::Receiver<Inbound>,
     wrong_secrets: Arc<AtomicUsize>,
+    is_starved: Arc<AtomicBool>,
     accepting: Task<()>,
 }
 
@@ -55,7 +59,10 @@ impl Listener {
 
         let (sender, inbound) = smol::channel::unbounded();
         let wrong_secrets = Arc::new(AtomicUsize::new(0));
+        let is_starved = Arc::new(AtomicBool::new(false));
+        descriptors::keep_reserve();
         let acceptor = Acceptor {
+            is_starved: is_starved.clone(),
             key,
             identity,
             sender,
@@ -78,6 +85,7 @@ impl Listener {
             contact,
             inbound,
             wrong_secrets,
+            is_starved,
             accepting,
         })
     }
@@ -85,6 +93,11 @@ impl Listener {
     /// How many connections have failed to prove the key.
     pub fn wrong_secrets(&self) -> usize {
         self.wrong_secrets.load(Relaxed)
+    }
+
+    /// Whether callers have been waiting for a while, because this process has no descriptor left.
+    pub fn is_starved(&self) -> bool {
+        self.is_starved.load(Relaxed)
     }
 
     /// Returns once the port is free again.
@@ -135,6 +148,7 @@ struct Acceptor {
     identity: Token,
     sender: smol::channel::Sender<Inbound>,
     wrong_secrets: Arc<AtomicUsize>,
+    is_starved: Arc<AtomicBool>,
 }
 
 struct Unauthenticated {
@@ -155,6 +169,11 @@ impl Unauthenticated {
     }
 }
 
+fn has_caller(socket: &Socket) -> bool {
+    let mut watched = [PollFd::new(socket, PollFlags::IN)];
+    poll(&mut watched, Some(&Timespec::default())) != Ok(0)
+}
+
 /// The next connection to any of `sockets`, which take turns.
 async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Connection> {
     sockets.rotate_left(1);
@@ -163,6 +182,8 @@ async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Connection
             loop {
                 match socket.get_ref().accept() {
                     Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                    // The kernel looks for a free descriptor before it looks for a caller.
+                    Err(_) if !has_caller(socket.get_ref()) => {}
                     accepted => return Poll::Ready(accepted),
                 }
                 if socket.poll_readable(cx)?.is_pending() {
@@ -178,20 +199,29 @@ async fn next(sockets: &mut [(Private, Async<Socket>)]) -> io::Result<Connection
 impl Acceptor {
     async fn accept(self, mut sockets: Vec<(Private, Async<Socket>)>) {
         let room = (descriptors::limit() / 16).clamp(2, MAX_UNAUTHENTICATED) as usize;
-        let (mut unauthenticated, mut warned) = (Vec::<Unauthenticated>::new(), false);
+        let (mut unauthenticated, mut full_since) = (Vec::<Unauthenticated>::new(), None);
         loop {
             let connection = match next(&mut sockets).await {
                 Ok(connection) => connection,
                 Err(error) => {
-                    let is_full = error.raw_os_error() == Some(libc::EMFILE);
-                    if is_full && !std::mem::replace(&mut warned, true) {
-                        warn!("cannot accept a connection: {error}; raise `ulimit -n`");
+                    let is_full = Limit::of(&error) == Some(Limit::Descriptors);
+                    if is_full && descriptors::free_reserve() {
+                        continue;
                     }
-                    unauthenticated.retain(|each| !each.is_past_its_grace());
+                    unauthenticated
+                        .retain(|each| !each.handshake.is_finished() && !each.is_past_its_grace());
+                    if is_full && unauthenticated.is_empty() {
+                        let since = *full_since.get_or_insert_with(clock::now);
+                        self.is_starved
+                            .store(clock::since(since) >= STARVED_AFTER, Relaxed);
+                    }
                     Timer::after(SILENT_GRACE).await;
                     continue;
                 }
             };
+            full_since = None;
+            self.is_starved.store(false, Relaxed);
+            descriptors::keep_reserve();
             loop {
                 unauthenticated.retain(|each| !each.handshake.is_finished());
                 if unauthenticated.len() < room {

@@ -17,6 +17,8 @@ pub(crate) struct Member {
     pub process: u64,
     /// "pid 12 on alpha".
     pub name: String,
+    pub pid: u32,
+    pub host_name: String,
     /// Its `RANK`, which differs from its rank here if the job is a part of a larger one.
     pub launched_as: Option<usize>,
     pub slot: Option<blame::Slot>,
@@ -49,6 +51,8 @@ impl Member {
             backends,
             process: *PROCESS,
             name: format!("pid {} on {}", std::process::id(), host::name()),
+            pid: std::process::id(),
+            host_name: host::name(),
             launched_as: std::env::var("RANK")
                 .ok()
                 .and_then(|rank| rank.trim().parse().ok()),

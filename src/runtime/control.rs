@@ -1,9 +1,10 @@
 //! The control thread, which every gang of this process shares. It never touches payload.
 
-use super::{LazyThread, clock};
+use super::{LazyThread, clock, wait};
 use crate::Result;
-use crate::sys::process;
+use crate::sys::{process, quota::Quota};
 use smol::{Executor, Task};
+use std::sync::atomic::Ordering::Relaxed;
 
 static EXECUTOR: Executor<'static> = Executor::new();
 static THREAD: LazyThread = LazyThread::new("rallier-control");
@@ -12,6 +13,7 @@ static THREAD: LazyThread = LazyThread::new("rallier-control");
 pub(crate) fn start(operation: &'static str) -> Result<()> {
     if THREAD.start(operation, || smol::block_on(EXECUTOR.run(clock::run())))? {
         process::install_hooks();
+        wait::HAS_QUOTA.store(Quota::of_this_process().is_some(), Relaxed);
     }
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use super::progress;
 use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Context;
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,9 @@ const TIME_SLICE: Duration = Duration::from_millis(1);
 /// that the core turns out to be still busy.
 const FIRST_RESPITE: Duration = Duration::from_millis(10);
 const LONGEST_RESPITE: Duration = Duration::from_secs(1);
+
+/// Whether a control group limits this process's processor time.
+pub(super) static HAS_QUOTA: AtomicBool = AtomicBool::new(false);
 
 thread_local!(static BUSY_CORE: Cell<Option<BusyCore>> = const { Cell::new(None) });
 
@@ -87,7 +91,14 @@ impl Waiter {
         let idle = now - *self.idle_since.get_or_insert(now);
         // The progress thread shares its core with the program's computation.
         let must_yield = self.crowded || idle >= KEEP_THE_CORE;
-        if idle >= STAY_AWAKE || must_yield && (progress::is_this_thread() || !yield_core(now)) {
+        // Under a quota, yielding to nobody would use up the time that the peer needs.
+        let is_rationed = self.crowded && HAS_QUOTA.load(Relaxed);
+        let awake = if is_rationed {
+            KEEP_THE_CORE
+        } else {
+            STAY_AWAKE
+        };
+        if idle >= awake || must_yield && (progress::is_this_thread() || !yield_core(now)) {
             return false;
         }
         cx.waker().wake_by_ref();

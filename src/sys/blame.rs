@@ -35,9 +35,16 @@ pub(crate) enum Verdict {
     Failed,
     /// It may be running, but nobody waits for it any more.
     Removed,
+    /// The others have made a working gang without it.
+    LeftBehind,
+    /// The reporter has got over its errors so far.
+    Recovered,
+    /// The reporter is a newcomer, and has been let in.
+    Joined,
 }
 
-/// Which of a launcher's processes this is. Unlike `RANK`, the index counts servers and clients together.
+/// Which of a launcher's processes this is. Unlike `RANK`, the index counts servers and clients
+/// together, and each replacement has a new one.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Slot {
     /// Names the launcher, without giving its token away.

@@ -1,9 +1,11 @@
-//! What `/proc` says about the processes that started this one, and those that it started.
+//! What `/proc` says about other processes: those that started this one, those that it started, and
+//! the rest of its user's.
 
 use rustix::fs::{Mode, OFlags};
 use rustix::process::Pid;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 /// The nearest process, from this one upwards, that runs one of these programs.
 pub(crate) fn ancestor(programs: &[&str]) -> Option<u32> {
@@ -35,6 +37,54 @@ fn group_if_running(pid: Pid) -> Option<Pid> {
     let mut fields = stat.rsplit_once(") ")?.1.split(' ');
     fields.next().filter(|state| !["Z", "X"].contains(state))?;
     Pid::from_raw(fields.nth(1)?.parse().ok()?)
+}
+
+/// The abstract Unix sockets on which this user's processes listen, with the process of each.
+pub(crate) fn own_abstract_listeners(is_wanted: impl Fn(&str) -> bool) -> Vec<(u32, String)> {
+    const LISTENING: &str = "00010000";
+    let table = fs::read("/proc/net/unix").unwrap_or_default();
+    let listener = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, _, _, LISTENING, _, _, inode, name] => {
+            let name = name.strip_prefix('@').filter(|name| is_wanted(name))?;
+            Some((format!("socket:[{inode}]"), name.to_owned()))
+        }
+        _ => None,
+    };
+    let mut names: HashMap<_, _> = String::from_utf8_lossy(&table)
+        .lines()
+        .filter_map(listener)
+        .collect();
+    let (user, mut found) = (rustix::process::geteuid().as_raw(), Vec::new());
+    for process in fs::read_dir("/proc").into_iter().flatten().flatten() {
+        let pid = process.file_name().to_string_lossy().parse().ok();
+        let is_own = process.metadata().is_ok_and(|it| it.uid() == user);
+        let Some(pid) = pid.filter(|_| is_own && !names.is_empty()) else {
+            continue;
+        };
+        let descriptors = fs::read_dir(process.path().join("fd"))
+            .into_iter()
+            .flatten();
+        for target in descriptors
+            .flatten()
+            .flat_map(|each| each.path().read_link())
+        {
+            found.extend(
+                names
+                    .remove(&*target.to_string_lossy())
+                    .map(|name| (pid, name)),
+            );
+        }
+    }
+    found
+}
+
+/// A variable as it was when the process started.
+pub(crate) fn variable_of(pid: u32, name: &str) -> Option<String> {
+    let environment = fs::read(format!("/proc/{pid}/environ")).ok()?;
+    let mut entries = environment
+        .split(|&byte| byte == 0)
+        .flat_map(str::from_utf8);
+    entries.find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.into()))
 }
 
 /// Whether its standard input is a pipe, and not the one that this process has.

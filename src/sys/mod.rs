@@ -4,6 +4,7 @@ pub(crate) mod blame;
 pub(crate) mod descriptors;
 pub(crate) mod family;
 pub(crate) mod host;
+pub(crate) mod limits;
 pub(crate) mod process;
 pub(crate) mod quota;
 pub(crate) mod random;

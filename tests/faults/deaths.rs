@@ -123,3 +123,29 @@ fn the_first_cause_is_named_across_gangs() {
         }
     });
 }
+
+#[test]
+fn an_error_that_a_rank_has_got_over_does_not_explain_why_it_leaves() {
+    for goes_on in [false, true] {
+        Job::new(3).backend("tcp").run_owned(async |gang| {
+            let pair = gang.create_gang(&[1, 2]).await.unwrap();
+            if let Some(pair) = pair {
+                if gang.rank() == 2 {
+                    pair.abort("a failure of its own");
+                }
+                pair.barrier().await.unwrap_err();
+            }
+            if goes_on {
+                gang.barrier().await.unwrap();
+            }
+            if gang.rank() != 1 {
+                let error = sum_until_failure(&gang, 1).await;
+                assert_eq!(
+                    error.culprit(),
+                    Some(if goes_on { 1 } else { 2 }),
+                    "{error}"
+                );
+            }
+        });
+    }
+}

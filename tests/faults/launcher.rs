@@ -70,3 +70,98 @@ fn with_servers_the_first_cause_is_named_too() {
     assert_eq!(outcome.culprit(), Some(2));
     assert!(outcome.to_string().contains("client 1"), "{outcome}");
 }
+
+fn is_replacement() -> bool {
+    std::env::var_os("RALLIER_JOIN").is_some()
+}
+
+#[test]
+fn killed_and_frozen_ranks_are_replaced_and_count_as_living() {
+    let name = "killed_and_frozen_ranks_are_replaced_and_count_as_living";
+    let outcome = launch(Launch::new(3).max_replacements(2), name, async || {
+        let mut gang = Gang::from_env().await.unwrap();
+        assert_eq!(gang.newcomers().contains(&gang.rank()), is_replacement());
+        loop {
+            let step = async {
+                checked_sum(&gang, 10).await?;
+                match (gang.job_ranks(), gang.rank()) {
+                    ([0, 1, 2], 0) => die(),
+                    ([1, 2, 3], 0) => freeze(),
+                    ([2, 3, 4], _) => return gang.close().await.map(|()| None),
+                    _ => pause(5),
+                }
+                gang.grow().await.map(Some)
+            };
+            gang = match step.await {
+                Ok(None) => return,
+                Ok(Some(grown)) => grown.unwrap_or(gang),
+                Err(_) => gang.shrink().await.unwrap(),
+            };
+        }
+    });
+    assert!(outcome.success(), "{outcome}");
+    let succeeded = outcome.statuses().iter().map(|status| status.success());
+    assert_eq!(Vec::from_iter(succeeded), [true; 3]);
+}
+
+#[test]
+fn a_replacement_that_comes_too_late_excuses_only_a_rank_that_the_others_went_on_without() {
+    let name =
+        "a_replacement_that_comes_too_late_excuses_only_a_rank_that_the_others_went_on_without";
+    // Two ranks shrink after the loss. Three have made their last call by then.
+    for (ranks, culprit) in [(2, None), (3, Some(1))] {
+        let outcome = launch(Launch::new(ranks).max_replacements(1), name, async || {
+            let gang = Gang::from_env().await.unwrap();
+            ready_for(1, &gang).await;
+            if gang.size() == 3 {
+                gang.close().await.unwrap();
+            }
+            if gang.rank() == 1 {
+                std::process::exit(7);
+            } else if gang.size() == 2 {
+                sum_until_failure(&gang, 1).await;
+                gang.shrink().await.unwrap();
+            }
+            pause(1000);
+        });
+        assert_eq!(outcome.culprit(), culprit, "{outcome}");
+        assert_eq!(outcome.code(), culprit.map_or(0, |_| 7));
+    }
+}
+
+#[test]
+fn a_loss_that_the_job_got_over_is_not_the_cause_of_a_later_failure() {
+    let name = "a_loss_that_the_job_got_over_is_not_the_cause_of_a_later_failure";
+    let outcome = launch(Launch::new(3).min_ranks(2), name, async || {
+        let gang = Gang::from_env().await.unwrap();
+        ready_for(0, &gang).await;
+        if gang.rank() == 0 {
+            die();
+        }
+        sum_until_failure(&gang, 1).await;
+        let shrunk = gang.shrink().await.unwrap();
+        ready_for(1, &shrunk).await;
+        if shrunk.rank() == 1 {
+            std::process::exit(9);
+        }
+        sum_until_failure(&shrunk, 1).await;
+        std::process::exit(1);
+    });
+    assert_eq!((outcome.culprit(), outcome.code()), (Some(2), 9));
+}
+
+#[test]
+fn a_job_that_needed_its_frozen_rank_fails_and_does_not_wait_for_it() {
+    let name = "a_job_that_needed_its_frozen_rank_fails_and_does_not_wait_for_it";
+    let outcome = launch(Launch::new(3), name, async || {
+        let gang = Gang::from_env().await.unwrap();
+        ready_for(2, &gang).await;
+        if gang.rank() == 2 {
+            freeze();
+            pause(3_600_000);
+        }
+        sum_until_failure(&gang, 1).await;
+        gang.shrink().await.unwrap().close().await.unwrap();
+    });
+    assert_eq!(outcome.culprit(), Some(2), "{outcome}");
+}

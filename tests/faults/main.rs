@@ -7,11 +7,13 @@ mod growing;
 mod helpers;
 mod jobs;
 mod launcher;
+mod limits;
 mod mismatches;
 mod processes;
 mod records;
 mod rendezvous;
 mod shrinking;
+mod status;
 #[path = "../support/mod.rs"]
 mod support;
 mod unauthenticated;

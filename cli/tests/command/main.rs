@@ -7,4 +7,5 @@ mod jobs;
 mod run;
 mod serve;
 mod split;
+mod status;
 mod support;

@@ -5,7 +5,7 @@ use super::{Delegate, Offload};
 use crate::engine::Engine;
 use crate::engine::Turn;
 use crate::link::collective::Choice;
-use crate::runtime::control;
+use crate::runtime::{control, unblock};
 use crate::sys::lock;
 use crate::{Device, ErrorKind, Result, env, text};
 use rallier_core::Call;
@@ -50,16 +50,14 @@ impl Engine {
         let broken = |error: io::Error| fail(failure(gang, &*backend, &error.to_string()));
         // Loading libraries and starting a device take seconds.
         let own = backend.clone();
-        let devices = smol::unblock(move || own.devices()).await;
+        let devices = unblock(move || own.devices()).await;
         let device = (devices.map_err(|error| error.to_string()))
             .and_then(|devices| choose(&devices, wanted, self.size()))
             .map_err(unusable)?;
         let mut id: UniqueId = [0; _];
         if self.rank() == 0 {
             let own = backend.clone();
-            id = smol::unblock(move || own.unique_id())
-                .await
-                .map_err(broken)?;
+            id = unblock(move || own.unique_id()).await.map_err(broken)?;
         }
         let name = (backend.name().bytes()).fold(0, |digest, byte| mix(digest, byte.into()));
         turn.run(Call::broadcast(&mut id, 0).serving(Purpose::Rendezvous, name))
@@ -68,7 +66,7 @@ impl Engine {
         turn.run(Call::barrier().serving(Purpose::Rendezvous, name))
             .await?;
         let (own, options) = (backend.clone(), self.communicator_options(device));
-        let opened = smol::unblock(move || own.open(&id, options)).await;
+        let opened = unblock(move || own.open(&id, options)).await;
         let installed = opened.and_then(|opened| self.install(backend.clone(), device, opened, 2));
         let delegate = installed.map_err(broken)?;
         turn.ready(&delegate, self.options.timeout).await
@@ -85,7 +83,15 @@ impl Engine {
         };
         let (backend, device) = (old.backend.clone(), old.device);
         // Until then the old one's work may occupy the device.
-        smol::unblock(move || old.await_end()).await;
+        let ended = unblock(move || {
+            old.await_end();
+            Ok(())
+        });
+        if let Err(error) = ended.await {
+            self.health
+                .fail(failure(&self.health, &*backend, &error.to_string()));
+            return Err(self.health.error("shrink"));
+        }
         self.delegate_to("shrink", backend, Some(device)).await
     }
 

@@ -5,8 +5,8 @@ use crate::logging::warn;
 use crate::net::{
     self, Connection, Contact, Credentials, DialError, Listener, Member, Roster, Route,
 };
-use crate::runtime::clock;
-use crate::sys::{host::host_key, random::Token};
+use crate::runtime::{at_limit, clock};
+use crate::sys::{host::host_key, limits::Limit, random::Token};
 use crate::{Error, ErrorKind, Result, Store, text};
 use smol::Timer;
 use socket2::SockAddr;
@@ -256,7 +256,10 @@ impl Rendezvous {
         let mut ips = Vec::from_iter(self.exposure.only);
         for host in hosts.iter().filter(|_| self.exposure.only.is_none()) {
             ips.extend(resolve(host).await.map_err(|error| {
-                AttemptError::Transient(format!("the name {host:?} does not resolve: {error}"))
+                let unknown = format!("the name {host:?} does not resolve: {error}");
+                Limit::of(&error).map_or(AttemptError::Transient(unknown), |limit| {
+                    self.at_limit(limit)
+                })
             })?);
         }
         Ok(Vec::from_iter(
@@ -289,6 +292,12 @@ impl Rendezvous {
         Ok(contact)
     }
 
+    fn at_limit(&self, limit: Limit) -> AttemptError {
+        at_limit("rendezvous", limit)
+            .blaming([self.place.rank])
+            .into()
+    }
+
     pub(super) fn explain(&self, error: DialError, place: &str) -> AttemptError {
         let Rendezvous {
             place: own,
@@ -310,6 +319,7 @@ impl Rendezvous {
                 super::listener::version_failure(own.rank, *version, theirs).into()
             }
             DialError::Encryption(cause) => cause.at_rendezvous(own.rank).into(),
+            DialError::Io(error) if let Some(limit) = Limit::of(&error) => self.at_limit(limit),
             other => {
                 AttemptError::Transient(format!("{place} was tried, with this result: {other}"))
             }

@@ -16,7 +16,7 @@ mod visit;
 pub(crate) use admissions::{Admissions, Newcomer};
 use listener::MeetingListener;
 pub(crate) use newcomer::Admitted;
-pub(crate) use visit::{Admission, VISITOR, Visit, Welcome};
+pub(crate) use visit::{Admission, Location, VISITOR, Visit, Welcome};
 
 use super::store::{FolderStore, Store, TorchStore};
 use super::{Connection, Exposure, Listener, Member, Roster, Secret};
@@ -112,12 +112,13 @@ fn failure(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::Rendezvous, "rendezvous", message)
 }
 
-async fn resolve(host: &str) -> std::io::Result<Vec<IpAddr>> {
+pub(crate) async fn resolve(host: &str) -> std::io::Result<Vec<IpAddr>> {
     if let Ok(literal) = host.parse() {
         return Ok(vec![literal]);
     }
     let host = host.to_owned();
-    smol::unblock(move || Ok((host, 0).to_socket_addrs()?.map(|at| at.ip()).collect())).await
+    crate::runtime::unblock(move || Ok((host, 0).to_socket_addrs()?.map(|at| at.ip()).collect()))
+        .await
 }
 
 impl Rendezvous {

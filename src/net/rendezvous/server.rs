@@ -9,7 +9,7 @@ use crate::env::{JobId, SAME_JOB_ADVICE};
 use crate::logging::warn;
 use crate::net::{Connection, Inbound, Member, PROTOCOL, Roster, frame};
 use crate::runtime::clock;
-use crate::sys::descriptors;
+use crate::sys::{descriptors, limits::Limit};
 use crate::{Error, ErrorKind, Result, text};
 use smol::channel::Receiver;
 use smol::future;
@@ -132,6 +132,10 @@ impl Server<'_> {
                 if self.missing == 0 || !arrivals.is_empty() {
                     continue;
                 }
+            }
+            if self.meeting.listener.is_starved() {
+                let message = format!("rank 0 ({}) {}", self.own.name, Limit::Descriptors);
+                return Err(Error::new(ErrorKind::Io, "rendezvous", message).blaming([0]));
             }
             let waited = clock::since(self.started);
             if waited >= self.limit {

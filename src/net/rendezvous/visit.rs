@@ -20,6 +20,8 @@ pub(crate) enum Visit {
     Announce(u64, Contact),
     /// To that member. The answers are [`Admission`]s.
     Newcomer(JobId, Box<Member>),
+    /// To any member: what are you doing?
+    Status { with_members: bool },
 }
 
 #[derive(Serialize, Deserialize)]

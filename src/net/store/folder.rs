@@ -1,6 +1,8 @@
 //! A store in a shared folder: one file for each key.
 
 use super::{MAX_VALUE_BYTES, Store};
+use crate::runtime::{at_limit, unblock};
+use crate::sys::limits::Limit;
 use crate::{Error, ErrorKind, Result};
 use async_trait::async_trait;
 use std::fs::{self, File, Permissions};
@@ -36,8 +38,11 @@ impl FolderStore {
         action: impl FnOnce(&Path, &Path) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let (folder, file) = (self.folder.clone(), self.folder.join(file_name(key)?));
-        let outcome = smol::unblock(move || action(&folder, &file)).await;
+        let outcome = unblock(move || action(&folder, &file)).await;
         outcome.map_err(|error| {
+            if let Some(limit) = Limit::of(&error) {
+                return at_limit("store", limit);
+            }
             let message = format!(
                 "cannot {verb} {key:?} in {:?}: {error}; the store needs a folder that every \
                  rank can read and write",

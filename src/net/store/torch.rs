@@ -92,7 +92,7 @@ struct Connection(Async<TcpStream>);
 impl Connection {
     async fn open(host: String, port: u16) -> io::Result<Self> {
         let mut outcome = Err(io::Error::other("the host has no address"));
-        for address in smol::unblock(move || (host, port).to_socket_addrs()).await? {
+        for address in crate::runtime::unblock(move || (host, port).to_socket_addrs()).await? {
             let connect = Async::<TcpStream>::connect(address);
             outcome = connect.or(expire(CONNECT_TIMEOUT)).await;
             if outcome.is_ok() {

@@ -1,0 +1,103 @@
+//! A rank that runs out of threads, descriptors or memory is the culprit, for itself and for all.
+
+use crate::helpers::*;
+use crate::support::Job;
+use rallier::{ErrorKind, Gang, block_on};
+use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
+use std::fs::File;
+
+fn lower(resource: Resource, limit: u64) {
+    let (current, maximum) = (Some(limit), Some(limit));
+    setrlimit(resource, Rlimit { current, maximum }).unwrap();
+}
+
+#[allow(unsafe_code)]
+fn allow_no_thread() {
+    if geteuid().is_root() {
+        // SAFETY: it takes no pointer. The limit does not hold for root.
+        assert_eq!(unsafe { libc::setuid(65_534) }, 0);
+    }
+    lower(Resource::Nproc, 1);
+}
+
+fn use_all_descriptors_but(spare: usize) -> Vec<File> {
+    lower(Resource::Nofile, 200);
+    let mut files = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+    files.truncate(files.len() - spare);
+    files
+}
+
+/// Rank `culprit` of three does `exhaust`, and then dials its links or else is dialled.
+fn check<T>(job: Job, (culprit, dials): (usize, bool), words: &str, exhaust: impl Fn() -> T) {
+    job.env(HEARTBEAT, 600).run_owned(async |gang| {
+        let _held = (gang.rank() == culprit).then(&exhaust);
+        if (gang.rank() == culprit) != dials {
+            pause(500);
+        }
+        let error = sum_until_failure(&gang, 100_000).await;
+        assert_blames(&error, ErrorKind::Io, &[culprit]);
+        assert_says(&error, &[words]);
+    });
+}
+
+#[test]
+fn a_rank_with_no_thread_for_a_link_is_blamed() {
+    for who in [(0, true), (2, false)] {
+        check(Job::new(3), who, "ulimit -u", allow_no_thread);
+    }
+}
+
+#[test]
+fn a_rank_with_no_descriptor_for_a_link_is_blamed() {
+    for (who, spare) in [((0, false), 0), ((2, true), 0)] {
+        check(Job::new(3), who, "ulimit -n", || {
+            use_all_descriptors_but(spare)
+        });
+    }
+}
+
+#[test]
+fn the_others_shrink_without_a_rank_that_is_at_its_limit() {
+    Job::new(3).backend("tcp").run_owned(async |gang| {
+        ready_for(1, &gang).await;
+        if gang.rank() == 1 {
+            allow_no_thread();
+            gang.abort("to shrink");
+            let error = gang.shrink().await.unwrap_err();
+            return assert_blames(&error, ErrorKind::Io, &[1]);
+        }
+        sum_until_failure(&gang, 1).await;
+        let shrunk = gang.shrink().await.unwrap();
+        assert_eq!(shrunk.job_ranks(), [0, 2]);
+        shrunk.close().await.unwrap();
+    });
+}
+
+#[test]
+fn a_rank_that_cannot_even_join_says_so_at_once() {
+    Job::new(2).backend("tcp").run_main(|| {
+        let (_held, words) = match std::env::var("RANK").unwrap().as_str() {
+            "0" => (use_all_descriptors_but(0), "ulimit -n"),
+            _ => {
+                allow_no_thread();
+                (Vec::new(), "ulimit -u")
+            }
+        };
+        let error = block_on(Gang::from_env()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Io);
+        assert_says(&error, &[words]);
+    });
+}
+
+#[test]
+fn a_stranger_does_not_fail_a_rank_that_needs_no_more_descriptors() {
+    Job::new(2).backend("tcp").run(async |gang| {
+        checked_sum(gang, 10).await.unwrap();
+        let _held = (gang.rank() == 0).then(|| use_all_descriptors_but(0));
+        gang.barrier().await.unwrap();
+        let address = format!("127.0.0.1:{}", std::env::var("MASTER_PORT").unwrap());
+        let _stranger = (gang.rank() == 1).then(|| std::net::TcpStream::connect(address).unwrap());
+        pause(800);
+        checked_sum(gang, 10).await.unwrap();
+    });
+}
