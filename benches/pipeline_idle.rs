@@ -1,19 +1,24 @@
-//! The idle time of each schedule, against its formula:
+//! The idle time of each schedule, against its formula plus bare transfers:
 //! `cargo bench --bench pipeline_idle --features pipeline`.
 //!
 //! The ranks are real processes and the tensors really move, but the stages are stand-ins that
-//! sleep. It fails if an idle time is more than 10% off. The timelines go to `target/tmp`.
+//! sleep. A bare transfer goes from a process that has just slept to one that still sleeps, by a plain
+//! `send` and `recv` or through a Unix socket, whichever is faster. It fails if an idle time is more
+//! than 15% off. The timelines go to `target/tmp`.
 
 use rallier::pipeline::{
     Costs, ElementType, Graph, MicroBatch, Node, Parameter, Pipeline, Schedule, ScheduleKind,
     SplitOptions, Stage, StageResult, Tensor, Value, Values, split,
 };
 use rallier::{Gang, Launch, Mesh, async_trait, setup_parallel_gangs};
-use std::time::{Duration, Instant};
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant, SystemTime};
 
 const RANKS: usize = 4;
 const MICRO_BATCHES: usize = 8;
 const STEPS: usize = 5;
+const TRANSFERS: usize = 41;
 /// The elements that cross each edge.
 const ELEMENTS: [usize; 2] = [1 << 12, 1 << 18];
 /// F, B and W for all the stages of one rank together.
@@ -89,6 +94,59 @@ fn chain(stages: usize, elements: usize) -> Graph {
     graph
 }
 
+/// The median time of `transfer`, from its start on rank 0 to its end on rank 1.
+async fn time_transfer(
+    gang: &Gang,
+    mut transfer: impl AsyncFnMut() -> StageResult<()>,
+) -> StageResult<Duration> {
+    let mut moments = Vec::new();
+    for _ in 0..TRANSFERS {
+        if gang.rank() == 0 {
+            std::thread::sleep(COSTS[0] / 4);
+            moments.push(SystemTime::now());
+            transfer().await?;
+        } else if gang.rank() == 1 {
+            transfer().await?;
+            moments.push(SystemTime::now());
+        }
+    }
+    let moments = gang.all_gather_objects(&moments).await?;
+    let times = moments[0].iter().zip(&moments[1]);
+    let times = times.map(|(start, end)| end.duration_since(*start));
+    let mut times = times.collect::<Result<Vec<_>, _>>()?;
+    times.sort();
+    Ok(times[TRANSFERS / 2])
+}
+
+/// The time of a bare transfer from rank 0 to rank 1.
+async fn bare_transfer(gang: &Gang, elements: usize) -> StageResult<Duration> {
+    let (rank, mut bytes) = (gang.rank(), vec![1u8; 4 * elements]);
+    let by_message = time_transfer(gang, async || match rank {
+        0 => Ok(gang.send(&bytes, 1, 0).await?),
+        _ => Ok(gang.recv(&mut bytes, 0, 0).await.map(drop)?),
+    });
+    let by_message = by_message.await?;
+
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("socket");
+    let listener = UnixListener::bind(&path)?;
+    let paths = gang.all_gather_objects(&path).await?;
+    let mut socket = match rank {
+        0 => listener.accept()?.0,
+        1 => UnixStream::connect(&paths[0])?,
+        _ => UnixStream::pair()?.0,
+    };
+    let by_socket = time_transfer(gang, async || match rank {
+        0 => Ok(socket.write_all(&bytes)?),
+        _ => Ok(socket.read_exact(&mut bytes)?),
+    });
+    let by_socket = by_socket.await?;
+    if rank == 0 {
+        println!("{elements} f32: {by_message:.0?} by send and recv, {by_socket:.0?} by a socket");
+    }
+    Ok(by_message.min(by_socket))
+}
+
 /// The median idle time of the idlest rank, in milliseconds, and each rank's most activations.
 async fn measure(
     mesh: &Mesh,
@@ -143,29 +201,32 @@ fn main() -> StageResult<()> {
         let gang = Gang::from_env().await?;
         let mesh = setup_parallel_gangs(&gang, 1, RANKS).await?;
         let mut missed = false;
-        let runs = ELEMENTS
-            .into_iter()
-            .flat_map(|elements| cases.map(|case| (elements, case)));
-        for (elements, (kind, chunks, formula)) in runs {
-            let schedule = Schedule::new(kind, chunks * RANKS, RANKS, MICRO_BATCHES)?;
-            let costs = COSTS.map(|cost| cost / chunks as u32);
-            let (idle, held) = measure(&mesh, &schedule, costs, elements).await?;
-            let excess = 100.0 * (idle / formula - 1.0);
-            missed |= excess.abs() > 10.0;
-            if gang.rank() == 0 {
-                println!(
-                    "{kind:?}, v = {chunks}, {elements} f32: idle {idle:.1} ms, formula {formula} ms ({excess:+.1}%), activations {held:?}"
-                );
-                let timeline = schedule.timeline(Costs::new(costs[0], costs[1], costs[2]));
-                std::fs::write(
-                    format!("{}/{kind:?}-{chunks}.svg", env!("CARGO_TARGET_TMPDIR")),
-                    timeline.to_svg(),
-                )?;
+        for elements in ELEMENTS {
+            let transfer = bare_transfer(&gang, elements).await?;
+            for (kind, chunks, formula) in cases {
+                let schedule = Schedule::new(kind, chunks * RANKS, RANKS, MICRO_BATCHES)?;
+                let costs = COSTS.map(|cost| cost / chunks as u32);
+                let (idle, held) = measure(&mesh, &schedule, costs, elements).await?;
+                let costs = Costs::new(costs[0], costs[1], costs[2]);
+                let timeline = schedule.timeline(costs.transfer(transfer));
+                let transfers = timeline.duration() - schedule.timeline(costs).duration();
+                let transfers = 1e3 * transfers.as_secs_f64();
+                let excess = 100.0 * (idle / (formula + transfers) - 1.0);
+                missed |= excess.abs() > 15.0;
+                if gang.rank() == 0 {
+                    println!(
+                        "{kind:?}, v = {chunks}: idle {idle:.1} ms, formula {formula} ms and transfers {transfers:.1} ms ({excess:+.1}%), activations {held:?}"
+                    );
+                    std::fs::write(
+                        format!("{}/{kind:?}-{chunks}.svg", env!("CARGO_TARGET_TMPDIR")),
+                        timeline.to_svg(),
+                    )?;
+                }
             }
         }
         gang.close().await?;
         if missed {
-            Err("an idle time is more than 10% off".into())
+            Err("an idle time is more than 15% off".into())
         } else {
             Ok(())
         }

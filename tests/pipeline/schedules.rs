@@ -41,6 +41,20 @@ fn idle_times_and_activations_are_those_of_the_papers() {
 }
 
 #[test]
+fn a_timeline_counts_the_transfers_that_nothing_hides() {
+    let second = Duration::from_secs(1);
+    let costs = Costs::new(10 * second, 20 * second, Duration::ZERO);
+    let added = |kind, stages, ranks| {
+        let schedule = Schedule::new(kind, stages, ranks, 8).unwrap();
+        let step = |costs| schedule.timeline(costs).duration();
+        (step(costs.transfer(second)) - step(costs)).as_secs()
+    };
+    assert_eq!(added(ForwardOnly, 4, 4), 3);
+    assert_eq!(added(GPipe, 4, 4), 6);
+    assert_eq!(added(Interleaved, 4, 1), 0);
+}
+
+#[test]
 fn any_number_of_micro_batches_works() {
     for (ranks, batches) in (1..=5).flat_map(|ranks| (1..=11).map(move |n| (ranks, n))) {
         let kinds = [

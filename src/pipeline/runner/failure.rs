@@ -2,9 +2,7 @@
 
 use super::{OPERATION, Pipeline, Placement, StageResult};
 use crate::pipeline::Action;
-use crate::runtime::control;
 use crate::{Error, ErrorKind, Result};
-use smol::Timer;
 use std::fmt::Display;
 
 const FAILED: &str = "failed on rank";
@@ -33,24 +31,7 @@ impl Pipeline {
         doing: impl Display,
         result: StageResult<T>,
     ) -> Result<T> {
-        result.map_err(|error| self.stage_failure(stage, doing, error))
-    }
-
-    /// Runs a stage's `method` for `action`. If it is stuck, the other ranks are told.
-    pub(super) async fn supervise<T>(
-        &self,
-        action: Action,
-        method: impl Future<Output = StageResult<T>>,
-    ) -> Result<T> {
-        let doing = doing(action);
-        let late = format!("it took more than {:?}", self.patience);
-        let late = self.stage_failure(action.stage, &doing, late);
-        let (health, limit) = (self.everyone.health().clone(), self.patience);
-        let _watchdog = control::spawn(async move {
-            Timer::after(limit).await;
-            health.fail(late);
-        });
-        self.blame(action.stage, doing, method.await)
+        result.map_err(|error| stage_failure(self.everyone.rank(), stage, doing, error))
     }
 
     /// Ends the pipeline for `error`, and returns the first failure, with the name of its stage.
@@ -98,12 +79,6 @@ impl Pipeline {
         self.own_failure(format_args!("among its replicas, {}", error.message()))
     }
 
-    fn stage_failure(&self, stage: usize, doing: impl Display, cause: impl Display) -> Error {
-        let rank = self.everyone.rank();
-        let problem = format!("stage {stage} {FAILED} {rank}, in {doing}: {cause}");
-        stage_error(problem, rank)
-    }
-
     fn own_failure(&self, cause: impl Display) -> Error {
         let rank = self.everyone.rank();
         stage_error(
@@ -124,6 +99,16 @@ impl Pipeline {
 
 pub(super) fn doing(action: Action) -> String {
     format!("the {} of micro-batch {}", action.work, action.micro_batch)
+}
+
+pub(super) fn stage_failure(
+    rank: usize,
+    stage: usize,
+    doing: impl Display,
+    cause: impl Display,
+) -> Error {
+    let problem = format!("stage {stage} {FAILED} {rank}, in {doing}: {cause}");
+    stage_error(problem, rank)
 }
 
 fn stage_error(problem: String, rank: usize) -> Error {

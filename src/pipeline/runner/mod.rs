@@ -1,12 +1,14 @@
 //! Runs a plan under a schedule, on a mesh.
 
 mod average;
+mod buffer;
 mod failure;
 mod stage;
 mod step;
 mod tensor;
 mod transfers;
 mod transport;
+mod watchdog;
 mod weights;
 
 use super::{Edge, Placement, Plan, Schedule, invalid};
@@ -39,6 +41,7 @@ pub struct Pipeline {
     /// How long one call of a stage's method may take.
     patience: Duration,
     has_stepped: bool,
+    spares: buffer::Spares,
 }
 
 /// What a step found.
@@ -88,6 +91,7 @@ impl Pipeline {
             replicas,
             patience,
             has_stepped: false,
+            spares: Default::default(),
         })
     }
 

@@ -3,6 +3,7 @@
 use super::average::average;
 use super::failure::doing;
 use super::transfers::{Item, Transfers};
+use super::watchdog::Watchdog;
 use super::{MicroBatch, Pipeline, Stage, StageResult, StepReport, Tensor, Values};
 use crate::Result;
 use crate::pipeline::{Action, Dim, Edge, ElementType, Schedule, ScheduleKind, Seed, Work};
@@ -16,6 +17,7 @@ pub(super) struct Walk<'a, S: Stage + ?Sized> {
     pub schedule: &'a Schedule,
     pub stage: &'a mut S,
     pub transfers: Transfers<'a>,
+    watchdog: Watchdog,
     /// The samples in this replica's batch, and the mean over the replicas.
     samples: usize,
     mean_samples: f64,
@@ -45,6 +47,7 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
             schedule,
             stage,
             transfers,
+            watchdog: Watchdog::new(pipeline),
             samples,
             mean_samples,
             held,
@@ -135,7 +138,8 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
             .map(|(name, t)| (name.clone(), t.form()))
             .collect();
         let method = self.stage.forward(&batch, inputs);
-        let (outputs, activations) = pipeline.supervise(action, method).await?;
+        let outcome = self.watchdog.watch(action, method).await;
+        let (outputs, activations) = self.blame(action, outcome)?;
 
         for edge in pipeline.edges_from(action.stage) {
             let tensor = self.blame(action, promised(&outputs, edge))?;
@@ -171,7 +175,8 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
         let method = self
             .stage
             .backward(&batch, &mut held.activations, gradients);
-        let mut results = pipeline.supervise(action, method).await?;
+        let outcome = self.watchdog.watch(action, method).await;
+        let mut results = self.blame(action, outcome)?;
         let checked = check_gradients(&results, &held, pipeline.edges_to(action.stage));
         self.blame(action, checked)?;
 
@@ -190,7 +195,8 @@ impl<'a, S: Stage + ?Sized> Walk<'a, S> {
     async fn backward_weights(&mut self, action: Action) -> Result<()> {
         let (batch, held) = (self.micro_batch(action), self.take_held(action));
         let method = self.stage.backward_weights(&batch, held.activations);
-        self.pipeline.supervise(action, method).await
+        let outcome = self.watchdog.watch(action, method).await;
+        self.blame(action, outcome)
     }
 
     fn take_held(&mut self, action: Action) -> Held<S::Activations> {

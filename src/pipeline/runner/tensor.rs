@@ -1,5 +1,6 @@
 //! The tensors that pass between a stage and the runner.
 
+use super::buffer::Buffer;
 use crate::pipeline::{ElementType, invalid};
 use crate::{DataType, Element, Result};
 use prost::bytes::Bytes;
@@ -162,26 +163,9 @@ impl fmt::Debug for Tensor {
     }
 }
 
-/// Bytes that are aligned for any element.
-pub(super) struct Buffer {
-    words: Vec<u64>,
-    length: usize,
-}
-
 impl Buffer {
-    pub fn zeroed(length: usize) -> Result<Self> {
-        let words = bytemuck::try_zeroed_vec(length.div_ceil(8))
-            .map_err(|()| invalid("tensor", format!("there is no memory for {length} bytes")))?;
-        Ok(Self { words, length })
-    }
-
-    pub fn bytes(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.length]
-    }
-
     pub fn into_tensor(self, element: ElementType, shape: Vec<usize>) -> Result<Tensor> {
-        let bytes = Bytes::from_owner(Elements(self.words)).slice(..self.length);
-        Tensor::checked(element, shape, bytes)
+        Tensor::checked(element, shape, Bytes::from_owner(self))
     }
 }
 

@@ -1,8 +1,9 @@
 //! One step's transfers between stages, whether or not they are on the same rank.
 
+use super::Pipeline;
 use super::tensor::Tensor;
-use super::{Pipeline, transport};
-use crate::{Background, Result};
+use super::transport::{self, Transfer};
+use crate::Result;
 use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
 /// What a transfer carries. Both ends derive its tag from the plan.
@@ -33,8 +34,8 @@ pub(super) struct Transfers<'a> {
     pipeline: &'a Pipeline,
     /// Between two stages of this rank.
     local: HashMap<u64, Option<Tensor>>,
-    incoming: HashMap<u64, Background<Result<Option<Tensor>>>>,
-    outgoing: VecDeque<(Item, Background<Result<()>>)>,
+    incoming: HashMap<u64, Transfer<Option<Tensor>>>,
+    outgoing: VecDeque<(Item, Transfer<()>)>,
 }
 
 impl<'a> Transfers<'a> {
@@ -66,6 +67,7 @@ impl<'a> Transfers<'a> {
         {
             entry.insert(transport::receive(
                 &self.pipeline.everyone,
+                self.pipeline.spares.clone(),
                 rank,
                 item.tag(),
             )?);
@@ -76,7 +78,7 @@ impl<'a> Transfers<'a> {
     pub async fn receive(&mut self, item: Item, from: usize) -> Result<Option<Tensor>> {
         self.expect(item, from)?;
         match self.incoming.remove(&item.tag()) {
-            Some(task) => task.await,
+            Some(task) => task.finish().await,
             None => Ok(self.local.remove(&item.tag()).flatten()),
         }
     }
@@ -87,7 +89,7 @@ impl<'a> Transfers<'a> {
             .outgoing
             .pop_front_if(|(item, task)| task.is_finished() || due(*item))
         {
-            task.await?;
+            task.finish().await?;
         }
         Ok(())
     }

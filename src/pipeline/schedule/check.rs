@@ -70,8 +70,12 @@ impl Schedule {
         Ok(())
     }
 
-    /// When each action of each rank runs, if transfers take no time.
-    pub(super) fn simulate(&self, cost: impl Fn(Work) -> f64) -> Result<Vec<Vec<Range<f64>>>> {
+    /// When each action of each rank runs, if a result takes `transfer` to reach another rank.
+    pub(super) fn simulate(
+        &self,
+        cost: impl Fn(Work) -> f64,
+        transfer: f64,
+    ) -> Result<Vec<Vec<Range<f64>>>> {
         let ranks = self.actions.len();
         let mut ready_at = vec![None; self.stages * self.micro_batches * PARTS.len()];
         let mut times: Vec<Vec<Range<f64>>> = vec![Vec::new(); ranks];
@@ -79,9 +83,14 @@ impl Schedule {
         while let Some(rank) = awake.pop() {
             let before = times[rank].len();
             for &action in &self.actions[rank][before..] {
-                let needed = self
-                    .prerequisite(action)
-                    .map(|a| ready_at[self.results(a).start]);
+                let needed = self.prerequisite(action).map(|earlier| {
+                    let delay = if earlier.stage % ranks == rank {
+                        0.0
+                    } else {
+                        transfer
+                    };
+                    ready_at[self.results(earlier).start].map(|ready: f64| ready + delay)
+                });
                 let Some(ready) = needed.unwrap_or(Some(0.0)) else {
                     break;
                 };

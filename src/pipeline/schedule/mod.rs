@@ -132,7 +132,7 @@ impl Schedule {
             actions,
         };
         schedule.check_complete()?;
-        schedule.simulate(|_| 1.0)?;
+        schedule.simulate(|_| 1.0, 0.0)?;
         Ok(schedule)
     }
 

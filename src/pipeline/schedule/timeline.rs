@@ -11,6 +11,7 @@ pub struct Costs {
     forward: Duration,
     backward: Duration,
     weights: Duration,
+    transfer: Duration,
 }
 
 impl Costs {
@@ -21,7 +22,14 @@ impl Costs {
             forward,
             backward,
             weights: weights.min(backward),
+            transfer: Duration::ZERO,
         }
+    }
+
+    /// How long a value or a gradient takes to reach another rank, while both can go on with other
+    /// work. By default that takes no time.
+    pub fn transfer(self, transfer: Duration) -> Self {
+        Self { transfer, ..self }
     }
 
     fn of(&self, work: Work) -> Duration {
@@ -41,9 +49,10 @@ pub struct Timeline {
 }
 
 impl Schedule {
-    /// The step that equal stages would make if transfers took no time.
+    /// The step that equal stages would make.
     pub fn timeline(&self, costs: Costs) -> Timeline {
-        let times = self.simulate(|work| costs.of(work).as_secs_f64());
+        let transfer = costs.transfer.as_secs_f64();
+        let times = self.simulate(|work| costs.of(work).as_secs_f64(), transfer);
         let times = times.expect("a schedule is checked when it is made");
         let ranks = self.actions.iter().zip(times);
         let ranks = ranks.map(|(actions, times)| actions.iter().copied().zip(times).collect());
