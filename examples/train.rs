@@ -6,7 +6,7 @@
 mod digits;
 
 use digits::{Digits, Image, Model};
-use rallier::{Gang, Launch, ReduceOp, Result};
+use rallier::{Gang, Launch, ReduceOp, Result, SharedBuffer};
 
 const STEPS: usize = 500;
 const BATCH: usize = 64;
@@ -38,13 +38,16 @@ async fn train(gang: &Gang, images: &[Image], steps: usize) -> Result<Model> {
     let mut model = Model::new();
     gang.broadcast(&mut model.weights, 0).await?;
 
-    let mut gradient = vec![0.0; digits::PARAMETERS];
+    // The ranks of a host add up such buffers where they lie, with no copy.
+    let mut gradient = SharedBuffer::zeroed(digits::PARAMETERS)?;
     for step in 0..steps {
         let batch = digits::batch(images, step, BATCH);
         let own_part = batch.skip(gang.rank()).step_by(gang.size());
         let mut loss = [model.gradient(own_part, &mut gradient)];
 
-        gang.all_reduce(&mut gradient, ReduceOp::Sum).await?;
+        gang.shared()
+            .all_reduce(&mut gradient, ReduceOp::Sum)
+            .await?;
         model.descend(&gradient, LEARNING_RATE / BATCH as f32);
 
         if step % 50 == 0 {

@@ -63,10 +63,12 @@ pub use env::parse_duration;
 pub use error::{Error, ErrorKind, Result};
 pub use gang::{
     Background, Builder, Gang, GangOptions, HybridGangs, MAX_OBJECT_BYTES, Mesh, OnStream, Origin,
-    OwnedBuffer, OwnedInput, ReceivingObject, Started, Starting, fake_gangs, setup_parallel_gangs,
+    OwnedBuffer, OwnedInput, ReceivingObject, Shared, Started, Starting, fake_gangs,
+    setup_parallel_gangs,
 };
 pub use launch::{Launch, Outcome};
 pub use link::select::backends;
+pub use link::shared::{Part, SharedBuffer};
 pub use message::{MAX_EAGER_BYTES, Received, Receiving, ReceivingVec, Sending};
 pub use net::store::{FolderStore, Store};
 pub use rallier_core::{

@@ -38,6 +38,9 @@ pub struct Call<'a> {
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) in_place: bool,
     reproducible: bool,
+    /// Whether peers may write into the output.
+    #[cfg_attr(not(feature = "std"), allow(dead_code))]
+    pub(crate) lent: bool,
 }
 
 impl<'a> Call<'a> {
@@ -74,6 +77,7 @@ impl<'a> Call<'a> {
             algorithm: None,
             in_place: false,
             reproducible: false,
+            lent: false,
         }
     }
 
@@ -306,6 +310,18 @@ impl<'a> Call<'a> {
         }
     }
 
+    /// Lets the peers on this host write into the output, where that lies in shared memory.
+    ///
+    /// # Safety
+    ///
+    /// Until the call has ended or its future was dropped, the output must not be used, even if
+    /// the future is leaked.
+    #[allow(unsafe_code)]
+    #[inline]
+    pub unsafe fn lend(&mut self) {
+        self.lent = true;
+    }
+
     /// Marks the call as part of `purpose`, with a digest of what else the ranks must agree on.
     pub fn serving(self, purpose: Purpose, detail: u32) -> Self {
         Self {
@@ -392,7 +408,7 @@ impl<'a> Call<'a> {
     }
 
     /// The same, for buffers of these many bytes.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn checked_count_of(
         &self,
         rank: usize,
@@ -420,8 +436,14 @@ impl<'a> Call<'a> {
         {
             return Err(Problem::Algorithm(algorithm, self.operation));
         }
-        let output = ("output", output_bytes / self.element_size());
-        let input = ("input", input_bytes / self.element_size());
+        let elements = |bytes: usize| match self.unit {
+            1 => bytes >> self.data_type.size().trailing_zeros(),
+            _ => bytes / self.element_size(),
+        };
+        let (output, input) = (
+            ("output", elements(output_bytes)),
+            ("input", elements(input_bytes)),
+        );
         let blocks = |whole, (_, block): Length| {
             require(whole, block.saturating_mul(size), "one block for each rank").map(|()| block)
         };
@@ -492,30 +514,6 @@ impl<'a> Call<'a> {
         self.output_counts.is_some() || self.input_counts.is_some()
     }
 
-    /// All of the arguments but the data, unless there are counts.
-    #[inline]
-    pub(crate) fn key(&self) -> Option<Key> {
-        let kind = u64::from_le_bytes([
-            self.operation as u8,
-            self.data_type as u8,
-            self.op as u8,
-            self.purpose as u8,
-            self.algorithm.map_or(0xff, |named| named as u8),
-            self.in_place.into(),
-            self.reproducible.into(),
-            0,
-        ]);
-        (!self.is_uneven()).then_some(Key {
-            output: self.output.len(),
-            kind,
-            root: self.root,
-            input: self.input.len(),
-            detail: self.detail,
-            unit: self.unit,
-            names: u64::from(self.label) << 32 | u64::from(self.element_type),
-        })
-    }
-
     /// The signature as the caller asked for it: the algorithm's bits are all ones if it is left
     /// to the model.
     #[inline]
@@ -563,18 +561,6 @@ impl<'a> Call<'a> {
             root: self.root as u16,
         }
     }
-}
-
-/// Calls with the same key are checked and run alike.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Key {
-    output: usize,
-    kind: u64,
-    root: usize,
-    input: usize,
-    detail: u32,
-    unit: u32,
-    names: u64,
 }
 
 /// A buffer's name and its number of elements.

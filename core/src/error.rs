@@ -92,6 +92,14 @@ pub(crate) enum Problem {
     Unsupported(Operation, DataType, Option<ReduceOp>),
 }
 
+impl Error {
+    /// The link to `peer` has failed.
+    pub fn link(peer: usize, cause: LinkError) -> Self {
+        let peer = Some(peer);
+        Self::Link { peer, cause }
+    }
+}
+
 impl From<Problem> for Error {
     fn from(problem: Problem) -> Self {
         Self::Invalid(Invalid(problem))

@@ -71,6 +71,8 @@ pub struct Signature {
 impl Signature {
     pub(crate) const ALGORITHM_SHIFT: u32 = 16;
     pub(crate) const ALGORITHM: u32 = 0xff << Self::ALGORITHM_SHIFT;
+    /// In place of an algorithm: the call runs on its host's segment.
+    pub(crate) const ON_SEGMENT: u32 = 0xfe << Self::ALGORITHM_SHIFT;
     pub(crate) const UNEVEN: u32 = 1 << 24;
     pub(crate) const IN_RANK_ORDER: u32 = 1 << 25;
     pub(crate) const ON_DEVICE: u32 = 1 << 26;
@@ -108,6 +110,12 @@ impl Signature {
         Algorithm::ALL
             .get((self.kind >> Self::ALGORITHM_SHIFT & 0xff) as usize)
             .copied()
+    }
+
+    /// Whether the call runs on its host's segment of shared memory, and so with no [`Algorithm`].
+    #[inline]
+    pub fn is_on_segment(self) -> bool {
+        self.kind & Self::ALGORITHM == Self::ON_SEGMENT
     }
 
     /// What tells two signatures apart, if their texts are alike.

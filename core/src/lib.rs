@@ -38,6 +38,8 @@ mod driver;
 mod element;
 mod error;
 pub mod fingerprint;
+#[cfg(feature = "std")]
+pub mod host;
 mod kernels;
 #[cfg(all(feature = "std", unix))]
 pub mod link;
@@ -47,6 +49,8 @@ pub mod log;
 pub mod memory;
 mod names;
 mod schedule;
+#[cfg(feature = "std")]
+mod stores;
 mod topology;
 mod transport;
 
@@ -61,6 +65,8 @@ pub use self::element::{DataType, Element, ReduceOp};
 pub use self::error::{Error, Invalid, Mismatch};
 pub use self::kernels::stream_copy;
 pub use self::names::{Algorithm, Operation, UnknownName};
+#[cfg(feature = "std")]
+pub use self::stores::Stores;
 pub use self::topology::{Hosts, LinkCost, Topology};
 pub use self::transport::{Interest, LinkError, Transport};
 

@@ -100,7 +100,9 @@ pub enum Reach {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Capabilities {
-    /// [`Link::peek`] lends bytes where the peer wrote them, at no cost of a copy.
+    /// [`Link::peek`] lends bytes where the peer wrote them, at no cost of a copy. If the backend
+    /// reaches only its own host, long calls then pass it by, and go through the library's own
+    /// shared memory.
     pub lends_in_place: bool,
     /// A link may hold what it has accepted until [`Link::try_flush`] is called.
     pub needs_flush: bool,

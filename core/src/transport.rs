@@ -61,6 +61,23 @@ pub trait Transport {
     fn topology(&self) -> Topology<'_> {
         Topology::default()
     }
+
+    /// Whether the ranks of this host have a [segment](crate::host) of memory, through which
+    /// long calls then go. It must never change, and they must all give the same answer.
+    #[cfg(feature = "std")]
+    fn has_segment(&self) -> bool {
+        false
+    }
+
+    /// Advances `call` on the host's segment, with an [`Exchange`](crate::host::Exchange).
+    #[cfg(feature = "std")]
+    fn poll_segment(
+        &mut self,
+        _cx: &mut Context<'_>,
+        _call: &mut crate::host::HostCall<'_>,
+    ) -> Poll<Result<(), crate::Error>> {
+        Poll::Ready(Err(crate::Error::Backend))
+    }
 }
 
 /// What a driver waits for. Any one part is enough.

@@ -1,5 +1,5 @@
 //! Any operation, algorithm, type, length and rank count against the plain reference, on
-//! simulated links, with and without faults and mismatches.
+//! simulated links or a simulated segment, with and without faults and mismatches.
 
 #![no_main]
 
@@ -15,6 +15,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         Trouble::Fault,
         Trouble::Mismatch,
     ][usize::from(kind % 4)];
+    if kind & 4 != 0 {
+        let scenario = rallier_simulator::segment::Scenario::from_bytes(data, trouble);
+        return assert_eq!(scenario.simulate(), Ok(()), "{scenario:?}");
+    }
     let scenario = Scenario::from_bytes(data, trouble, 20);
     if let Err(problem) = scenario.simulate() {
         panic!("{problem}\n{scenario:?}");

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 /// The type of an array's elements, under the name that NumPy and PyTorch have for it.
-#[pyclass(frozen, skip_from_py_object, module = "rallier._native")]
+#[pyclass(frozen, module = "rallier._native")]
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct ElementType {
     /// What a call takes the bytes for. A complex number is two of them.

@@ -1,6 +1,7 @@
 //! The order of a gang's collective calls, and running one.
 
 mod fake;
+mod host;
 pub(crate) mod offload;
 mod order;
 mod pending;
@@ -10,6 +11,7 @@ mod sequence;
 mod trace;
 mod transport;
 mod turn;
+mod waiting;
 
 pub use pending::Pending;
 pub(crate) use pending::Run;
@@ -20,7 +22,7 @@ pub(crate) use turn::{Place, Turn};
 
 use crate::health::GangHealth;
 use crate::link::{LinkTable, Port, drain::lock_briefly};
-use crate::sys::lock;
+use crate::sys::{lock, process};
 use offload::Delegate;
 use order::Order;
 use runner::Runners;
@@ -76,6 +78,18 @@ impl Engine {
         }
         if let Some(delegate) = self.delegate.get() {
             delegate.visit_ports(visit);
+        }
+    }
+
+    /// The running call has failed or was dropped, so peers must no longer write its buffer.
+    #[cold]
+    fn end_loan(&self) {
+        if !process::is_forked()
+            && let Some(host) = lock(&self.runners)
+                .links()
+                .and_then(|links| links.host.as_mut())
+        {
+            host.abandon();
         }
     }
 

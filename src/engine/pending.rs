@@ -69,6 +69,21 @@ impl<'a> Pending<'a> {
         self
     }
 
+    /// Lets the peers on this host write into the output, wherever that lies in a
+    /// [`SharedBuffer`](crate::SharedBuffer). It is for bindings, whose buffers have no owner in
+    /// Rust; programs use [`Gang::shared`](crate::Gang::shared).
+    ///
+    /// # Safety
+    ///
+    /// If this future is leaked unfinished, the output must never be used again.
+    #[allow(unsafe_code)]
+    #[inline]
+    pub unsafe fn lend(mut self) -> Self {
+        // SAFETY: finishing or dropping the turn ends the loan, and the caller answers for a leak.
+        unsafe { self.call.lend() };
+        self
+    }
+
     fn changed(mut self, change: impl FnOnce(Call<'a>) -> Call<'a>) -> Self {
         self.call = change(std::mem::replace(&mut self.call, Call::barrier()));
         self

@@ -1,13 +1,15 @@
 //! The transport under a gang's collectives: one link to each peer, opened on first use.
 
-use crate::health::{GangHealth, Stall};
+use super::host::Host;
+use super::waiting::Waiting;
+use crate::health::GangHealth;
+use crate::link::shared::HostRanks;
 use crate::link::{Claim, Costs, Lane, LinkTable, Port};
-use crate::runtime::{Sleeper, Waiter, clock};
+use rallier_core::host::HostCall;
 use rallier_core::link::Directions;
-use rallier_core::{Interest, LinkError, Topology, Transport};
+use rallier_core::{Error, Interest, LinkError, Topology, Transport};
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 pub(super) struct Links {
     rank: usize,
@@ -16,16 +18,11 @@ pub(super) struct Links {
     unflushed: Vec<usize>,
     /// The peer whose link failed to flush, since the driver cannot tell.
     pub failed_flush: Option<usize>,
-    /// Whether the links were tried again after the gang failed.
-    has_retried: bool,
     /// Whether bytes have moved since the last wait.
     moved: bool,
-    waiter: Waiter,
-    stall: Option<Stall>,
-    /// The running call's.
-    pub timeout: Duration,
-    sleeper: Sleeper,
-    health: GangHealth,
+    pub waiting: Waiting,
+    /// If other members are on this host, and share memory.
+    pub host: Option<Box<Host>>,
     table: Arc<LinkTable>,
     costs: Costs,
 }
@@ -65,20 +62,19 @@ impl Links {
             ports: (0..gang.size()).map(|_| None).collect(),
             unflushed: Vec::new(),
             failed_flush: None,
-            has_retried: false,
             moved: true,
-            waiter: Waiter::new(gang.is_crowded()),
-            stall: None,
-            timeout: health.timeout,
-            sleeper: Sleeper::default(),
+            host: HostRanks::of(gang).map(|ranks| Box::new(Host::new(ranks))),
             costs: Costs::of(gang),
-            health,
+            waiting: Waiting::new(health),
             table,
         }
     }
 
     pub fn close(&mut self) {
         self.ports.fill_with(|| None);
+        if let Some(mut host) = self.host.take() {
+            host.abandon();
+        }
     }
 
     pub fn ports(&mut self) -> impl Iterator<Item = (usize, &mut Port)> {
@@ -88,6 +84,9 @@ impl Links {
 
     /// Why the link to `peer` failed with `cause`.
     pub fn explain(&mut self, peer: usize, cause: LinkError) -> String {
+        if let Some(error) = self.host.as_ref().and_then(|host| host.failure(peer)) {
+            return format!("its shared memory could not be had ({error})");
+        }
         self.table
             .explain((Lane::Collectives, peer), self.ports[peer].as_mut(), cause)
     }
@@ -126,7 +125,7 @@ impl Links {
 
     #[cold]
     fn sleep(&mut self, cx: &mut Context<'_>, interest: Interest) -> Poll<Result<(), LinkError>> {
-        self.sleeper.arm(&self.health.failure.news, clock::TICK, cx);
+        self.waiting.arm(cx);
         for index in 0..self.unflushed.len() {
             let peer = self.unflushed[index];
             let directions = Directions {
@@ -152,24 +151,8 @@ impl Links {
                 return Poll::Ready(Ok(()));
             }
         }
-        let gang = &self.health;
-        let stall = self.stall.get_or_insert_with(Stall::new);
-        stall.check(
-            gang,
-            self.timeout,
-            interest
-                .recv
-                .or(interest.send)
-                .or(self.unflushed.first().copied()),
-        );
-        if gang.failure.is_alarmed() && (gang.failure.stops_waiting() || gang.misses_a_member()) {
-            // What a peer sent before the failure may have arrived since the last look.
-            return Poll::Ready(match std::mem::replace(&mut self.has_retried, true) {
-                true => Err(LinkError::Aborted),
-                false => Ok(()),
-            });
-        }
-        Poll::Pending
+        let peer = interest.recv.or(interest.send);
+        self.waiting.sleep(peer.or(self.unflushed.first().copied()))
     }
 }
 
@@ -235,8 +218,7 @@ impl Transport for Links {
         interest: Interest,
     ) -> Poll<Result<(), LinkError>> {
         if std::mem::take(&mut self.moved) {
-            self.waiter.reset();
-            (self.stall, self.has_retried) = (None, false);
+            self.waiting.reset();
         }
         let (wanted, ports) = (wanted(interest), &mut self.ports);
         let ready = || {
@@ -246,7 +228,7 @@ impl Transport for Links {
                     .is_some_and(|port| port.link().looks_ready(directions))
             })
         };
-        if self.waiter.spin(ready) {
+        if self.waiting.waiter.spin(ready) {
             return Poll::Ready(Ok(()));
         }
         // A link is opened by other threads, which may need this core.
@@ -254,7 +236,7 @@ impl Transport for Links {
             .iter()
             .flatten()
             .all(|&(peer, _)| self.ports[peer].is_some());
-        if open && self.waiter.give_way(cx) {
+        if open && self.waiting.waiter.give_way(cx) {
             return Poll::Pending;
         }
         self.sleep(cx, interest)
@@ -262,5 +244,21 @@ impl Transport for Links {
 
     fn topology(&self) -> Topology<'_> {
         self.costs.topology()
+    }
+
+    #[inline]
+    fn has_segment(&self) -> bool {
+        self.host.is_some()
+    }
+
+    #[inline]
+    fn poll_segment(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &mut HostCall<'_>,
+    ) -> Poll<Result<(), Error>> {
+        let host = self.host.as_mut().ok_or(Error::Poisoned)?;
+        self.moved = true;
+        host.poll(cx, call, &self.table, &mut self.waiting)
     }
 }

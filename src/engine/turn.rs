@@ -200,11 +200,21 @@ impl<'a> Turn<'a> {
     #[inline]
     pub fn finish<T>(&mut self, outcome: Result<T>) -> Result<T> {
         self.place.is_open = false;
+        if outcome.is_err() {
+            self.end_loan();
+        }
         if self.place.task != 0 || self.place.queued.is_some() {
             self.stop_waiting();
         }
         self.gang.order.advance(self.place.ticket);
         outcome
+    }
+
+    #[cold]
+    fn end_loan(&self) {
+        if self.gang.order.is_serving(self.place.ticket) {
+            self.gang.end_loan();
+        }
     }
 
     #[cold]
@@ -223,6 +233,7 @@ impl Drop for Turn<'_> {
     fn drop(&mut self) {
         if self.place.is_open {
             self.gang.health.abandon(self.operation);
+            self.end_loan();
         }
     }
 }

@@ -28,14 +28,14 @@ const REMEMBERED: usize = 1024;
 
 /// What follows [`Hello::Link`].
 #[derive(Serialize, Deserialize)]
-struct LinkRequest {
-    gang: u64,
-    lane: Lane,
-    backend: String,
+pub(super) struct LinkRequest {
+    pub gang: u64,
+    pub lane: Lane,
+    pub backend: String,
 }
 
 #[derive(Serialize, Deserialize)]
-enum LinkReply {
+pub(super) enum LinkReply {
     Open,
     /// Both ranks dialled, and the lower one's connection wins.
     Yield,
@@ -133,6 +133,9 @@ impl Connector {
         };
         if table.is_none() && !has_left {
             return connection.send(&LinkReply::NotYet).await;
+        }
+        if let (Some(table), Lane::Segment | Lane::Buffers) = (&table, request.lane) {
+            return super::shared::serve(table, request.lane, connection).await;
         }
         let backend = (self.backends.iter()).find(|ours| ours.name() == request.backend);
         let peer = table.as_ref().and_then(|table| table.members.rank_of(from));
@@ -254,10 +257,7 @@ impl Dialler {
                 (Ok((LinkReply::Yield | LinkReply::NotYet, _)), _) => {}
                 // Only the heartbeats can tell a frozen peer from a link that cannot be made.
                 (Err(error), _) if error.is_absence() || retries == RETRIES => {
-                    return Err(match error {
-                        DialError::Io(error) => error,
-                        other => io::Error::other(other.to_string()),
-                    });
+                    return Err(error.into_io());
                 }
                 (Err(_), _) => retries += 1,
             }

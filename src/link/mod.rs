@@ -12,6 +12,7 @@ mod encrypted;
 mod port;
 mod probe;
 pub(crate) mod select;
+pub(crate) mod shared;
 mod table;
 
 pub use rallier_core::link::{Backend, Capabilities, Directions, Link, LinkOptions, Reach};

@@ -1,5 +1,6 @@
 //! A gang's links, from their first use until a call takes them.
 
+use super::shared::{File, HostRanks, Segment};
 use super::{Connector, Port};
 use crate::health::{GangHealth, Members};
 use crate::logging::debug;
@@ -16,6 +17,9 @@ pub(crate) enum Lane {
     Messages,
     /// On which ranks say how far their devices have got.
     Reports,
+    /// These two carry only a memory file: the host's segment, or the peer's shared buffers.
+    Segment,
+    Buffers,
 }
 
 /// A lane, and a peer's rank in the gang.
@@ -37,6 +41,8 @@ struct State {
     /// The message links that are ready, for a receive from any rank.
     unclaimed: Vec<usize>,
     backends: HashMap<usize, String>,
+    /// At the first rank of a host.
+    segment: Option<Arc<File>>,
 }
 
 enum Slot {
@@ -139,12 +145,24 @@ impl LinkTable {
         opened.or_else(first).filter(|_| peer != self.members.rank)
     }
 
+    /// The host's segment, which is made when this rank or a peer first needs it.
+    pub(super) fn segment_file(&self) -> std::io::Result<Arc<File>> {
+        let mut state = lock(&self.state);
+        if let Some(file) = &state.segment {
+            return Ok(file.clone());
+        }
+        let size = HostRanks::of(&self.members).map_or(0, |host| host.ranks.len());
+        let file = Arc::new(File::new(Segment::create(size)?));
+        Ok(state.segment.insert(file).clone())
+    }
+
     /// Closes the links that nobody has claimed, and refuses new ones.
     pub fn close(&self) {
         if let Some(connector) = &self.connector {
             connector.unregister(self.members.id);
         }
         let mut state = lock(&self.state);
+        state.segment = None;
         state
             .slots
             .values_mut()

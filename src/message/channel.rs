@@ -7,13 +7,18 @@
 use super::MAX_EAGER_BYTES;
 use super::engine::Ready;
 use super::frame::{Frame, HEADER_BYTES, MessageInfo};
+use super::in_place;
 use super::matching::{Body, Envelope, Matching};
 use super::outbox::Outbox;
-use crate::link::Port;
+use crate::link::shared::PeerMemory;
+use crate::link::{LinkTable, Port};
 use rallier_core::LinkError;
+use rallier_core::host::Offer;
 use rallier_core::link::{Directions, Link};
 use rallier_core::stream_copy;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
 use std::task::Waker;
 
 /// The eager messages that one peer may have waiting here, and their bytes. That is twice what
@@ -49,6 +54,15 @@ struct Inflow {
     /// The bytes in the receive's buffer. Those in `stored` come next.
     received: usize,
     stored: Vec<u8>,
+    in_place: Option<in_place::Reading>,
+}
+
+#[derive(Default)]
+struct Outflow {
+    granted: Option<u64>,
+    /// What the receiver may read in place, and whether it has.
+    offered: Range<usize>,
+    was_read: bool,
 }
 
 enum Reading {
@@ -73,8 +87,8 @@ pub(super) struct Channel {
     credit: [u64; 2],
     peers_credit: [u64; 2],
     owed: [u64; 2],
-    /// This rank's announced messages, with the bytes granted.
-    outflows: BTreeMap<u64, Option<u64>>,
+    /// This rank's announced messages.
+    outflows: BTreeMap<u64, Outflow>,
     /// Those among them that found the link full.
     blocked: BTreeSet<u64>,
     /// Whether one of them has stopped writing, so that the next may.
@@ -84,10 +98,14 @@ pub(super) struct Channel {
     read: u64,
     /// Those of them that were data of announced messages.
     pub data_read: u64,
+    table: Option<Arc<LinkTable>>,
+    memory: PeerMemory,
+    /// What is offered of the message that is announced next.
+    offered: Option<(u64, Offer)>,
 }
 
 impl Channel {
-    pub fn new(peer: usize) -> Self {
+    pub fn new(peer: usize, table: Option<Arc<LinkTable>>) -> Self {
         Self {
             peer,
             port: None,
@@ -105,7 +123,14 @@ impl Channel {
             inflows: BTreeMap::new(),
             read: 0,
             data_read: 0,
+            table,
+            memory: PeerMemory::default(),
+            offered: None,
         }
+    }
+
+    pub fn close(&mut self) {
+        (self.port, self.memory) = (None, PeerMemory::default());
     }
 
     /// Changes whenever something moves, or somebody else should poll.
@@ -141,7 +166,26 @@ impl Channel {
             self.credit = left;
             self.post(Frame::Eager(info), payload);
         } else {
-            self.outflows.insert(id, None);
+            let shares = (self.port.as_ref()).is_some_and(|port| port.capabilities.lends_in_place);
+            let table = (self.table.as_ref()).filter(|_| shares && payload.len() > MAX_EAGER_BYTES);
+            let mut outflow = Outflow::default();
+            // It goes first, so that the receive finds it there.
+            if let Some(Offer { position, range }) =
+                table.and_then(|table| in_place::offer(table, self.peer, payload))
+            {
+                let (start, bytes) = (range.start as u32, range.len() as u64);
+                self.post(
+                    Frame::Offer {
+                        id,
+                        start,
+                        position,
+                        bytes,
+                    },
+                    &[],
+                );
+                outflow.offered = range;
+            }
+            self.outflows.insert(id, outflow);
             self.post(Frame::Announce { id, info }, &[]);
         }
         left.is_some()
@@ -149,8 +193,23 @@ impl Channel {
 
     /// Sends what is granted of an announced message, from `*sent` on. True once all has gone.
     pub fn continue_send(&mut self, id: u64, payload: &[u8], sent: &mut usize) -> bool {
+        let outflow = self.outflows.get(&id);
+        if let Some(Outflow {
+            offered,
+            was_read: true,
+            ..
+        }) = outflow
+        {
+            for end in [&payload[..offered.start], &payload[offered.end..]] {
+                if let bytes @ 1.. = end.len() as u64 {
+                    self.post(Frame::Data { id, bytes }, end);
+                }
+            }
+            self.post(Frame::Confirm { id }, &[]);
+            return self.outflows.remove(&id).is_some();
+        }
         // Even an empty message waits for its grant, so that announcements stay bounded.
-        let granted = self.outflows.get(&id).copied().flatten();
+        let granted = outflow.and_then(|outflow| outflow.granted);
         let (Some(granted), Some(port)) = (granted, &mut self.port) else {
             return false;
         };
@@ -212,10 +271,32 @@ impl Channel {
             return 0;
         };
         inflow.receive = first.unwrap_or(inflow.receive);
+        if let (Some(reading), Some(table)) = (&mut inflow.in_place, &self.table) {
+            if reading.is_copied() {
+                let is_whole = reading.finish(&inflow.stored, destination.buffer);
+                return if is_whole && self.inflows.remove(&id).is_some() {
+                    total
+                } else {
+                    0
+                };
+            }
+            let source = (&mut self.memory, &**table, self.peer);
+            if let Some(count) = reading.copy(source, destination.buffer, total >= STREAMED_BYTES) {
+                self.read += count as u64;
+                self.data_read += count as u64;
+                if reading.is_copied() {
+                    (inflow.is_short, inflow.granted) =
+                        (true, (total - reading.offer.range.len()) as u64);
+                    self.post(Frame::Read { id }, &[]);
+                }
+                return 0;
+            }
+        }
+        let is_first = inflow.in_place.take().is_some() || first.is_some();
         inflow.collect_stored(destination.buffer);
         let received = inflow.received;
         let bytes = (total as u64).min(received as u64 + WINDOW);
-        if first.is_some()
+        if is_first
             || bytes > inflow.granted
                 && (bytes == total as u64 || bytes - inflow.granted >= WINDOW / 4)
         {
@@ -243,7 +324,8 @@ impl Channel {
                         (self.read + (count + DEFERRALS as usize) as u64, 0)
                 }
                 Err(cause) => {
-                    self.ended = Some(cause);
+                    // The buffers of a peer that has died would outlive it.
+                    (self.ended, self.memory) = (Some(cause), PeerMemory::default());
                     matching.ready.push(Ready::All);
                 }
             }
@@ -310,7 +392,9 @@ impl Channel {
             Reading::Eager(info, bytes) => append(link, bytes, info.bytes as usize - bytes.len())?,
             Reading::Data { id, left } => {
                 let inflow = self.inflows.get_mut(id).ok_or(LinkError::Corrupt)?;
-                let count = match destination.filter(|destination| destination.id == *id) {
+                let count = match destination
+                    .filter(|destination| destination.id == *id && !inflow.is_short)
+                {
                     Some(Destination { buffer, .. }) => {
                         inflow.collect_stored(buffer);
                         let streamed = in_memory && buffer.len() >= STREAMED_BYTES;
@@ -365,7 +449,14 @@ impl Channel {
                 ));
             }
             Frame::Announce { id, info } => {
-                let fresh = self.inflows.insert(id, Inflow::default()).is_none();
+                let in_place = (self.offered.take())
+                    .filter(|&(offered, _)| offered == id && info.bytes > MAX_EAGER_BYTES as u64)
+                    .map(|(_, offer)| in_place::Reading::new(offer));
+                let inflow = Inflow {
+                    in_place,
+                    ..Inflow::default()
+                };
+                let fresh = self.inflows.insert(id, inflow).is_none();
                 // A message leaves the sender's count a little before it leaves this one.
                 (fresh && self.inflows.len() <= 2 * MAX_ANNOUNCED).then_some(())?;
                 matching.arrive(Envelope {
@@ -378,8 +469,34 @@ impl Channel {
             Frame::Grant { id, bytes } => {
                 self.outflows
                     .entry(id)
-                    .and_modify(|granted| *granted = Some(bytes));
+                    .and_modify(|outflow| outflow.granted = Some(bytes));
                 matching.ready.push(Ready::Call(id));
+            }
+            Frame::Offer {
+                id,
+                start,
+                position,
+                bytes,
+            } => {
+                let range = start as usize..(start as usize).checked_add(bytes as usize)?;
+                (!range.is_empty()).then_some(())?;
+                self.offered = Some((id, Offer { position, range }));
+            }
+            Frame::Read { id } => {
+                if let Some(outflow) = self.outflows.get_mut(&id) {
+                    outflow.was_read = (!outflow.offered.is_empty()).then_some(true)?;
+                }
+                matching.ready.push(Ready::Call(id));
+            }
+            Frame::Confirm { id } => {
+                let inflow = self.inflows.get_mut(&id)?;
+                let has_ends = inflow.stored.len() as u64 == inflow.granted;
+                let reading = inflow
+                    .in_place
+                    .as_mut()
+                    .filter(|it| it.is_copied() && has_ends)?;
+                reading.is_confirmed = true;
+                matching.ready.push(Ready::Call(inflow.receive));
             }
             Frame::Data { id, bytes } => {
                 let inflow = self.inflows.get(&id)?;

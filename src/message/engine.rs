@@ -5,11 +5,12 @@ use super::frame::{ElementType, MessageInfo};
 use super::matching::{Body, Matching, PostedRecv};
 use super::{MAX_EAGER_BYTES, Received};
 use crate::error::invalid;
-use crate::link::Claim;
+use crate::link::{Claim, LinkTable};
 use crate::runtime::clock;
 use crate::{Error, Pod, Result};
 use rallier_core::LinkError;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// Where the engine gets its links.
@@ -19,6 +20,11 @@ pub(super) trait LinkSource {
 
     /// The peers whose links have opened since the last call.
     fn take_unclaimed(&mut self) -> Vec<usize>;
+
+    /// Through which the peers' shared buffers are reached, if they can be.
+    fn table(&self) -> Option<Arc<LinkTable>> {
+        None
+    }
 }
 
 /// Where a receive puts its message.
@@ -309,7 +315,7 @@ impl<L: LinkSource> MessageEngine<L> {
         let channel = self
             .channels
             .entry(peer)
-            .or_insert_with(|| Channel::new(peer));
+            .or_insert_with(|| Channel::new(peer, self.links.table()));
         if channel.port.is_none() && channel.ended.is_none() {
             match self.links.claim(peer) {
                 Claim::Opened(port) => channel.port = Some(port),
@@ -327,7 +333,7 @@ impl<L: LinkSource> MessageEngine<L> {
     }
 
     pub fn close_links(&mut self) {
-        self.channels(None).for_each(|channel| channel.port = None);
+        self.channels(None).for_each(Channel::close);
     }
 
     fn next_call(&mut self, peer: Option<usize>) -> Progress {

@@ -60,6 +60,18 @@ pub(super) enum Frame {
     Data { id: u64, bytes: u64 },
     /// Eager messages have been received: this many, with these many bytes in all.
     Credit([u64; 2]),
+    /// The receiver may read `bytes` bytes of an announced message, from its byte `start` on, at
+    /// `position` of the sender's shared memory.
+    Offer {
+        id: u64,
+        start: u32,
+        position: u64,
+        bytes: u64,
+    },
+    /// It has read them, and grants the rest.
+    Read { id: u64 },
+    /// The sender still held them after that, so they count. The rest came before this.
+    Confirm { id: u64 },
 }
 
 impl Frame {
@@ -78,6 +90,14 @@ impl Frame {
             Self::Grant { id, bytes } => [3, id, 0, bytes],
             Self::Data { id, bytes } => [4, id, 0, bytes],
             Self::Credit([messages, bytes]) => [5, messages, 0, bytes],
+            Self::Offer {
+                id,
+                start,
+                position,
+                bytes,
+            } => [6 | u64::from(start) << 32, id, position, bytes],
+            Self::Read { id } => [7, id, 0, 0],
+            Self::Confirm { id } => [8, id, 0, 0],
         };
         bytemuck::cast(words.map(u64::to_le))
     }
@@ -101,6 +121,14 @@ impl Frame {
             3 => Some(Self::Grant { id, bytes }),
             4 => Some(Self::Data { id, bytes }),
             5 => Some(Self::Credit([id, bytes])),
+            6 => Some(Self::Offer {
+                id,
+                start: (kind >> 32) as u32,
+                position: tag,
+                bytes,
+            }),
+            7 => Some(Self::Read { id }),
+            8 => Some(Self::Confirm { id }),
             _ => None,
         }
     }

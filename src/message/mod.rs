@@ -10,6 +10,7 @@ mod engine;
 mod frame;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
+mod in_place;
 mod loopback;
 mod matching;
 mod outbox;
@@ -132,6 +133,10 @@ impl LinkSource for Arc<LinkTable> {
         }
         let port = Loopback::new().map(|link| Port::new(Box::new(link), Capabilities::default()));
         port.map_or(Claim::Failed, Claim::Opened)
+    }
+
+    fn table(&self) -> Option<Arc<LinkTable>> {
+        Some(self.clone())
     }
 
     fn take_unclaimed(&mut self) -> Vec<usize> {

@@ -257,6 +257,11 @@ impl Connection {
         )
     }
 
+    /// For passing descriptors over a Unix socket, which is never encrypted.
+    pub fn socket(&self) -> &Async<Socket> {
+        &self.socket
+    }
+
     /// The socket, blocking for at most `limit` in each call, and the session, which goes on.
     pub fn into_blocking(self, limit: Duration) -> io::Result<(OwnedFd, Option<Session>)> {
         let tls = self

@@ -95,6 +95,13 @@ pub(crate) enum DialError {
 }
 
 impl DialError {
+    pub fn into_io(self) -> std::io::Error {
+        match self {
+            Self::Io(error) => error,
+            other => std::io::Error::other(other.to_string()),
+        }
+    }
+
     /// Whether the connection was refused: nobody listens, or a firewall says so.
     pub fn is_absence(&self) -> bool {
         matches!(self, Self::Io(error) if error.kind() == io::ErrorKind::ConnectionRefused)

@@ -5,6 +5,8 @@ pub(crate) mod descriptors;
 pub(crate) mod family;
 pub(crate) mod host;
 pub(crate) mod limits;
+pub(crate) mod mapping;
+pub(crate) mod memory;
 pub(crate) mod process;
 pub(crate) mod quota;
 pub(crate) mod random;

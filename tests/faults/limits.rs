@@ -20,21 +20,34 @@ fn allow_no_thread() {
     lower(Resource::Nproc, 1);
 }
 
-fn use_all_descriptors_but(spare: usize) -> Vec<File> {
+fn use_all_descriptors() -> Vec<File> {
     lower(Resource::Nofile, 200);
-    let mut files = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
-    files.truncate(files.len() - spare);
-    files
+    Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()))
 }
 
-/// Rank `culprit` of three does `exhaust`, and then dials its links or else is dialled.
-fn check<T>(job: Job, (culprit, dials): (usize, bool), words: &str, exhaust: impl Fn() -> T) {
-    job.env(HEARTBEAT, 600).run_owned(async |gang| {
+/// A short call opens links, and a long one the host's segment, which takes no thread.
+const SHORT: usize = 100;
+const LONG: usize = 100_000;
+
+/// Rank `culprit` of three does `exhaust`, and then dials its peers or else is dialled.
+fn check<T>(count: usize, (culprit, dials): (usize, bool), words: &str, exhaust: impl Fn() -> T) {
+    Job::new(3).env(HEARTBEAT, 600).run_owned(async |gang| {
+        // Messages have links of their own, over which the others hear that it has run out.
+        let hear_from_culprit = async || match gang.rank() == culprit {
+            true => {
+                for rank in (0..3).filter(|&rank| rank != culprit) {
+                    gang.send::<u8>(&[], rank, 0).await.unwrap();
+                }
+            }
+            false => _ = gang.recv::<u8>(&mut [], culprit, 0).await.unwrap(),
+        };
+        hear_from_culprit().await;
         let _held = (gang.rank() == culprit).then(&exhaust);
+        hear_from_culprit().await;
         if (gang.rank() == culprit) != dials {
             pause(500);
         }
-        let error = sum_until_failure(&gang, 100_000).await;
+        let error = sum_until_failure(&gang, count).await;
         assert_blames(&error, ErrorKind::Io, &[culprit]);
         assert_says(&error, &[words]);
     });
@@ -43,16 +56,16 @@ fn check<T>(job: Job, (culprit, dials): (usize, bool), words: &str, exhaust: imp
 #[test]
 fn a_rank_with_no_thread_for_a_link_is_blamed() {
     for who in [(0, true), (2, false)] {
-        check(Job::new(3), who, "ulimit -u", allow_no_thread);
+        check(SHORT, who, "ulimit -u", allow_no_thread);
     }
 }
 
 #[test]
 fn a_rank_with_no_descriptor_for_a_link_is_blamed() {
-    for (who, spare) in [((0, false), 0), ((2, true), 0)] {
-        check(Job::new(3), who, "ulimit -n", || {
-            use_all_descriptors_but(spare)
-        });
+    for count in [SHORT, LONG] {
+        for who in [(0, false), (2, true)] {
+            check(count, who, "ulimit -n", use_all_descriptors);
+        }
     }
 }
 
@@ -77,7 +90,7 @@ fn the_others_shrink_without_a_rank_that_is_at_its_limit() {
 fn a_rank_that_cannot_even_join_says_so_at_once() {
     Job::new(2).backend("tcp").run_main(|| {
         let (_held, words) = match std::env::var("RANK").unwrap().as_str() {
-            "0" => (use_all_descriptors_but(0), "ulimit -n"),
+            "0" => (use_all_descriptors(), "ulimit -n"),
             _ => {
                 allow_no_thread();
                 (Vec::new(), "ulimit -u")
@@ -93,7 +106,7 @@ fn a_rank_that_cannot_even_join_says_so_at_once() {
 fn a_stranger_does_not_fail_a_rank_that_needs_no_more_descriptors() {
     Job::new(2).backend("tcp").run(async |gang| {
         checked_sum(gang, 10).await.unwrap();
-        let _held = (gang.rank() == 0).then(|| use_all_descriptors_but(0));
+        let _held = (gang.rank() == 0).then(use_all_descriptors);
         gang.barrier().await.unwrap();
         let address = format!("127.0.0.1:{}", std::env::var("MASTER_PORT").unwrap());
         let _stranger = (gang.rank() == 1).then(|| std::net::TcpStream::connect(address).unwrap());

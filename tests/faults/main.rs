@@ -8,6 +8,7 @@ mod helpers;
 mod jobs;
 mod launcher;
 mod limits;
+mod loans;
 mod mismatches;
 mod processes;
 mod records;

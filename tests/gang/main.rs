@@ -16,6 +16,7 @@ mod order;
 mod own_backend;
 mod own_types;
 mod reductions;
+mod shared;
 mod started;
 mod subgangs;
 #[path = "../support/mod.rs"]

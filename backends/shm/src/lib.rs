@@ -7,7 +7,6 @@
 mod handover;
 mod memory;
 mod ring;
-mod stores;
 #[cfg(test)]
 mod tests;
 

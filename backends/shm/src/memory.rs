@@ -3,8 +3,8 @@
 #![allow(unsafe_code)]
 
 use crate::ring::{LINE, Shared, Word};
-use crate::stores::Stores;
 use memmap2::{MmapOptions, MmapRaw};
+use rallier_core::Stores;
 use rustix::fs::{MemfdFlags, SealFlags};
 use std::io;
 use std::os::fd::OwnedFd;

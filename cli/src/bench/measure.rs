@@ -1,5 +1,6 @@
 //! Timing one collective at one size, and checking it before and after.
 
+use super::buffer::Buffer;
 use super::operation::Operation::{self, *};
 use super::pattern::{Number, Pattern};
 use super::usage_error;
@@ -16,6 +17,7 @@ pub struct Case {
     pub reduction: ReduceOp,
     pub bytes: usize,
     pub root: usize,
+    pub shared: bool,
     pub algorithm: Option<Algorithm>,
 }
 
@@ -64,13 +66,13 @@ pub async fn run(gang: &Gang, case: Case, repeats: Repeats) -> Result<Measuremen
              F16: f16, Bf16: bf16, F32: f32, F64: f64)
 }
 
-struct Trial<'a, T> {
+struct Trial<'a, T: Number> {
     gang: &'a Gang,
     case: Case,
     count: usize,
-    input: Vec<T>,
+    input: Buffer<T>,
     /// Also the input of the collectives that work in place.
-    output: Vec<T>,
+    output: Buffer<T>,
 }
 
 impl<'a, T: Number> Trial<'a, T> {
@@ -81,17 +83,7 @@ impl<'a, T: Number> Trial<'a, T> {
         let (input, output) = case
             .operation
             .buffers(gang.size(), gang.rank() == case.root);
-        let allocate = |blocks: usize| {
-            let mut buffer = Vec::new();
-            buffer.try_reserve_exact(blocks * count).map_err(|_| {
-                usage_error(format!(
-                    "there is no memory for {} bytes: give a smaller -e",
-                    case.bytes
-                ))
-            })?;
-            buffer.resize(blocks * count, T::from_f64(0.0));
-            Ok(buffer)
-        };
+        let allocate = |blocks: usize| Buffer::zeroed(blocks * count, case.shared);
         Ok(Self {
             gang,
             case,
@@ -143,7 +135,7 @@ impl<'a, T: Number> Trial<'a, T> {
     }
 
     async fn call(&mut self) -> Result<()> {
-        let (gang, input, output) = (self.gang, &self.input[..], &mut self.output[..]);
+        let (gang, input) = (self.gang, &self.input[..]);
         let Case {
             reduction, root, ..
         } = self.case;
@@ -155,19 +147,27 @@ impl<'a, T: Number> Trial<'a, T> {
                 }
             };
         }
+        macro_rules! writing {
+            ($name:ident($($argument:expr),*)) => {
+                finish!(match &mut self.output {
+                    Buffer::Ordinary(output) => gang.$name(output, $($argument),*),
+                    Buffer::Shared(output) => gang.shared().$name(output, $($argument),*),
+                })
+            };
+        }
         match self.case.operation {
-            AllReduce => finish!(gang.all_reduce(output, reduction)),
-            AllGather => finish!(gang.all_gather(output, input)),
-            ReduceScatter => finish!(gang.reduce_scatter(output, input, reduction)),
-            AllToAll => finish!(gang.all_to_all(output, input)),
-            Broadcast => finish!(gang.broadcast(output, root)),
-            Reduce => finish!(gang.reduce(output, reduction, root)),
-            Gather => finish!(gang.gather(output, input, root)),
-            Scatter => finish!(gang.scatter(output, input, root)),
+            AllReduce => writing!(all_reduce(reduction)),
+            AllGather => writing!(all_gather(input)),
+            ReduceScatter => writing!(reduce_scatter(input, reduction)),
+            AllToAll => writing!(all_to_all(input)),
+            Broadcast => writing!(broadcast(root)),
+            Reduce => writing!(reduce(reduction, root)),
+            Gather => writing!(gather(input, root)),
+            Scatter => writing!(scatter(input, root)),
             Barrier => finish!(gang.barrier()),
             SendRecv => {
                 let next = (gang.rank() + 1) % gang.size();
-                let exchange = gang.send_recv(input, next, output, previous(gang), 0);
+                let exchange = gang.send_recv(input, next, &mut self.output, previous(gang), 0);
                 exchange.await.map(drop)
             }
         }

@@ -1,5 +1,6 @@
 //! `rallier bench`.
 
+mod buffer;
 mod measure;
 mod operation;
 pub mod parse;
@@ -81,6 +82,10 @@ pub struct Bench {
     /// The backends that may be used, as in RALLIER_BACKEND
     #[arg(long, value_name = "NAMES")]
     backend: Option<String>,
+
+    /// Use shared buffers, which the ranks of a host need not copy
+    #[arg(long)]
+    shared: bool,
 
     /// Timed calls at each size [default: as many as take about 0.1 s]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -233,6 +238,7 @@ impl Bench {
                 reduction,
                 bytes,
                 root: self.root,
+                shared: self.shared,
                 algorithm,
             };
             if operation == Operation::Barrier {

@@ -35,7 +35,12 @@ impl Report {
         if self.prints_table && self.rows.last().map(heading) != Some(heading(&row)) {
             let algorithm = row.case.algorithm.map(|name| format!(", {name}"));
             let (algorithm, title) = (algorithm.unwrap_or_default(), self.title());
-            print(format!("# {operation}{algorithm}: {title}"));
+            let buffers = if row.case.shared {
+                ", shared buffers"
+            } else {
+                ""
+            };
+            print(format!("# {operation}{algorithm}{buffers}: {title}"));
             let names = "size count type redop root time algbw busbw #wrong".split(' ');
             print(line('#', names));
             print(line('#', "(B) (elements)    (us) (GB/s) (GB/s)".split(' ')));
@@ -81,6 +86,7 @@ impl Report {
                 "type": case.data_type.name(),
                 "redop": case.reduction_name(),
                 "root": operation.has_root().then_some(case.root),
+                "shared": case.shared,
                 "iters": row.calls,
                 "time_us": row.seconds * 1e6,
                 "algbw": row.algbw(),

@@ -53,6 +53,13 @@ fn every_operation_is_right_and_its_rates_follow_from_its_time() {
 }
 
 #[test]
+fn every_operation_is_right_on_shared_buffers() {
+    let document = json("-n 3 --op all -b 300K -e 300K -r 2 --shared");
+    assert_eq!(column(&document, "shared"), [true; 10]);
+    assert_eq!(column(&document, "wrong"), [0; 10]);
+}
+
+#[test]
 fn every_type_reduction_and_algorithm_is_right() {
     let all = json("-n 3 -d all -o all -b 1000 -e 1000");
     assert_eq!(column(&all, "type").len(), 8 * 8 + 4 * 5);

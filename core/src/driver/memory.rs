@@ -18,6 +18,8 @@ pub(super) struct Memory<'a> {
     ranks: u32,
     /// Whether copies into the output bypass the cache.
     pub streamed: bool,
+    #[cfg_attr(not(feature = "std"), allow(dead_code))]
+    lent: bool,
 }
 
 impl<'a> Memory<'a> {
@@ -38,6 +40,7 @@ impl<'a> Memory<'a> {
             shift: call.data_type.size().trailing_zeros(),
             ranks: ranks as u32,
             streamed,
+            lent: call.lent,
         }
     }
 
@@ -145,6 +148,41 @@ impl<'a> Memory<'a> {
             (Action::Fold(folded), Some(kernel)) => kernel.fold(into, from, folded),
             (Action::Narrow, Some(kernel)) => kernel.narrow(into, from, ranks),
             _ => copy(streamed, into, from),
+        }
+    }
+
+    /// `phase`, as a call of its own among the ranks of this host.
+    #[cfg(feature = "std")]
+    pub fn host_call<'b>(
+        &'b mut self,
+        phase: &crate::schedule::HostPhase,
+        fingerprint: &'b crate::fingerprint::Fingerprint,
+    ) -> crate::host::HostCall<'b> {
+        use crate::host::{Buffers, HostCall, Merge};
+        let (element, lent) = (1 << self.shift, self.lent);
+        let merge = self.kernel.map(|kernel| Merge {
+            kernel,
+            element,
+            divisor: phase.ranks.next_power_of_two() as u32,
+        });
+        let (output, input) = match phase.from == phase.into {
+            true => (self.write(phase.into), None),
+            false => {
+                let (output, input) = self.pair(phase.into, phase.from, 0, phase.from.len);
+                (output, Some(input))
+            }
+        };
+        HostCall {
+            operation: phase.operation,
+            root: phase.leader,
+            bytes: output.len(),
+            buffers: Buffers { output, input },
+            output_counts: None,
+            input_counts: None,
+            element,
+            merge,
+            lent,
+            fingerprint,
         }
     }
 

@@ -1,17 +1,19 @@
 //! Runs any schedule over any transport.
 
-mod compiled;
 mod fast_path;
 mod memory;
+mod planning;
+#[cfg(feature = "std")]
+mod segment;
 mod transfer;
 
 use crate::error::Problem;
 use crate::fingerprint::{Fingerprint, Signature, mix};
 use crate::schedule::{Plan, Schedule, Shape, Sizes};
 use crate::{Algorithm, Call, Collective, Error, Operation, Transport};
-use compiled::{CallCache, CompiledCall};
 use core::task::{Context, Poll, ready};
 use memory::Memory;
+use planning::{Choices, ShortSteps};
 use transfer::{Progress, Transfer};
 
 /// Scratch space of this many bytes is enough for any call that names no algorithm, except a
@@ -19,7 +21,6 @@ use transfer::{Progress, Transfer};
 pub const MIN_SCRATCH: usize = 16;
 /// An output of this many bytes would only push other data out of the cache.
 const STREAMED_BYTES: usize = 8 << 20;
-const REMEMBERED_PLANS: usize = 4;
 
 /// The [`Collective`] that runs this crate's algorithms over a [`Transport`].
 ///
@@ -32,10 +33,9 @@ pub struct Driver<T, S> {
     /// The call that runs, or the number and history of the next one.
     fingerprint: Fingerprint,
     progress: Progress,
-    cache: CallCache,
-    /// Calls that differ only in their root share a plan.
-    plans: [Option<Remembered>; REMEMBERED_PLANS],
-    oldest_plan: usize,
+    plan: Plan,
+    short_steps: ShortSteps,
+    choices: Choices,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,13 +43,6 @@ enum State {
     Idle,
     Running,
     Poisoned,
-}
-
-#[derive(Clone, Copy)]
-struct Remembered {
-    request: Signature,
-    plan: Plan,
-    detail: u32,
 }
 
 impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
@@ -60,10 +53,10 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
             scratch,
             state: State::Idle,
             fingerprint: Fingerprint::default(),
-            cache: CallCache::new(),
             progress: Progress::default(),
-            plans: [None; REMEMBERED_PLANS],
-            oldest_plan: 0,
+            plan: Plan::NONE,
+            short_steps: ShortSteps::default(),
+            choices: Choices::new(),
         }
     }
 
@@ -83,77 +76,50 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         self.fingerprint.signature
     }
 
-    #[inline]
-    fn recall(&self, request: Signature) -> Option<Remembered> {
-        // The digest of uneven counts is not proof that they are the same.
-        let same = |known: &&Remembered| known.request == request;
-        self.plans
-            .iter()
-            .flatten()
-            .find(same)
-            .filter(|_| request.kind & Signature::UNEVEN == 0)
-            .copied()
-    }
-
-    #[cold]
-    fn make_plan(&mut self, call: &Call<'_>, request: Signature) -> Result<Remembered, Error> {
-        let topology = self.transport.topology();
-        let shape = Shape {
-            hosts: topology.hosts,
-            ..shape(call, &self.transport, request.count as usize)
-        };
-        let sizes = Sizes {
-            element: call.element_size(),
-            wide: call.kernel.map_or(1, |kernel| kernel.wide_size()),
-            scratch: self.scratch.as_mut().len(),
-        };
-        let in_rank_order = request.kind & Signature::IN_RANK_ORDER != 0;
-        let plan = Plan::choose(&shape, sizes, &topology, call.algorithm, in_rank_order)?;
-        let segment = if plan.passes > 1 {
-            plan.segment as u64
-        } else {
-            0
-        };
-        let detail = mix(request.detail, segment << 1 | u64::from(plan.long));
-        let remembered = Remembered {
-            request,
-            plan,
-            detail,
-        };
-        self.plans[self.oldest_plan] = Some(remembered);
-        self.oldest_plan = (self.oldest_plan + 1) % REMEMBERED_PLANS;
-        Ok(remembered)
-    }
-
-    /// Checks and plans a call that is not remembered.
-    #[cold]
-    fn learn(&mut self, call: &Call<'_>) -> Result<(), Error> {
+    /// Checks and plans `call`, and returns what the ranks must agree on.
+    #[inline(always)]
+    fn prepare(&mut self, call: &Call<'_>) -> Result<Signature, Error> {
         let asked = call.request(call.checked_count(self.rank(), self.size())?);
-        let request = Signature { root: 0, ..asked };
-        let Remembered { plan, detail, .. } = match self.recall(request) {
-            Some(remembered) => remembered,
-            None => self.make_plan(call, request)?,
+        let kind = asked.kind & !Signature::ALGORITHM;
+        self.short_steps.clear();
+        #[cfg(feature = "std")]
+        if segment::takes(&self.transport, call, asked) {
+            let kind = kind | Signature::ON_SEGMENT;
+            return Ok(Signature { kind, ..asked });
+        }
+        let (transport, scratch) = (&self.transport, self.scratch.as_mut().len());
+        let choose = |count| {
+            choose(
+                call,
+                transport,
+                Signature {
+                    count: count as u64,
+                    ..asked
+                },
+                scratch,
+            )
         };
-        let algorithm = (plan.algorithm as u32) << Signature::ALGORITHM_SHIFT;
-        let kind = asked.kind & !Signature::ALGORITHM | algorithm;
-        let signature = Signature {
-            kind,
-            detail,
+        let plan = self.choices.plan(asked, call.element_size(), choose)?;
+        if plan.may_be_short() {
+            let schedule = Schedule::new(shape(call, transport, asked.count as usize), plan);
+            let shift = call.data_type.size().trailing_zeros();
+            self.short_steps.fill(&schedule, shift);
+        }
+        self.plan = plan;
+        let segment = if plan.passes > 1 { plan.segment } else { 0 };
+        Ok(Signature {
+            kind: kind | (plan.algorithm as u32) << Signature::ALGORITHM_SHIFT,
+            detail: match (segment as u64) << 1 | u64::from(plan.long) {
+                0 => asked.detail,
+                layout => mix(asked.detail, layout),
+            },
             ..asked
-        };
-        let shape = Shape {
-            hosts: self.transport.topology().hosts,
-            ..shape(call, &self.transport, asked.count as usize)
-        };
-        let shift = call.data_type.size().trailing_zeros();
-        let compiled = CompiledCall::new(signature, plan, &Schedule::new(shape, plan), shift);
-        self.cache.learn(call.key(), compiled);
-        Ok(())
+        })
     }
 
     #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
-        let steps = self.cache.current().steps();
+        let steps = self.short_steps.get();
         if !steps.is_empty() && self.progress.may_take_fast_path() {
             let memory = Memory::new(call, self.scratch.as_mut(), self.transport.size(), false);
             let (transport, progress) = (&mut self.transport, &mut self.progress);
@@ -173,7 +139,12 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
 
     #[inline(never)]
     fn transfer(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
-        let (count, plan) = (self.fingerprint.signature.count, self.cache.current().plan);
+        #[cfg(feature = "std")]
+        if self.fingerprint.signature.is_on_segment() {
+            let mut call = crate::host::HostCall::whole(call, self.size(), &self.fingerprint);
+            return self.transport.poll_segment(cx, &mut call);
+        }
+        let (count, plan) = (self.fingerprint.signature.count, self.plan);
         let shape = shape(call, &self.transport, count as usize);
         // The hosts are borrowed from the transport, so each step that needs them asks again.
         let schedule = match plan.algorithm {
@@ -208,6 +179,27 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
     }
 }
 
+#[cold]
+fn choose(
+    call: &Call<'_>,
+    transport: &impl Transport,
+    asked: Signature,
+    scratch: usize,
+) -> Result<Plan, Error> {
+    let topology = transport.topology();
+    let shape = Shape {
+        hosts: topology.hosts,
+        ..shape(call, transport, asked.count as usize)
+    };
+    let sizes = Sizes {
+        element: call.element_size(),
+        wide: call.kernel.map_or(1, |kernel| kernel.wide_size()),
+        scratch,
+    };
+    let in_rank_order = asked.kind & Signature::IN_RANK_ORDER != 0;
+    Plan::choose(&shape, sizes, &topology, call.algorithm, in_rank_order)
+}
+
 #[inline]
 fn shape<'a>(call: &Call<'a>, transport: &impl Transport, count: usize) -> Shape<'a> {
     Shape {
@@ -240,10 +232,7 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
             self.cancel();
             return Err(Error::Poisoned);
         }
-        if !call.key().is_some_and(|key| self.cache.recall(key)) {
-            self.learn(call)?;
-        }
-        self.fingerprint.signature = self.cache.current().signature;
+        self.fingerprint.signature = self.prepare(call)?;
         self.progress.restart();
         self.state = State::Running;
         call.started = Some(self.fingerprint.sequence);
@@ -260,7 +249,7 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
         }
         let outcome = ready!(self.advance(cx, call));
         if outcome.is_ok() {
-            self.fingerprint.advance(self.cache.current().digest);
+            self.fingerprint.advance(self.signature().digest());
             self.state = State::Idle;
         } else {
             self.cancel();

@@ -68,6 +68,10 @@ impl<T: Transport> Transfer<'_, T> {
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         let steps = self.schedule.steps();
         while self.progress.step < steps {
+            #[cfg(feature = "std")]
+            if self.schedule.needs_hosts() && ready!(self.poll_host_phase(cx))? {
+                continue;
+            }
             let step = self.step(self.progress.step);
             loop {
                 if self.progress.turn >= TURN_BYTES {
@@ -98,17 +102,18 @@ impl<T: Transport> Transfer<'_, T> {
             (progress.step, progress.worked, progress.work_done) = (progress.step + 1, 0, false);
         }
         while !flush(self.transport)? {
-            ready!(poll_transport(
-                self.transport,
-                self.progress,
-                cx,
-                Interest {
-                    flush: true,
-                    ..Interest::default()
-                }
-            ))?;
+            ready!(self.poll_flush(cx))?;
         }
         Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let interest = Interest {
+            flush: true,
+            ..Interest::default()
+        };
+        poll_transport(self.transport, self.progress, cx, interest)
     }
 
     #[inline(always)]

@@ -6,6 +6,8 @@
 #![allow(unsafe_code)]
 
 mod format;
+#[cfg(feature = "std")]
+mod merge;
 mod number;
 pub(crate) mod own;
 mod reductions;
@@ -17,6 +19,8 @@ mod x86;
 
 use half::{bf16, f16};
 
+#[cfg(feature = "std")]
+pub use self::merge::{Merge, copy_raw};
 use self::tables::Table;
 pub(crate) use self::tables::{Reducible, TablesByOp};
 #[cfg(target_arch = "x86_64")]

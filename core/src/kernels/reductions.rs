@@ -13,6 +13,9 @@ use crate::ReduceOp;
 pub trait Reduction {
     /// An accumulator of `fold`.
     type Wide;
+    /// The bytes of an element, if the reduction is common enough for a `merge` of its own.
+    #[cfg_attr(not(feature = "std"), allow(dead_code))]
+    const MERGED: Option<usize> = None;
 
     fn combine(into: &mut [u8], own: Option<&[u8]>, incoming: &[u8], scale: Scale);
 
@@ -39,6 +42,10 @@ pub struct Plain<F, const OP: usize>(PhantomData<F>);
 
 impl<F: Format<Value: Number>, const OP: usize> Reduction for Plain<F, OP> {
     type Wide = F::Value;
+    const MERGED: Option<usize> = match OP == ReduceOp::Sum as usize {
+        true => Some(size_of::<F::Bytes>()),
+        false => None,
+    };
 
     #[inline(always)]
     fn combine(into: &mut [u8], own: Option<&[u8]>, incoming: &[u8], _: Scale) {
@@ -93,6 +100,7 @@ where
     F: FloatFormat<Value = V>,
 {
     type Wide = V;
+    const MERGED: Option<usize> = Some(size_of::<F::Bytes>());
 
     #[inline(always)]
     fn combine(into: &mut [u8], own: Option<&[u8]>, incoming: &[u8], scale: Scale) {

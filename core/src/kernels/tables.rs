@@ -19,6 +19,8 @@ pub struct Table {
     pub(super) halve: unsafe fn(&mut [u8]),
     pub(super) fold: unsafe fn(&mut [u8], &[u8], u32),
     pub(super) narrow: unsafe fn(&mut [u8], &[u8], u32),
+    #[cfg(feature = "std")]
+    pub(super) merge: Option<super::merge::Blocks>,
     pub(super) wide_size: usize,
 }
 
@@ -44,6 +46,12 @@ const fn portable<R: Reduction>() -> Table {
         halve: R::halve,
         fold: R::fold,
         narrow: R::narrow,
+        // An x86 processor without AVX2 is too rare to be worth the code.
+        #[cfg(feature = "std")]
+        merge: match R::MERGED {
+            Some(_) if !cfg!(target_arch = "x86_64") => Some(super::merge::blocks::<R>),
+            _ => None,
+        },
         wide_size: size_of::<R::Wide>(),
     }
 }

@@ -23,6 +23,11 @@ pub const fn table<R: Reduction>() -> Table {
         halve: halve::<R>,
         fold: fold::<R>,
         narrow: narrow::<R>,
+        #[cfg(feature = "std")]
+        merge: match R::MERGED {
+            Some(_) => Some(merge::<R>),
+            None => None,
+        },
         wide_size: size_of::<R::Wide>(),
     }
 }
@@ -45,6 +50,13 @@ fn fold<R: Reduction>(wide: &mut [u8], incoming: &[u8], folded: u32) {
 #[target_feature(enable = "avx2,f16c")]
 fn narrow<R: Reduction>(into: &mut [u8], wide: &[u8], ranks: u32) {
     R::narrow(into, wide, ranks);
+}
+
+#[cfg(feature = "std")]
+#[target_feature(enable = "avx2,f16c")]
+unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) -> usize {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { super::merge::blocks::<R>(into, from, len, of) }
 }
 
 /// `f16`, converted by F16C. Only a [`table`] may name it.
@@ -85,24 +97,30 @@ impl FloatFormat for F16c {
 
 /// Copies `from` to `into`, which is as long, without pulling `into` through the cache.
 pub fn stream_copy(into: &mut [u8], from: &[u8]) {
-    const LINE: usize = 64;
     assert_eq!(into.len(), from.len());
+    // SAFETY: these are two slices of that length.
+    unsafe { stream_raw(into.as_mut_ptr(), from.as_ptr(), from.len()) }
+}
+
+/// # Safety
+///
+/// As for [`core::ptr::copy_nonoverlapping`].
+pub unsafe fn stream_raw(into: *mut u8, from: *const u8, len: usize) {
+    const LINE: usize = 64;
     // Only whole cache lines are streamed: a partial one costs a read as well.
-    let unaligned = (into.as_ptr().addr().wrapping_neg() % LINE).min(into.len());
-    let (into_head, into) = into.split_at_mut(unaligned);
-    let (from_head, from) = from.split_at(unaligned);
-    let (into_lines, into_tail) = into.as_chunks_mut::<LINE>();
-    let (from_lines, from_tail) = from.as_chunks::<LINE>();
-    into_head.copy_from_slice(from_head);
-    into_tail.copy_from_slice(from_tail);
-    for (into, from) in into_lines.iter_mut().zip(from_lines) {
-        let parts: [__m128i; 4] = cast(*from);
-        for (i, part) in parts.into_iter().enumerate() {
-            // SAFETY: `into` is an aligned line of four vectors, and the fence below comes before
-            // any other access to it.
-            unsafe { _mm_stream_si128(into.as_mut_ptr().cast::<__m128i>().add(i), part) };
+    let start = (into.addr().wrapping_neg() % LINE).min(len);
+    let end = len - (len - start) % LINE;
+    // SAFETY: every access lies within `len`, and the streamed ones are aligned. The fence comes
+    // before any other access to them, and every x86-64 processor has SSE.
+    unsafe {
+        into.copy_from_nonoverlapping(from, start);
+        (into.add(end)).copy_from_nonoverlapping(from.add(end), len - end);
+        for at in (start..end).step_by(LINE) {
+            let parts = from.add(at).cast::<[__m128i; 4]>().read_unaligned();
+            for (i, part) in parts.into_iter().enumerate() {
+                _mm_stream_si128(into.add(at).cast::<__m128i>().add(i), part);
+            }
         }
+        _mm_sfence();
     }
-    // SAFETY: every x86-64 processor has SSE.
-    unsafe { _mm_sfence() };
 }

@@ -30,6 +30,8 @@ pub use crate::kernels::Scale;
 pub use model::{Plan, Sizes};
 pub use step::{Action, Buffer, Outgoing, Source, Span, Step, Work};
 pub use team::log2_ceil;
+#[cfg(feature = "std")]
+pub(crate) use two_level::HostPhase;
 
 use crate::topology::Hosts;
 use crate::{Algorithm, Operation};
@@ -114,6 +116,17 @@ impl<'a> Schedule<'a> {
     #[inline]
     pub fn steps(&self) -> usize {
         self.steps_per_pass * self.plan.passes
+    }
+
+    /// The phase within a host that starts at step `index` of a two-level schedule, if one does.
+    #[cfg(feature = "std")]
+    pub(crate) fn host_phase(&self, index: usize) -> Option<HostPhase> {
+        let pass = &Pass {
+            shape: &self.shape,
+            plan: &self.plan,
+            number: index / self.steps_per_pass,
+        };
+        two_level::host_phase(pass, index % self.steps_per_pass)
     }
 
     /// Step `index`, below [`steps`](Self::steps).

@@ -76,6 +76,53 @@ pub(super) fn step(pass: &Pass, index: usize) -> Step {
     }
 }
 
+/// Steps that take data up or down a host's tree, which the host's segment can do as one call.
+#[cfg(feature = "std")]
+pub(crate) struct HostPhase {
+    /// A reduce to the leader, or a broadcast from it.
+    pub operation: Operation,
+    /// The leader's place among the host's `ranks`.
+    pub leader: usize,
+    pub ranks: usize,
+    pub from: Span,
+    pub into: Span,
+    pub steps: usize,
+}
+
+#[cfg(feature = "std")]
+pub(super) fn host_phase(pass: &Pass, index: usize) -> Option<HostPhase> {
+    use Operation::*;
+    let Levels { host, phases, .. } = levels(pass.shape, pass.plan)?;
+    let (phase, 0) = locate(index, phases) else {
+        return None;
+    };
+    let in_place = |operation, span| (operation, span, span);
+    let (operation, from, into) = match (pass.shape.operation, phase) {
+        (AllReduce, 1) => in_place(Reduce, pass.chunk()),
+        (Reduce, 1) => (Reduce, pass.chunk(), tree::partial_result(pass)),
+        (ReduceScatter, 1) => in_place(
+            Reduce,
+            Span::scratch(0, pass.shape.size * pass.result().len),
+        ),
+        (AllReduce | Broadcast, 3) => in_place(Broadcast, pass.chunk()),
+        (AllGather, 3) => in_place(Broadcast, all_blocks(pass)),
+        _ => return None,
+    };
+    Some(HostPhase {
+        operation,
+        leader: host.member(0),
+        ranks: host.size,
+        from,
+        into,
+        steps: phases[phase],
+    })
+}
+
+fn all_blocks(pass: &Pass) -> Span {
+    let last = pass.output_block(pass.shape.size - 1);
+    Span::new(Buffer::Output, 0, last.start + last.len)
+}
+
 /// Runs in one pass. Hosts may interleave, so blocks cross the network one by one.
 fn all_gather(pass: &Pass, levels: &Levels, phase: usize, index: usize) -> Step {
     let Levels {
@@ -110,14 +157,7 @@ fn all_gather(pass: &Pass, levels: &Levels, phase: usize, index: usize) -> Step 
                 work: block(round + 1).and_then(|into| Step::NONE.recv(last, into).work),
             }
         }
-        _ => {
-            let last = pass.output_block(pass.shape.size - 1);
-            tree::broadcast(
-                host,
-                Span::new(Buffer::Output, 0, last.start + last.len),
-                index,
-            )
-        }
+        _ => tree::broadcast(host, all_blocks(pass), index),
     }
 }
 

@@ -3,7 +3,6 @@
 mod changes;
 mod group;
 mod handle;
-mod memory;
 mod service;
 mod shards;
 mod staging;

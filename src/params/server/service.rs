@@ -4,7 +4,7 @@ use super::group::ServerGroup;
 use super::handle::LedgerHandle;
 use super::shards::Shards;
 use super::store::Store;
-use super::{LedgerOptions, Options, memory};
+use super::{LedgerOptions, Options};
 use crate::logging::{info, warn};
 use crate::params::checkpoint::Folder;
 use crate::params::ledger::{Ledger, Limits, Schedule};
@@ -107,7 +107,9 @@ impl Service {
             .create_gang_with(&Vec::from_iter(0..servers), without_timeout())
             .await?;
         let gang = gang.expect("the list holds every server");
-        let memory = options.memory_limit.unwrap_or_else(memory::available);
+        let memory = options
+            .memory_limit
+            .unwrap_or_else(crate::sys::memory::limit);
         let all = gang
             .all_gather_objects(&(memory, options.registry.names()))
             .await?;

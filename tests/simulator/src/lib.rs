@@ -4,6 +4,7 @@
 //! - [`symbolic`] runs the schedules on formulas in place of numbers.
 //! - [`network`] runs the production driver over simulated links, on virtual time.
 //! - A [`Scenario`] is calls, links and a fault, made from a seed or by a fuzzer, and judged.
+//! - [`segment`] does both for calls through the memory that the ranks of a host share.
 //! - [`timing`] compares the algorithms, and the cost model's choice among them.
 
 mod buffers;
@@ -11,6 +12,7 @@ mod case;
 mod cluster;
 pub mod network;
 mod scenario;
+pub mod segment;
 pub mod symbolic;
 pub mod timing;
 mod values;

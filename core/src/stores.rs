@@ -1,10 +1,10 @@
-//! Chooses how payload is stored into a ring: through the cache, or past it.
+//! Chooses how payload is stored into memory that a peer will read: through the cache, or past it.
 //!
 //! Between cores that share a cache, cached stores are twice as fast. Between cores that do not,
 //! as on most AMD processors, taking each line back from the reader costs more than going through
 //! memory. A virtual machine hides which holds, and moves its cores, so both ways are timed.
 
-use rallier_core::stream_copy;
+use crate::stream_copy;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
@@ -22,8 +22,9 @@ const DELAY: f32 = 300e-9;
 /// One trial may have been interrupted, so this many in a row must speak for a change.
 const TRIALS: u8 = 3;
 
-#[derive(Default)]
-pub(crate) struct Stores {
+/// Copies bytes for one reader, in the way that has been faster of late.
+#[derive(Debug, Default)]
+pub struct Stores {
     streamed: bool,
     copies: u32,
     /// Seconds for each byte of the last timed copy that was cached.
@@ -32,6 +33,7 @@ pub(crate) struct Stores {
 }
 
 impl Stores {
+    /// Copies `from` to `into`, which is as long.
     #[inline]
     pub fn copy(&mut self, into: &mut [u8], from: &[u8]) {
         if from.len() < LEAST_BYTES {
@@ -91,7 +93,7 @@ fn only_a_lasting_and_clear_gain_changes_the_way() {
 
 #[test]
 fn every_way_copies_every_byte() {
-    let from: Vec<u8> = (0..LEAST_BYTES + 200)
+    let from: std::vec::Vec<u8> = (0..LEAST_BYTES + 200)
         .map(|i| (i % 251 + 1) as u8)
         .collect();
     for streamed in [false, true] {
@@ -100,7 +102,7 @@ fn every_way_copies_every_byte() {
             ..Stores::default()
         };
         for skip in 0..200 {
-            let mut into = vec![0; from.len()];
+            let mut into = std::vec![0; from.len()];
             stores.copy(&mut into[skip..], &from[skip..]);
             assert!(into[skip..] == from[skip..] && into[..skip].iter().all(|&byte| byte == 0));
         }

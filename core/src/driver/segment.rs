@@ -1,0 +1,55 @@
+//! Which calls, and which parts of calls, go through the host's segment in place of the links.
+
+use super::transfer::Transfer;
+use crate::Operation::*;
+use crate::fingerprint::Signature;
+use crate::host::LEAST_BYTES;
+use crate::schedule::Shape;
+use crate::{Call, Error, Transport};
+use core::task::{Context, Poll, ready};
+
+/// Whether all of `call` does. That follows from its signature, so all ranks decide alike.
+#[inline]
+pub(super) fn takes(transport: &impl Transport, call: &Call<'_>, asked: Signature) -> bool {
+    let blocks = match (call.operation, asked.kind & Signature::UNEVEN != 0) {
+        (Broadcast | Reduce | AllReduce, _) => 1,
+        (Gather | Scatter | AllGather | ReduceScatter, true) => 1,
+        (Gather | Scatter | AllGather | ReduceScatter | AllToAll, false) => transport.size(),
+        // No rank knows how long the others' blocks are.
+        (AllToAll, true) => return is_whole_gang(transport, call),
+        _ => return false,
+    };
+    (asked.count as usize).saturating_mul(blocks * call.element_size()) >= LEAST_BYTES
+        && is_whole_gang(transport, call)
+}
+
+#[inline]
+fn is_whole_gang(transport: &impl Transport, call: &Call<'_>) -> bool {
+    call.algorithm.is_none() && transport.has_segment() && transport.topology().lends_in_place
+}
+
+impl<T: Transport> Transfer<'_, T> {
+    /// Runs the phase of a two-level schedule that starts at this step, if it stays within the host
+    /// and is long enough. False if the step is to go over the links.
+    #[inline(never)]
+    pub(super) fn poll_host_phase(&mut self, cx: &mut Context<'_>) -> Poll<Result<bool, Error>> {
+        let hosts = self.transport.topology().hosts;
+        let shape = self.schedule.shape();
+        let schedule = self.schedule.on(Shape { hosts, ..shape });
+        let is_long = |len: usize| len << self.memory.shift >= LEAST_BYTES;
+        let Some(phase) = (schedule.host_phase(self.progress.step))
+            .filter(|phase| is_long(phase.from.len) && self.transport.has_segment())
+        else {
+            return Poll::Ready(Ok(false));
+        };
+        // The next host may be waiting for what a link still holds.
+        while !super::transfer::flush(self.transport)? {
+            ready!(self.poll_flush(cx))?;
+        }
+        let mut call = self.memory.host_call(&phase, self.fingerprint);
+        ready!(self.transport.poll_segment(cx, &mut call))?;
+        self.progress.step += phase.steps;
+        self.progress.send_step = self.progress.send_step.max(self.progress.step);
+        Poll::Ready(Ok(true))
+    }
+}

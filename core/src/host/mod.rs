@@ -1,0 +1,160 @@
+//! Collectives among the ranks of one host, through memory that they all map.
+//!
+//! Each rank has a few *slots* in the host's segment, which it writes once and all others read,
+//! and a *board* of words on which it says how far it has come. A buffer that lies in shared
+//! memory itself is *offered*: peers read its whole pages where they are, and only its ends go
+//! through the slots. If it is also *lent*, peers write results straight into those pages.
+//!
+//! An [`Exchange`] runs the protocol over any [`HostMemory`], so the simulator, the symbolic check
+//! and loom run the code that programs do. This module may change in any release.
+
+pub mod board;
+mod exchange;
+mod moves;
+
+pub use crate::kernels::{Merge, copy_raw};
+pub use board::{Board, Wait};
+pub use exchange::Exchange;
+
+use crate::fingerprint::Fingerprint;
+use crate::{Call, LinkError, Operation};
+use core::ops::Range;
+use core::task::{Context, Poll};
+
+/// The most ranks that share a segment.
+pub const MAX_HOST_RANKS: usize = 256;
+/// How many slots a rank has.
+pub const SLOTS: usize = 8;
+/// A call whose largest buffer is shorter is faster over the links.
+pub(crate) const LEAST_BYTES: usize = 8 << 10;
+
+/// A call, or the part of one that stays within a host. Ranks are counted within the host.
+pub struct HostCall<'a> {
+    pub(crate) operation: Operation,
+    pub(crate) root: usize,
+    pub(crate) buffers: Buffers<'a>,
+    pub(crate) output_counts: Option<&'a [usize]>,
+    pub(crate) input_counts: Option<&'a [usize]>,
+    /// The bytes of an element, and of the buffer or of each equal block.
+    pub(crate) element: usize,
+    pub(crate) bytes: usize,
+    pub(crate) merge: Option<Merge>,
+    /// Whether the output may be lent.
+    pub(crate) lent: bool,
+    pub(crate) fingerprint: &'a Fingerprint,
+}
+
+impl<'a> HostCall<'a> {
+    /// All of a checked `call`, in a gang of `size` on one host.
+    #[inline]
+    pub fn whole(call: &'a mut Call<'_>, size: usize, fingerprint: &'a Fingerprint) -> Self {
+        let element = call.element_size();
+        Self {
+            operation: call.operation,
+            root: call.root,
+            output_counts: call.output_counts,
+            input_counts: call.input_counts,
+            element,
+            bytes: fingerprint.signature.count as usize * element,
+            merge: call.kernel.map(|kernel| Merge {
+                kernel,
+                element,
+                divisor: size as u32,
+            }),
+            lent: call.lent,
+            fingerprint,
+            buffers: Buffers {
+                output: call.output,
+                input: (!call.in_place).then_some(call.input),
+            },
+        }
+    }
+
+    /// A reduction cannot use pages that cut an element in two.
+    #[inline]
+    fn is_aligned(&self, at: usize) -> bool {
+        self.merge.is_none() || at & (self.element - 1) == 0
+    }
+
+    /// Only then do the blocks' lengths differ from rank to rank.
+    #[inline]
+    fn is_uneven_all_to_all(&self) -> bool {
+        self.output_counts.is_some() && self.input_counts.is_some()
+    }
+}
+
+/// This rank's own buffers.
+#[allow(missing_docs)]
+pub struct Buffers<'a> {
+    pub output: &'a mut [u8],
+    pub input: Option<&'a [u8]>,
+}
+
+/// Where some bytes start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum At {
+    /// In this rank's input.
+    Input(usize),
+    /// In this rank's output.
+    Output(usize),
+    /// In the pages that this peer has offered.
+    Peer(usize, usize),
+    /// In this rank's slots, which lie one after the other.
+    Slot(usize, usize),
+}
+
+/// The whole pages of a buffer that peers can map.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Offer {
+    /// Where the first lies in the owner's shared memory. It is even.
+    pub position: u64,
+    /// Which of the buffer's bytes they are.
+    pub range: Range<usize>,
+}
+
+/// What an [`Exchange`] needs from the operating system.
+pub trait HostMemory: Board {
+    /// The bytes of a slot: at least 64 for each rank.
+    fn slot_bytes(&self) -> usize;
+
+    /// The rank in the gang of the host's rank `peer`.
+    fn gang_rank(&self, peer: usize) -> usize;
+
+    /// Offers the pages of `bytes` that are shared, if any are. With a `loan`, they are lent until
+    /// [`end_loan`](Self::end_loan). To take them back before that, store the loan in the word
+    /// [`board::WITHDRAWN`], fence, and put other pages in their place.
+    fn offer(&mut self, bytes: &[u8], loan: Option<u64>) -> Option<Offer>;
+
+    /// No peer will touch the lent pages again.
+    fn end_loan(&mut self);
+
+    /// Maps what `peer` has offered, for [`At::Peer`].
+    fn poll_map(
+        &mut self,
+        cx: &mut Context<'_>,
+        peer: usize,
+        offer: &Offer,
+    ) -> Poll<Result<(), LinkError>>;
+
+    /// Copies `len` bytes, past the cache if `streamed`.
+    fn copy(&mut self, buffers: &mut Buffers<'_>, into: At, from: At, len: usize, streamed: bool);
+
+    /// Reduces `len` bytes at each of `from`, and stores the result at each of `into`.
+    fn merge(
+        &mut self,
+        buffers: &mut Buffers<'_>,
+        merge: Merge,
+        into: &[At],
+        from: &[At],
+        len: usize,
+    );
+
+    /// Returns `Ready` when `wait` may be over, and otherwise arranges for `cx` to be woken.
+    /// `moved` says that the call has come further since it last waited.
+    fn poll_wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        wait: Wait,
+        moved: bool,
+    ) -> Poll<Result<(), LinkError>>;
+}

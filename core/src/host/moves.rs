@@ -1,0 +1,414 @@
+//! Which bytes a rank moves in each pass of a call. Lengths and positions count bytes.
+//!
+//! A pass takes the next *window* of the buffer, or of each block, and has three phases:
+//!
+//! 1. *Stage.* A rank copies into its slot what peers will read of it, unless that is offered.
+//! 2. *Work.* A rank reads what it needs of every peer. In an all_reduce and a reduce that is its
+//!    own slice of the window. It writes the result into the lent pages of those who want it, and
+//!    into its slot if some are not lent. A broadcast's root writes its slice into lent pages too.
+//! 3. *Collect.* A rank copies from the slots the results that were not written for it.
+
+use super::{At, HostCall, HostMemory};
+use crate::Operation::{self, *};
+use core::ops::Range;
+use std::vec::Vec;
+
+const LINE: usize = 64;
+/// An output of this many bytes would only push other data out of the cache.
+const STREAMED_BYTES: usize = 8 << 20;
+/// Receivers start on a broadcast once a pass is staged, so it takes this many if they are long enough.
+const PIECES: usize = 4;
+const LEAST_PIECE: usize = 8 << 10;
+
+/// What this rank knows of one rank in the running call, itself included.
+#[derive(Clone, Default)]
+pub(super) struct Peer {
+    /// The bytes of its source that it has offered, and whether it has lent them.
+    pub offered: Range<usize>,
+    pub lent: bool,
+    /// The block of its source that this rank reads, and where that belongs in the output.
+    pub block: Range<usize>,
+    pub target: usize,
+    /// The block of this rank's source that it reads.
+    pub given: Range<usize>,
+}
+
+#[derive(Default)]
+pub(super) struct Moves {
+    pub peers: Vec<Peer>,
+    rank: usize,
+    /// What peers read of this rank: a range of its input, or else of its output.
+    pub source: Range<usize>,
+    pub source_is_input: bool,
+    pub window: usize,
+    /// The longest block that this rank knows of.
+    pub longest: usize,
+    from: Vec<At>,
+    into: Vec<At>,
+}
+
+/// One pass: its number within the call, and where its slot starts.
+#[derive(Clone, Copy)]
+pub(super) struct Pass {
+    pub number: usize,
+    pub slot: usize,
+}
+
+/// Whether each rank reduces a slice of the buffer for the others.
+#[inline]
+pub(super) fn is_sliced(operation: Operation) -> bool {
+    matches!(operation, AllReduce | Reduce)
+}
+
+/// Whether each peer reads a block of its own.
+#[inline]
+fn has_blocks(operation: Operation) -> bool {
+    matches!(operation, ReduceScatter | AllToAll | Scatter)
+}
+
+/// Whether `reader` reads the source of `owner`.
+#[inline]
+pub(super) fn reads(call: &HostCall<'_>, reader: usize, owner: usize) -> bool {
+    match call.operation {
+        Broadcast | Scatter => owner == call.root,
+        Gather => reader == call.root,
+        _ => true,
+    }
+}
+
+/// The parts of `range` before `inner`, within it, and after it. Any may be empty.
+#[inline]
+fn split(range: Range<usize>, inner: &Range<usize>) -> [Range<usize>; 3] {
+    let within = |at: usize| at.max(range.start).min(range.end);
+    let (start, end) = (within(inner.start), within(inner.end));
+    [range.start..start, start..end, end..range.end]
+}
+
+#[inline]
+fn covers(outer: &Range<usize>, range: &Range<usize>) -> bool {
+    range.is_empty() || outer.start <= range.start && range.end <= outer.end
+}
+
+impl Peer {
+    #[inline]
+    fn writable(&self) -> &Range<usize> {
+        if self.lent { &self.offered } else { &(0..0) }
+    }
+}
+
+impl Moves {
+    /// Lays out `call`, with nothing offered yet.
+    #[inline]
+    pub fn begin(&mut self, call: &HostCall<'_>, rank: usize, size: usize, slot_bytes: usize) {
+        let length = |counts: Option<&[usize]>, rank: usize| {
+            counts.map_or(call.bytes, |counts| counts[rank] * call.element)
+        };
+        let (mut given, mut target) = (0..0, 0..0);
+        self.peers.resize_with(size, Peer::default);
+        (self.rank, self.longest) = (rank, 0);
+        for (number, peer) in self.peers.iter_mut().enumerate() {
+            given = given.end..given.end + length(call.input_counts, number);
+            target = target.end..target.end + length(call.output_counts, number);
+            (peer.offered, peer.lent) = (0..0, false);
+            (peer.given, peer.block, peer.target) = (given.clone(), 0..target.len(), target.start);
+            let own = if has_blocks(call.operation) {
+                &given
+            } else {
+                &target
+            };
+            self.longest = self.longest.max(own.len());
+        }
+        let (own, input) = (self.peers[rank].clone(), call.buffers.input);
+        for peer in &mut self.peers {
+            match call.operation {
+                AllGather | Gather => {}
+                // Where an uneven block starts is for its owner to say.
+                AllToAll => peer.block = own.given.start..own.given.start + peer.block.len(),
+                ReduceScatter | Scatter => {
+                    peer.block = own.given.clone();
+                    peer.target = if input.is_some() { 0 } else { own.given.start };
+                }
+                _ => peer.target = 0,
+            }
+        }
+        self.source_is_input = input.is_some();
+        self.source = match (input, call.operation) {
+            (Some(input), _) => 0..input.len(),
+            (None, AllGather) => self.own_block(),
+            (None, _) => 0..call.buffers.output.len(),
+        };
+        let window = match call.operation {
+            Broadcast => (call.bytes / PIECES).max(LEAST_PIECE).min(slot_bytes),
+            operation if has_blocks(operation) => slot_bytes / (size - 1),
+            _ => slot_bytes,
+        };
+        self.window = window - window % LINE;
+    }
+
+    /// This rank's block in the output of an all_gather.
+    #[inline]
+    pub fn own_block(&self) -> Range<usize> {
+        let own = &self.peers[self.rank];
+        own.target..own.target + own.block.len()
+    }
+
+    #[inline]
+    fn others(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.rank + 1..self.peers.len()).chain(0..self.rank)
+    }
+
+    #[inline]
+    fn window(&self, block: &Range<usize>, pass: Pass) -> Range<usize> {
+        let start = (block.start + pass.number * self.window).min(block.end);
+        start..(start + self.window).min(block.end)
+    }
+
+    /// The part of the window that `rank` looks after. Slices start on cache lines of their own.
+    #[inline]
+    fn slice(&self, rank: usize, pass: Pass) -> Range<usize> {
+        let window = self.window(&self.peers[self.rank].block, pass);
+        let each = (window.len() / LINE).div_ceil(self.peers.len()) * LINE;
+        let edge = |rank: usize| match rank == self.peers.len() {
+            true => window.end,
+            false => (window.start + rank * each).min(window.end),
+        };
+        edge(rank)..edge(rank + 1)
+    }
+
+    /// What this rank reads of `owner`.
+    #[inline]
+    fn piece(&self, call: &HostCall<'_>, owner: usize, pass: Pass) -> Range<usize> {
+        match is_sliced(call.operation) {
+            true => self.slice(self.rank, pass),
+            false => self.window(&self.peers[owner].block, pass),
+        }
+    }
+
+    /// Where in the slot of `owner` the byte lies that is `offset` into the block for `reader`.
+    #[inline]
+    fn staged(
+        &self,
+        call: &HostCall<'_>,
+        owner: usize,
+        reader: usize,
+        offset: usize,
+        pass: Pass,
+    ) -> At {
+        let before = match has_blocks(call.operation) {
+            true => reader - usize::from(reader > owner),
+            false => 0,
+        };
+        At::Slot(
+            owner,
+            pass.slot + before * self.window + offset - pass.number * self.window,
+        )
+    }
+
+    /// Where this rank finds byte `at` of the source of `owner`.
+    #[inline]
+    fn locate(&self, call: &HostCall<'_>, owner: usize, at: usize, pass: Pass) -> At {
+        let peer = &self.peers[owner];
+        if owner == self.rank {
+            self.own(at)
+        } else if peer.offered.contains(&at) {
+            At::Peer(owner, at - peer.offered.start)
+        } else {
+            self.staged(call, owner, self.rank, at - peer.block.start, pass)
+        }
+    }
+
+    #[inline]
+    fn own(&self, at: usize) -> At {
+        match self.source_is_input {
+            true => At::Input(self.source.start + at),
+            false => At::Output(self.source.start + at),
+        }
+    }
+
+    /// What `reader` reads of this rank's source, and where its block starts.
+    #[inline]
+    fn given(&self, call: &HostCall<'_>, reader: usize, pass: Pass) -> (Range<usize>, usize) {
+        let block = &self.peers[reader].given;
+        match call.operation {
+            _ if !reads(call, reader, self.rank) => (0..0, 0),
+            operation if is_sliced(operation) => (self.slice(reader, pass), 0),
+            operation if has_blocks(operation) => (self.window(block, pass), block.start),
+            _ => (self.window(&self.peers[self.rank].block, pass), 0),
+        }
+    }
+
+    /// Whether some peer reads what this rank has not offered.
+    #[inline]
+    pub fn stages(&self, call: &HostCall<'_>, pass: Pass) -> bool {
+        let offered = &self.peers[self.rank].offered;
+        (self.others()).any(|reader| !covers(offered, &self.given(call, reader, pass).0))
+    }
+
+    #[inline]
+    pub fn stage(&self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
+        for reader in self.others() {
+            let (piece, block) = self.given(call, reader, pass);
+            let [before, _, after] = split(piece, &self.peers[self.rank].offered);
+            for part in [before, after].into_iter().filter(|part| !part.is_empty()) {
+                let slot = self.staged(call, self.rank, reader, part.start - block, pass);
+                memory.copy(
+                    &mut call.buffers,
+                    slot,
+                    self.own(part.start),
+                    part.len(),
+                    false,
+                );
+            }
+            // All read the same bytes.
+            if matches!(call.operation, Broadcast | AllGather) {
+                break;
+            }
+        }
+    }
+
+    /// Whether the work reads the slot of `owner`.
+    #[inline]
+    pub fn needs_staged(&self, call: &HostCall<'_>, owner: usize, pass: Pass) -> bool {
+        reads(call, self.rank, owner)
+            && !covers(&self.peers[owner].offered, &self.piece(call, owner, pass))
+    }
+
+    #[inline]
+    fn wants_result(call: &HostCall<'_>, rank: usize) -> bool {
+        call.operation == AllReduce || call.operation == Reduce && rank == call.root
+    }
+
+    /// Whether `rank` takes some of the result of `worker` from its slot.
+    #[inline]
+    pub fn collects(&self, call: &HostCall<'_>, rank: usize, worker: usize, pass: Pass) -> bool {
+        Self::wants_result(call, rank)
+            && !covers(self.peers[rank].writable(), &self.slice(worker, pass))
+    }
+
+    #[inline]
+    pub fn work(&mut self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
+        match call.operation {
+            AllReduce | Reduce | ReduceScatter => self.reduce(memory, call, pass),
+            Broadcast => self.broadcast(memory, call, pass),
+            _ => {
+                for owner in [self.rank].into_iter().chain(self.others()) {
+                    let is_there = owner == self.rank && !self.source_is_input;
+                    if reads(call, self.rank, owner) && !is_there {
+                        self.fetch(memory, call, owner, self.piece(call, owner, pass), pass);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Copies `range` of the source of `owner` to its place in the output.
+    #[inline]
+    fn fetch(
+        &self,
+        memory: &mut impl HostMemory,
+        call: &mut HostCall<'_>,
+        owner: usize,
+        range: Range<usize>,
+        pass: Pass,
+    ) {
+        let (peer, streamed) = (
+            &self.peers[owner],
+            call.buffers.output.len() >= STREAMED_BYTES,
+        );
+        for part in split(range, &peer.offered) {
+            if !part.is_empty() {
+                let into = At::Output(peer.target + part.start - peer.block.start);
+                let from = self.locate(call, owner, part.start, pass);
+                memory.copy(&mut call.buffers, into, from, part.len(), streamed);
+            }
+        }
+    }
+
+    /// A root that has offered its buffer must wait for the readers, so it does its share.
+    #[inline]
+    fn broadcast(&self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
+        let share = match self.peers[call.root].offered.is_empty() {
+            true => 0..0,
+            false => self.slice(call.root, pass),
+        };
+        let written = |rank: usize| split(share.clone(), self.peers[rank].writable())[1].clone();
+        if self.rank != call.root {
+            let [before, _, after] = split(self.piece(call, call.root, pass), &written(self.rank));
+            self.fetch(memory, call, call.root, before, pass);
+            return self.fetch(memory, call, call.root, after, pass);
+        }
+        let streamed = call.bytes >= STREAMED_BYTES;
+        for (peer, range) in self.others().map(|peer| (peer, written(peer))) {
+            if !range.is_empty() {
+                let into = At::Peer(peer, range.start - self.peers[peer].offered.start);
+                memory.copy(
+                    &mut call.buffers,
+                    into,
+                    self.own(range.start),
+                    range.len(),
+                    streamed,
+                );
+            }
+        }
+    }
+
+    #[inline]
+    fn reduce(&mut self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
+        let Some(merge) = call.merge else { return };
+        let Range { start: mut at, end } = self.piece(call, self.rank, pass);
+        while at < end {
+            // As far as every rank's bytes stay in one place.
+            let (mut until, mut is_collected) = (end, false);
+            self.from.clear();
+            self.into.clear();
+            for (rank, peer) in self.peers.iter().enumerate() {
+                let from = self.locate(call, rank, at, pass);
+                self.from.push(from);
+                if rank == self.rank {
+                    if Self::wants_result(call, rank) || call.operation == ReduceScatter {
+                        self.into
+                            .push(At::Output(peer.target + at - peer.block.start));
+                    }
+                    continue;
+                }
+                let edges = [peer.offered.start, peer.offered.end];
+                until = (edges.into_iter().filter(|&edge| edge > at)).fold(until, usize::min);
+                match (
+                    Self::wants_result(call, rank),
+                    peer.writable().contains(&at),
+                ) {
+                    (true, true) => self.into.push(from),
+                    (wanted, _) => is_collected |= wanted,
+                }
+            }
+            if is_collected {
+                let slot = self.staged(call, self.rank, self.rank, at, pass);
+                self.into.push(slot);
+            }
+            memory.merge(&mut call.buffers, merge, &self.into, &self.from, until - at);
+            at = until;
+        }
+    }
+
+    /// Takes what `worker` has left in its slot for this rank.
+    #[inline]
+    pub fn collect(
+        &self,
+        memory: &mut impl HostMemory,
+        call: &mut HostCall<'_>,
+        worker: usize,
+        pass: Pass,
+    ) {
+        let [before, _, after] = split(self.slice(worker, pass), self.peers[self.rank].writable());
+        for part in [before, after].into_iter().filter(|part| !part.is_empty()) {
+            let from = self.staged(call, worker, worker, part.start, pass);
+            memory.copy(
+                &mut call.buffers,
+                At::Output(part.start),
+                from,
+                part.len(),
+                false,
+            );
+        }
+    }
+}

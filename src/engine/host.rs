@@ -1,0 +1,342 @@
+//! Runs calls on the host's segment: core's [`Exchange`], over real memory and with the gang's
+//! way of waiting.
+
+#![allow(unsafe_code)]
+
+use super::waiting::Waiting;
+use crate::link::LinkTable;
+use crate::link::shared::{self, HostRanks, PeerMemory, Segment, arena};
+use crate::sys::limits::Limit;
+use futures::future::{BoxFuture, FutureExt};
+use rallier_core::host::board::DOORBELL;
+use rallier_core::host::{
+    At, Board, Buffers, Exchange, HostCall, HostMemory, Merge, Offer, Wait, copy_raw,
+};
+use rallier_core::{Error, LinkError, Stores};
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll, ready};
+
+/// This rank's side of its host's segment, which it joins at the first call that needs it.
+pub(super) struct Host {
+    ranks: HostRanks,
+    joining: Option<BoxFuture<'static, io::Result<Segment>>>,
+    segment: Option<Arc<Segment>>,
+    /// How many ranks are known to have joined, as far as this one must wait for them.
+    joined: usize,
+    exchange: Exchange,
+    state: State,
+}
+
+#[derive(Default)]
+struct State {
+    peers: Vec<PeerMemory>,
+    stores: Stores,
+    into: Pointers<*mut u8>,
+    from: Pointers<*const u8>,
+    /// The rank in the gang whose memory could not be had, and why.
+    failure: Option<(usize, io::Error)>,
+}
+
+/// Room for one merge's pointers, so that it allocates nothing.
+#[derive(Default)]
+struct Pointers<T>(Vec<T>);
+
+// SAFETY: the pointers are used only within the call that has just made them.
+unsafe impl<T> Send for Pointers<T> {}
+
+impl Host {
+    pub fn new(ranks: HostRanks) -> Self {
+        let peers = ranks.ranks.iter().map(|_| PeerMemory::default()).collect();
+        Self {
+            // Only the first must stay until all have the segment from it.
+            joined: if ranks.own == 0 { 0 } else { usize::MAX },
+            ranks,
+            joining: None,
+            segment: None,
+            exchange: Exchange::default(),
+            state: State {
+                peers,
+                ..State::default()
+            },
+        }
+    }
+
+    /// The running call will go no further. Takes back what it has lent, and lets go of the peers'
+    /// memory, which would otherwise outlive those that have died.
+    pub fn abandon(&mut self) {
+        if let Some(segment) = &self.segment {
+            arena::withdraw(segment);
+        }
+        self.state.peers.fill_with(PeerMemory::default);
+    }
+
+    /// Why the memory of the gang's rank `peer` could not be had, if that is so.
+    pub fn failure(&self, peer: usize) -> Option<&io::Error> {
+        let (rank, error) = self.state.failure.as_ref()?;
+        (*rank == peer).then_some(error)
+    }
+
+    #[inline]
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &mut HostCall<'_>,
+        table: &Arc<LinkTable>,
+        waiting: &mut Waiting,
+    ) -> Poll<Result<(), Error>> {
+        let segment = match &self.segment {
+            Some(segment) => segment,
+            None => {
+                let segment = ready!(self.poll_join(cx, table, waiting))?;
+                self.segment.insert(Arc::new(segment))
+            }
+        };
+        let mut memory = Memory {
+            segment,
+            ranks: &self.ranks.ranks,
+            state: &mut self.state,
+            table,
+            waiting,
+        };
+        while let Some(&rank) = self.ranks.ranks.get(self.joined) {
+            let wait = Wait {
+                peer: self.joined,
+                word: DOORBELL,
+                least: 1,
+            };
+            if wait.is_over(&**segment) {
+                self.joined += 1;
+                memory.waiting.reset();
+            } else {
+                ready!(memory.poll_wait(cx, wait, false))
+                    .map_err(|cause| Error::link(rank, cause))?;
+            }
+        }
+        self.exchange.poll(&mut memory, call, cx)
+    }
+
+    #[cold]
+    fn poll_join(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: &Arc<LinkTable>,
+        waiting: &mut Waiting,
+    ) -> Poll<Result<Segment, Error>> {
+        let first = self.ranks.ranks[0];
+        let joining = self.joining.get_or_insert_with(|| {
+            waiting.reset();
+            shared::join(table.clone(), self.ranks.clone()).boxed()
+        });
+        let joined = ready!(
+            self.state
+                .poll_io(cx, first, waiting, |_, cx| joining.poll_unpin(cx))
+        );
+        self.joining = None;
+        Poll::Ready(joined.map_err(|cause| Error::link(first, cause)))
+    }
+}
+
+impl State {
+    /// Polls something that needs the control thread of the gang's rank `peer`.
+    #[inline]
+    fn poll_io<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        peer: usize,
+        waiting: &mut Waiting,
+        mut poll: impl FnMut(&mut Self, &mut Context<'_>) -> Poll<io::Result<T>>,
+    ) -> Poll<Result<T, LinkError>> {
+        loop {
+            if let Poll::Ready(outcome) = poll(self, cx) {
+                return Poll::Ready(outcome.map_err(|error| {
+                    let cause = error
+                        .raw_os_error()
+                        .map_or(LinkError::Closed, LinkError::Failed);
+                    if let Some(limit) = Limit::behind(&error) {
+                        waiting.health.reach_limit(limit);
+                    }
+                    self.failure = Some((peer, error));
+                    cause
+                }));
+            }
+            waiting.arm(cx);
+            ready!(waiting.sleep(Some(peer)))?;
+        }
+    }
+}
+
+struct Memory<'a> {
+    segment: &'a Arc<Segment>,
+    ranks: &'a [usize],
+    state: &'a mut State,
+    table: &'a LinkTable,
+    waiting: &'a mut Waiting,
+}
+
+/// A call's buffers, through one pointer each, since a merge reads and writes the same bytes.
+struct Raw {
+    output: *mut [u8],
+    input: *const [u8],
+}
+
+impl Raw {
+    #[inline]
+    fn new(buffers: &mut Buffers<'_>) -> Self {
+        Self {
+            output: buffers.output,
+            input: buffers.input.unwrap_or_default(),
+        }
+    }
+
+    /// Where the `len` bytes at `at` start. It panics unless they are all there.
+    #[inline]
+    fn find(&self, segment: &Segment, peers: &[PeerMemory], at: At, len: usize) -> *mut u8 {
+        let (buffer, at) = match at {
+            At::Peer(peer, at) => return peers[peer].at(at, len),
+            At::Slot(rank, at) => return segment.slots(rank, at, len),
+            At::Output(at) => (self.output, at),
+            At::Input(at) => (self.input.cast_mut(), at),
+        };
+        assert!(at.saturating_add(len) <= buffer.len());
+        buffer.cast::<u8>().wrapping_add(at)
+    }
+}
+
+impl Board for Memory<'_> {
+    #[inline]
+    fn rank(&self) -> usize {
+        self.segment.rank()
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.ranks.len()
+    }
+
+    #[inline]
+    fn load(&self, rank: usize, word: usize, order: Ordering) -> u64 {
+        self.segment.load(rank, word, order)
+    }
+
+    #[inline]
+    fn store(&self, word: usize, value: u64, order: Ordering) {
+        self.segment.store(word, value, order);
+    }
+
+    fn take(&self, word: usize) -> u64 {
+        self.segment.take(word)
+    }
+
+    fn fetch_or(&self, rank: usize, word: usize, bits: u64) {
+        self.segment.fetch_or(rank, word, bits);
+    }
+
+    #[inline]
+    fn fence(&self, order: Ordering) {
+        self.segment.fence(order);
+    }
+
+    fn wake(&self, peer: usize) {
+        self.segment.wake(peer);
+    }
+}
+
+impl HostMemory for Memory<'_> {
+    #[inline]
+    fn slot_bytes(&self) -> usize {
+        Segment::SLOT_BYTES
+    }
+
+    fn gang_rank(&self, peer: usize) -> usize {
+        self.ranks[peer]
+    }
+
+    #[inline]
+    fn offer(&mut self, bytes: &[u8], loan: Option<u64>) -> Option<Offer> {
+        arena::offer(bytes, loan.map(|number| (self.segment, number)))
+    }
+
+    #[inline]
+    fn end_loan(&mut self) {
+        arena::end_loan(self.segment);
+    }
+
+    #[inline]
+    fn poll_map(
+        &mut self,
+        cx: &mut Context<'_>,
+        peer: usize,
+        offer: &Offer,
+    ) -> Poll<Result<(), LinkError>> {
+        let (table, rank) = (self.table, self.ranks[peer]);
+        self.state.poll_io(cx, rank, self.waiting, |state, cx| {
+            state.peers[peer].poll_map(cx, (table, rank), offer.position, offer.range.len())
+        })
+    }
+
+    #[inline]
+    fn copy(&mut self, buffers: &mut Buffers<'_>, into: At, from: At, len: usize, streamed: bool) {
+        let (raw, is_staging) = (Raw::new(buffers), matches!(into, At::Slot(..)));
+        let [into, from] =
+            [into, from].map(|at| raw.find(self.segment, &self.state.peers, at, len));
+        // SAFETY: both ranges were checked, and an exchange writes no input and makes no copy that
+        // overlaps. What it stages is its own buffer, into a slot that no peer is using.
+        unsafe {
+            match is_staging {
+                true => self.state.stores.copy(
+                    std::slice::from_raw_parts_mut(into, len),
+                    std::slice::from_raw_parts(from, len),
+                ),
+                false => copy_raw(into, from, len, streamed),
+            }
+        }
+    }
+
+    #[inline]
+    fn merge(
+        &mut self,
+        buffers: &mut Buffers<'_>,
+        merge: Merge,
+        into: &[At],
+        from: &[At],
+        len: usize,
+    ) {
+        let (raw, state) = (Raw::new(buffers), &mut *self.state);
+        let find = |&at: &At| raw.find(self.segment, &state.peers, at, len);
+        state.into.0.clear();
+        state.into.0.extend(into.iter().map(find));
+        state.from.0.clear();
+        state
+            .from
+            .0
+            .extend(from.iter().map(|at| find(at).cast_const()));
+        // SAFETY: every range was checked. Each is the same slice of another buffer or slot, or
+        // the very same bytes.
+        unsafe { merge.run(&state.into.0, &state.from.0, len) }
+    }
+
+    #[inline]
+    fn poll_wait(
+        &mut self,
+        cx: &mut Context<'_>,
+        wait: Wait,
+        moved: bool,
+    ) -> Poll<Result<(), LinkError>> {
+        let (segment, waiting) = (&**self.segment, &mut *self.waiting);
+        if moved {
+            waiting.reset();
+        }
+        if waiting.waiter.spin(|| wait.is_over(segment)) {
+            return Poll::Ready(Ok(()));
+        } else if waiting.waiter.give_way(cx) {
+            return Poll::Pending;
+        }
+        waiting.arm(cx);
+        match segment.listen(cx) && wait.may_sleep(segment) {
+            true => waiting.sleep(Some(self.ranks[wait.peer])),
+            false => Poll::Ready(Ok(())),
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! A gang's segment on one host: a board and some slots for each rank, however many peers it has.
+
+#![allow(unsafe_code)]
+
+use crate::health::Members;
+use crate::net::Offer;
+use crate::sys::mapping::{self, Mapping};
+use crate::sys::{process::Private, random::random};
+use rallier_core::host::board::{DOORBELL, WITHDRAWN, WORDS};
+use rallier_core::host::{Board, MAX_HOST_RANKS, SLOTS};
+use smol::Async;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::task::Context;
+
+const BOARD_BYTES: usize = WORDS * 8;
+const RANK_BYTES: usize = BOARD_BYTES + SLOTS * Segment::SLOT_BYTES;
+
+/// The members of a gang on this host.
+#[derive(Clone)]
+pub(crate) struct HostRanks {
+    /// Their ranks in the gang, in order. The first makes the segment.
+    pub ranks: Vec<usize>,
+    /// This one's place among them.
+    pub own: usize,
+}
+
+impl HostRanks {
+    /// None unless there are several, and all prefer the same backend of shared memory.
+    pub fn of(gang: &Members) -> Option<Self> {
+        let own = gang.member(gang.rank)?;
+        let is_near = |&rank: &usize| {
+            gang.member(rank)
+                .is_some_and(|it| it.contact.host == own.contact.host)
+        };
+        let ranks: Vec<_> = (0..gang.size()).filter(is_near).collect();
+        let first = |rank| gang.member(rank)?.backends.first();
+        let name = &own.backends.first()?.name;
+        let shares = |it: &Offer| it.lends_in_place && it.remote_cost.is_none() && it.name == *name;
+        let all_share = ranks.iter().all(|&rank| first(rank).is_some_and(shares));
+        let own = ranks.binary_search(&gang.rank).ok()?;
+        (all_share && (2..=MAX_HOST_RANKS).contains(&ranks.len())).then_some(Self { ranks, own })
+    }
+}
+
+pub(crate) struct Segment {
+    memory: Mapping,
+    rank: usize,
+    size: usize,
+    _private: Private,
+    /// Peers send it a byte to wake this rank. Anybody else could only wake it too.
+    doorbell: Async<UnixDatagram>,
+}
+
+fn address(doorbell: u64) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name([*b"rallier-", doorbell.to_le_bytes()].as_flattened())
+}
+
+impl Segment {
+    pub const SLOT_BYTES: usize = 64 << 10;
+
+    /// The memory for `size` ranks. It outlives its maker, so a rank that has sent may leave.
+    pub(in crate::link) fn create(size: usize) -> io::Result<OwnedFd> {
+        let file = mapping::memory_file("rallier-segment")?;
+        mapping::allocate(file.as_fd(), 0, size * RANK_BYTES)?;
+        Ok(file)
+    }
+
+    /// Maps `file`, and tells the others that this rank has.
+    pub(super) fn join(file: BorrowedFd<'_>, host: &HostRanks) -> io::Result<Self> {
+        let (rank, size) = (host.own, host.ranks.len());
+        if mapping::sealed_length(file)? != (size * RANK_BYTES) as u64 {
+            return Err(io::Error::other("the host's segment has another layout"));
+        }
+        let number = u128::from_le_bytes(random()?) as u64 | 1;
+        let doorbell = Async::new(UnixDatagram::bind_addr(&address(number)?)?)?;
+        let segment = Self {
+            memory: Mapping::shared(file, 0, size * RANK_BYTES)?.not_inherited()?,
+            rank,
+            size,
+            _private: Private::new(doorbell.as_fd()),
+            doorbell,
+        };
+        segment.post(DOORBELL, number);
+        Ok(segment)
+    }
+
+    #[inline]
+    fn word(&self, rank: usize, word: usize) -> &AtomicU64 {
+        assert!(rank < self.size && word < WORDS);
+        // SAFETY: the word is aligned and inside the mapping, which outlives the reference. All
+        // ranks touch the boards only atomically.
+        unsafe { AtomicU64::from_ptr(self.memory.start().add(rank * RANK_BYTES + word * 8).cast()) }
+    }
+
+    /// Where `len` bytes start, `at` bytes into the slots of `rank`.
+    #[inline]
+    pub fn slots(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
+        assert!(rank < self.size && at.saturating_add(len) <= SLOTS * Self::SLOT_BYTES);
+        (self.memory.start()).wrapping_add(rank * RANK_BYTES + BOARD_BYTES + at)
+    }
+
+    /// Tells the peers that what they read of the loan `number` from now on does not count.
+    pub(super) fn withdraw(&self, number: u64) {
+        self.store(WITHDRAWN, number, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+    }
+
+    /// Has `cx` woken by the next ring of the doorbell. False if there has been one.
+    pub fn listen(&self, cx: &mut Context<'_>) -> bool {
+        while self.doorbell.get_ref().recv(&mut [0]).is_ok() {}
+        self.doorbell.poll_readable(cx).is_pending()
+    }
+}
+
+impl Board for Segment {
+    #[inline]
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    #[inline]
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    #[inline]
+    fn load(&self, rank: usize, word: usize, order: Ordering) -> u64 {
+        self.word(rank, word).load(order)
+    }
+
+    #[inline]
+    fn store(&self, word: usize, value: u64, order: Ordering) {
+        self.word(self.rank, word).store(value, order);
+    }
+
+    fn take(&self, word: usize) -> u64 {
+        self.word(self.rank, word).swap(0, Ordering::Acquire)
+    }
+
+    fn fetch_or(&self, rank: usize, word: usize, bits: u64) {
+        self.word(rank, word).fetch_or(bits, Ordering::Release);
+    }
+
+    #[inline]
+    fn fence(&self, order: Ordering) {
+        fence(order);
+    }
+
+    fn wake(&self, peer: usize) {
+        // A full socket will wake the peer anyway, and so would its next tick.
+        let address = address(self.load(peer, DOORBELL, Ordering::Relaxed));
+        let _ = address.and_then(|address| self.doorbell.get_ref().send_to_addr(&[0], &address));
+    }
+}
