@@ -105,7 +105,7 @@ def main() -> bool:
             times.setdefault(line.split()[0], []).append(float(line.split()[1]))
     ms = {name: statistics.median(each) for name, each in times.items()}
     print(*(f"{name} {each:.2f} ms" for name, each in ms.items()), sep="\n")
-    return ms["dense"] <= min(4 * ms["all_reduce"], ms["rpc_dense"]) and ms["rows"] < ms["rpc_rows"]
+    return ms["dense"] <= min(2 * ms["all_reduce"], ms["rpc_dense"]) and ms["rows"] < ms["rpc_rows"]
 
 
 if __name__ == "__main__":

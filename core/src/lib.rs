@@ -63,6 +63,8 @@ pub use self::device::{Device, DeviceBuffer, DeviceCall, Stream};
 pub use self::driver::{Driver, MIN_SCRATCH};
 pub use self::element::{DataType, Element, ReduceOp};
 pub use self::error::{Error, Invalid, Mismatch};
+#[doc(hidden)]
+pub use self::kernels::Kernel;
 pub use self::kernels::stream_copy;
 pub use self::names::{Algorithm, Operation, UnknownName};
 #[cfg(feature = "std")]

@@ -7,7 +7,8 @@ import sys
 import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy
 
@@ -17,7 +18,12 @@ from ._errors import GangError
 from ._gang import Array, Gang
 
 if TYPE_CHECKING:
-    from ._torch_params import FederatedModel, TorchOptimizer, load_checkpoint  # noqa: F401
+    from ._torch_params import (  # noqa: F401
+        FederatedModel,
+        KeyedEmbedding,
+        TorchOptimizer,
+        load_checkpoint,
+    )
 
 __all__ = [
     "Adagrad",
@@ -118,10 +124,28 @@ class Status:
     pushes: int
     waiting_for: list[int]
     dead: list[int]
+    rows: int = 0
 
 
 Optimizer = Sgd | Adam | Adagrad | Average | None
 Mode = Synchronous | Asynchronous | Federated | None
+
+
+class _Layout(NamedTuple):
+    shape: list[int]
+    # NumPy's names for the weight's type, as near as it has it, and for its optimizer's.
+    dtype: str
+    master: str
+    is_keyed: bool
+
+
+_DTYPES = {
+    "f16": ("float16", "float32"),
+    "bf16": ("float32", "float32"),
+    "f32": ("float32", "float32"),
+    "f64": ("float64", "float64"),
+    "i64": ("int64", "int64"),
+}
 
 
 class _Steps:
@@ -156,7 +180,8 @@ class _Steps:
 class Client:
     """Pushes to and pulls from the servers of its job, one call at a time.
 
-    Weights are float32 or float64. A refused call is a `ValueError`, and changes nothing.
+    Weights are floats of 16 to 64 bits, or int64. A refused call is a `ValueError`, and changes
+    nothing.
 
     Attributes:
         gang: The gang of all clients.
@@ -167,7 +192,7 @@ class Client:
         self._native = _native.Client()
         clients, self.servers = self._native.place()
         self.gang = Gang(clients)
-        self._layouts: dict[str, tuple[list[int], str]] = {}
+        self._layouts: dict[str, _Layout] = {}
         self._model_weights: builtins.set[str] = set()
         self._steps = _Steps()
         self._failed = False
@@ -204,7 +229,7 @@ class Client:
     def init_table(
         self,
         name: str,
-        shape: tuple[int, int],
+        shape: tuple[int | None, int],
         optimizer: Optimizer = None,
         mode: Mode = None,
         *,
@@ -212,15 +237,19 @@ class Client:
         bound: float = 0.0,
         seed: int = 0,
     ) -> int:
-        """`init` for an embedding table, whose values start uniform within ±`bound`."""
-        if numpy.dtype(dtype) not in (numpy.float32, numpy.float64):
-            raise ValueError(f"weights are float32 or float64, not {numpy.dtype(dtype)}")
+        """`init` for an embedding table, whose values start uniform within ±`bound`.
+
+        With None for its number of rows, it is a keyed table, which has a row for every 64-bit id.
+        """
         if seed and not bound:
             raise ValueError("a seed needs a bound: without one, the table starts as zeros")
-        sizes = [natural(size, "a dimension") for size in shape]
+        rows, width = shape
+        sizes = rows and natural(rows, "a dimension"), natural(width, "a dimension")
         uniform = (bound, natural(seed, "the seed")) if bound else None
-        double = numpy.dtype(dtype) == numpy.float64
-        return self._native.init_table(name, sizes, double, uniform, *_rule(optimizer, mode))
+        named = str(dtype).removeprefix("torch.")
+        if named != "bfloat16" and named == str(dtype):
+            named = numpy.dtype(dtype).name
+        return self._native.init_table(name, sizes, named, uniform, *_rule(optimizer, mode))
 
     def push(
         self,
@@ -274,28 +303,33 @@ class Client:
         round: int | None = None,
     ) -> None:
         """Pushes one row of `gradient` for each of `ids`. Rows with the same id are summed."""
-        self._exchange([(name, _ids(ids), gradient, lr)], [], samples, round)
+        self._exchange([(name, self._ids(name, ids), gradient, lr)], [], samples, round)
 
     def pull_rows(self, name: str, ids: Array, out: Array = None) -> Array:
         """`pull`, for one row of a table for each of `ids`."""
-        ids = _ids(ids)
+        ids = self._ids(name, ids)
         if out is None:
-            shape, dtype = self._layout(name)
+            shape, dtype, *_ = self._layout(name)
             out = numpy.empty([*ids.shape, *shape[1:]], dtype)
         self._exchange([], [(name, ids, out, None)])
         return out
 
+    def delete_rows(self, name: str, ids: Array) -> None:
+        """Frees these rows of a keyed table. A row that is used again starts afresh."""
+        self._native.delete_rows(name, memory(self._ids(name, ids)))
+
     def get(self, name: str, buffer: str = "weight") -> Array:
         """Reads the weight, "learning_rate" or a buffer of the optimizer, and waits for nothing."""
-        shape, dtype = self._layout(name)
-        out = numpy.empty([1] if buffer == "learning_rate" else shape, dtype)
+        layout = self._layout(name)
+        shape = [1] if buffer == "learning_rate" else layout.shape
+        out = numpy.empty(shape, layout.dtype if buffer == "weight" else layout.master)
         self._native.get(name, buffer, memory(out))
         return out
 
     def set(self, name: str, buffer: str, values: Array) -> None:
         """Replaces what `get` reads, on all shards at once."""
         if isinstance(values, float | int):
-            values = numpy.array([values], self._layout(name)[1])
+            values = numpy.array([values], self._layout(name).master)
         self._native.set(name, buffer, self._memory(name, values))
 
     def status(self, name: str) -> Status:
@@ -373,17 +407,32 @@ class Client:
         self._steps.note_call({name for name, *_ in pushes})
         return rounds
 
-    def _layout(self, name: str) -> tuple[list[int], str]:
+    def _layout(self, name: str) -> _Layout:
         if name not in self._layouts:
-            shape, double = self._native.layout(name)
-            self._layouts[name] = shape, "float64" if double else "float32"
+            shape, precision, is_keyed = self._native.layout(name)
+            self._layouts[name] = _Layout(shape, *_DTYPES[precision], is_keyed)
         return self._layouts[name]
+
+    def _ids(self, name: str, ids: Array) -> Array:
+        """For a keyed table, a negative id stands for the unsigned one with the same bits."""
+        if numpy.ma.isMaskedArray(ids):
+            raise ValueError("row ids cannot be a masked array: pass its compressed() values")
+        array, is_keyed = numpy.asarray(ids), self._layout(name).is_keyed
+        if is_keyed and array.dtype.kind in "fO":
+            # NumPy finds no integer type for a list with ids both above and below 2**63.
+            exact = numpy.asarray(ids, object)
+            if all(isinstance(id, Integral) and -(2**63) <= int(id) < 2**64 for id in exact.flat):
+                bits = [int(id) % 2**64 for id in exact.flat]
+                array = numpy.array(bits, numpy.uint64).reshape(exact.shape)
+        if array.size and (array.dtype.kind not in "iu" or not (is_keyed or array.min() >= 0)):
+            raise ValueError(f"row ids must be integers {'of 64 bits' if is_keyed else 'from 0'}")
+        return array.astype(numpy.uint64, copy=False)
 
     def _memory(self, name: str, array: Array, ids: Array = None) -> _native.Memory:
         """An array may be flat, but must not have another shape than the weight or its rows."""
         given = list(numpy.shape(array))
         if len(given) > 1:
-            shape = self._layout(name)[0]
+            shape = self._layout(name).shape
             allowed = (
                 [shape]
                 if ids is None
@@ -394,7 +443,7 @@ class Client:
         return memory(array)
 
     def _empty(self, name: str) -> Array:
-        return numpy.empty(*self._layout(name))
+        return numpy.empty(self._layout(name).shape, self._layout(name).dtype)
 
 
 def connect() -> Client:
@@ -416,17 +465,8 @@ def _rule(optimizer: Optimizer, mode: Mode) -> tuple[Optimizer, Mode]:
 
 def __getattr__(name: str) -> object:
     # These need PyTorch, and the rest does not.
-    if name in ("FederatedModel", "TorchOptimizer", "load_checkpoint"):
+    if name in ("FederatedModel", "KeyedEmbedding", "TorchOptimizer", "load_checkpoint"):
         from . import _torch_params
 
         return getattr(_torch_params, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def _ids(ids: Array) -> Array:
-    if numpy.ma.isMaskedArray(ids):
-        raise ValueError("row ids cannot be a masked array: pass its compressed() values")
-    ids = numpy.asarray(ids)
-    if ids.size and (ids.dtype.kind not in "iu" or ids.min() < 0):
-        raise ValueError("row ids must be integers from 0")
-    return ids.astype(numpy.uint64, copy=False)

@@ -9,22 +9,30 @@ use crate::progress::duration;
 use pyo3::prelude::*;
 use rallier::DataType;
 use rallier::params::{
-    self, Adagrad, Adam, Asynchronous, Federated, Fill, Precision, Pull, Push, Rule, Sgd,
-    Synchronous,
+    self, Adagrad, Adam, Asynchronous, Federated, Fill, Pull, Push, Rule, Sgd, Synchronous,
 };
 use std::collections::BTreeMap;
 use std::sync::{Mutex, TryLockError};
 
-/// Evaluates `$body` with `$T` as the element type of `$buffer`, which is `f32` or `f64`.
+/// Evaluates `$body` with `$T` as the element type of a buffer that has passed [`numbers`].
 macro_rules! typed {
-    ($buffer:expr, $T:ident => $body:expr) => {
-        if $buffer.memory().data_type == DataType::F32 {
-            type $T = f32;
-            $body
-        } else {
-            type $T = f64;
-            $body
+    (of $data_type:expr, $T:ident => $body:expr) => {
+        typed!($data_type, $T => $body; F32 f32, F16 rallier::f16, Bf16 rallier::bf16, I64 i64)
+    };
+    ($data_type:expr, $T:ident => $body:expr; $($name:ident $type:ty),*) => {
+        match $data_type {
+            $(DataType::$name => {
+                type $T = $type;
+                $body
+            })*
+            _ => {
+                type $T = f64;
+                $body
+            }
         }
+    };
+    ($buffer:expr, $T:ident => $body:expr) => {
+        typed!(of $buffer.memory().data_type, $T => $body)
     };
 }
 
@@ -36,19 +44,25 @@ type PullPart = (String, Option<Py<Memory>>, Py<Memory>, Option<u64>);
 #[pyclass(frozen, module = "rallier._native")]
 pub struct Client(Mutex<Option<params::Client>>);
 
-fn floats(memory: Py<Memory>) -> PyResult<Py<Memory>> {
+fn numbers(memory: Py<Memory>) -> PyResult<Py<Memory>> {
     match (memory.get().kind, memory.get().data_type) {
-        ('f', DataType::F32 | DataType::F64) => Ok(memory),
+        ('f', DataType::F16 | DataType::Bf16 | DataType::F32 | DataType::F64)
+        | ('i', DataType::I64) => Ok(memory),
         (_, other) => Err(refuse(format!(
-            "weights are float32 or float64, but this array holds {other}"
+            "weights are float16, bfloat16, float32, float64 or int64, but this array holds {other}"
         ))),
     }
 }
 
-fn ids(memory: Option<Py<Memory>>) -> PyResult<Option<Buffer>> {
-    match memory {
-        Some(ids) if ids.get().data_type != DataType::U64 => Err(refuse("row ids are uint64")),
-        ids => ids.map(|ids| Buffer::input(ids, &[])).transpose(),
+/// `uniform` is a bound and a seed.
+fn fill(uniform: Option<(f64, u64)>) -> Fill {
+    uniform.map_or(Fill::Zeros, |(bound, seed)| Fill::Uniform { bound, seed })
+}
+
+fn ids(memory: Py<Memory>) -> PyResult<Buffer> {
+    match memory.get().data_type {
+        DataType::U64 => Buffer::input(memory, &[]),
+        _ => Err(refuse("row ids are uint64")),
     }
 }
 
@@ -73,7 +87,7 @@ impl Outputs {
         let is_alone = !nearest
             .iter()
             .any(|other| other.memory().overlaps(array.get()));
-        let buffer = Buffer::output(floats(array)?, nearest)?;
+        let buffer = Buffer::output(numbers(array)?, nearest)?;
         if let Some(addresses) = addresses.filter(|addresses| is_alone && !addresses.is_empty()) {
             self.in_place.insert(addresses.start, self.buffers.len());
         }
@@ -83,7 +97,7 @@ impl Outputs {
 
     fn input(&self, array: Py<Memory>) -> PyResult<Buffer> {
         let nearest = self.nearest(array.get());
-        Buffer::input(floats(array)?, nearest)
+        Buffer::input(numbers(array)?, nearest)
     }
 }
 
@@ -210,7 +224,7 @@ impl Client {
         let (py, rule, values) = (
             mode.py(),
             rule(optimizer, mode)?,
-            Buffer::input(floats(values)?, &[])?,
+            Buffer::input(numbers(values)?, &[])?,
         );
         self.with(|client| {
             typed!(values, T => match shape[..] {
@@ -223,22 +237,55 @@ impl Client {
         })
     }
 
-    /// `uniform` is a bound and a seed.
+    /// With no number of rows, it is a keyed table.
     fn init_table(
         &self,
         name: &str,
-        shape: [usize; 2],
-        double: bool,
+        shape: (Option<usize>, usize),
+        dtype: &str,
         uniform: Option<(f64, u64)>,
         optimizer: &Bound<'_, PyAny>,
         mode: &Bound<'_, PyAny>,
     ) -> PyResult<u64> {
-        let (py, rule) = (mode.py(), rule(optimizer, mode)?);
-        let fill = uniform.map_or(Fill::Zeros, |(bound, seed)| Fill::Uniform { bound, seed });
-        self.with(|client| match double {
-            true => call(py, client.init_table::<f64>(name, shape, fill, rule)),
-            false => call(py, client.init_table::<f32>(name, shape, fill, rule)),
+        let (py, rule, fill) = (mode.py(), rule(optimizer, mode)?, fill(uniform));
+        let data_type = match dtype {
+            "float16" => DataType::F16,
+            "bfloat16" => DataType::Bf16,
+            "float32" => DataType::F32,
+            "float64" => DataType::F64,
+            _ => {
+                return Err(refuse(format!(
+                    "a table holds floats of 16 to 64 bits, not {dtype}"
+                )));
+            }
+        };
+        self.with(|client| {
+            typed!(of data_type, T => match shape {
+                (Some(rows), width) => call(py, client.init_table::<T>(name, [rows, width], fill, rule)),
+                (None, width) => call(py, client.init_keyed_table::<T>(name, width, fill, rule)),
+            })
         })
+    }
+
+    fn delete_rows(&self, py: Python<'_>, name: &str, rows: Py<Memory>) -> PyResult<()> {
+        let rows = ids(rows)?;
+        self.with(|client| call(py, client.delete_rows(name, rows.slice())))
+    }
+
+    /// Fills `out`, of float64, with what these rows of a keyed table start as.
+    #[staticmethod]
+    fn first_rows(rows: Py<Memory>, uniform: Option<(f64, u64)>, out: Py<Memory>) -> PyResult<()> {
+        let (rows, mut out) = (ids(rows)?, Buffer::output(numbers(out)?, &[])?);
+        if out.memory().data_type != DataType::F64 {
+            return Err(refuse("first rows are float64"));
+        }
+        let (rows, values) = (rows.slice::<u64>(), out.slice_mut::<f64>());
+        let width = (values.len() / rows.len().max(1)).max(1);
+        for (&id, row) in rows.iter().zip(values.chunks_exact_mut(width)) {
+            fill(uniform).write_row(id, row);
+        }
+        out.write_back();
+        Ok(())
     }
 
     /// Gives the round of each pull.
@@ -252,12 +299,12 @@ impl Client {
     ) -> PyResult<Vec<u64>> {
         let (mut outputs, mut wanted, mut inputs) = (Outputs::default(), Vec::new(), Vec::new());
         for (name, rows, out, since) in pulls {
-            wanted.push((name, ids(rows)?, since));
+            wanted.push((name, rows.map(ids).transpose()?, since));
             outputs.add(out)?;
         }
         for (name, rows, values, rate) in pushes {
             let values = values.map(|values| outputs.input(values)).transpose()?;
-            inputs.push((name, ids(rows)?, values, rate));
+            inputs.push((name, rows.map(ids).transpose()?, values, rate));
         }
         let (mut pushes, mut pulls) = (Vec::new(), Vec::new());
         for (out, (name, rows, since)) in outputs.buffers.iter_mut().zip(&wanted) {
@@ -286,23 +333,23 @@ impl Client {
     }
 
     fn get(&self, py: Python<'_>, name: &str, buffer: &str, out: Py<Memory>) -> PyResult<()> {
-        let mut out = Buffer::output(floats(out)?, &[])?;
+        let mut out = Buffer::output(numbers(out)?, &[])?;
         self.with(|client| typed!(out, T => call(py, client.get_buffer::<T>(name, buffer, out.slice_mut()))))?;
         out.write_back();
         Ok(())
     }
 
     fn set(&self, py: Python<'_>, name: &str, buffer: &str, values: Py<Memory>) -> PyResult<()> {
-        let values = Buffer::input(floats(values)?, &[])?;
+        let values = Buffer::input(numbers(values)?, &[])?;
         self.with(
             |client| typed!(values, T => call(py, client.set::<T>(name, buffer, values.slice()))),
         )
     }
 
-    /// The shape, and whether the elements are float64.
-    fn layout(&self, py: Python<'_>, name: &str) -> PyResult<(Vec<usize>, bool)> {
+    /// The shape, the element type, and whether it is a keyed table.
+    fn layout(&self, py: Python<'_>, name: &str) -> PyResult<(Vec<usize>, String, bool)> {
         let layout = self.with(|client| call(py, client.layout(name)))?;
-        Ok((layout.shape, layout.precision == Precision::F64))
+        Ok((layout.shape, layout.precision.to_string(), layout.is_keyed))
     }
 
     #[allow(clippy::type_complexity, reason = "the fields of `Status`, for Python")]
@@ -310,7 +357,7 @@ impl Client {
         &self,
         py: Python<'_>,
         name: &str,
-    ) -> PyResult<(u64, u64, usize, Vec<usize>, Vec<usize>)> {
+    ) -> PyResult<(u64, u64, usize, Vec<usize>, Vec<usize>, u64)> {
         let status = self.with(|client| call(py, client.status(name)))?;
         Ok((
             status.round,
@@ -318,6 +365,7 @@ impl Client {
             status.pushes,
             status.waiting_for,
             status.dead,
+            status.rows,
         ))
     }
 

@@ -1,14 +1,14 @@
 //! The checkpoint file: one safetensors file of whole tensors, however many servers there are.
 //!
 //! Buffer B of weight W is the tensor `B/W`. The metadata holds the format's version, and each
-//! weight's rule and round. The last tensor is a CRC-32 of every byte before it.
+//! weight's rule and round. The last tensor is a CRC-32 of every byte before it. Version 2 adds keyed
+//! tables and more types, and reads version 1 as a case of itself.
 //!
 //! The `safetensors` crate wants every tensor in memory at once, so the header is made here.
 
 use super::Precision;
-use super::aggregator::LEARNING_RATE;
 use super::protocol::Saved;
-use super::spec::Spec;
+use super::spec::{IDS, MAX_ELEMENTS, Spec};
 use crate::{Error, ErrorKind, Result};
 use serde_json::{Map, Value, json};
 use std::ffi::OsStr;
@@ -23,7 +23,7 @@ const FILE_NAME: &str = "checkpoint.safetensors";
 const MID_STEP_NAME: &str = "mid-step.safetensors";
 const VERSION_KEY: &str = "rallier.params.version";
 const WEIGHTS_KEY: &str = "rallier.params.weights";
-const VERSION: &str = "1";
+const VERSION: &str = "2";
 
 /// The limit of the safetensors format.
 pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -31,10 +31,13 @@ pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// Each buffer, by its weight's place in `weights`, in the order of the file.
 pub(super) fn tensors(weights: &[Saved]) -> Vec<(usize, &str)> {
     let mut tensors = Vec::new();
-    // The wider type goes first, so that every tensor is aligned.
-    for precision in [Precision::F64, Precision::F32] {
+    for (id, saved) in weights.iter().enumerate() {
+        tensors.extend(saved.is_keyed(IDS).then_some((id, IDS)));
+    }
+    // The wider types go first, so that every tensor is aligned.
+    for precision in [Precision::I64, Precision::F64, Precision::F32] {
         for (id, saved) in weights.iter().enumerate() {
-            if saved.spec.precision == precision {
+            if saved.spec.precision.master() == precision {
                 tensors.extend(saved.buffers.iter().map(|buffer| (id, buffer.as_str())));
             }
         }
@@ -54,19 +57,13 @@ fn layout(weights: &[Saved]) -> (Map<String, Value>, u64) {
         end = offsets[1];
     };
     for (id, buffer) in tensors(weights) {
-        let spec = &weights[id].spec;
-        let shape = if buffer == LEARNING_RATE {
-            &[1]
-        } else {
-            &spec.shape[..]
+        let saved = &weights[id];
+        let dtype = match buffer {
+            IDS if saved.is_keyed(buffer) => json!("U64"),
+            _ => json!(saved.precision(buffer)),
         };
-        let bytes = spec.buffer_len(buffer) * spec.precision.bytes();
-        append(
-            format!("{buffer}/{}", spec.name),
-            json!(spec.precision),
-            shape,
-            bytes,
-        );
+        let name = format!("{buffer}/{}", saved.spec.name);
+        append(name, dtype, &saved.shape(buffer), saved.bytes(buffer));
     }
     append("checksum".into(), json!("U8"), &[4], 4);
     (entries, end)
@@ -87,12 +84,18 @@ pub(super) fn header_bytes(spec: &Spec, buffers: &[String]) -> u64 {
     const DIGITS: usize = u64::MAX.ilog10() as usize + 1;
     let saved = Saved {
         spec: spec.clone(),
-        round: 0,
-        steps: 0,
+        round: u64::MAX,
+        steps: u64::MAX,
         buffers: buffers.into(),
+        rows: spec.keyed.map_or(0, |_| most_rows(spec)),
     };
-    // Each tensor has two offsets, and the round and the count of steps grow too.
-    (header(&[saved]).len() + 2 * DIGITS * (buffers.len() + 1)) as u64
+    let saved = [saved];
+    // Each tensor has two offsets.
+    (header(&saved).len() + 2 * DIGITS * tensors(&saved).len()) as u64
+}
+
+fn most_rows(spec: &Spec) -> u64 {
+    (MAX_ELEMENTS / spec.width()) as u64
 }
 
 /// A folder of checkpoints, which one job at a time may use.
@@ -200,11 +203,11 @@ pub(super) struct Writer {
 
 impl Writer {
     /// Takes the bytes of the [`tensors`], in order. They are whole elements of `buffer`.
-    pub fn write_tensor(&mut self, weight: &Spec, buffer: &str, bytes: &[u8]) -> Result<()> {
-        if weight.precision.check_finite(bytes).is_err() {
+    pub fn write_tensor(&mut self, weight: &Saved, buffer: &str, bytes: &[u8]) -> Result<()> {
+        if weight.precision(buffer).check_finite(bytes).is_err() {
             let message = format!(
                 "training has diverged: the buffer {buffer:?} of {:?} is not finite, so {} is left as it was",
-                weight.name,
+                weight.spec.name,
                 self.target.display()
             );
             return Err(Error::new(ErrorKind::Checkpoint, "checkpoint", message));
@@ -270,9 +273,10 @@ impl<R: Read> Reader<R> {
 
     fn describe(&self, metadata: &Value) -> Result<Vec<Saved>> {
         match metadata[VERSION_KEY].as_str() {
-            Some(VERSION) => {}
+            Some("1" | VERSION) => {}
             Some(other) => {
-                let why = format!("its format is {other:?}, and this release reads {VERSION:?}");
+                let why =
+                    format!("its format is {other:?}, and this release reads up to {VERSION:?}");
                 return Err(self.refuse(why));
             }
             None => return Err(self.damaged("it has no format version")),
@@ -281,6 +285,9 @@ impl<R: Read> Reader<R> {
         let weights: Vec<Saved> = serde_json::from_str(listed).map_err(|e| self.damaged(e))?;
         let checked = weights.iter().try_for_each(|saved| saved.spec.check());
         checked.map_err(|why| self.damaged(why))?;
+        if let Some(saved) = weights.iter().find(|w| w.rows > most_rows(&w.spec)) {
+            return Err(self.damaged(format!("a table claims {} rows", saved.rows)));
+        }
         Ok(weights)
     }
 
@@ -333,10 +340,12 @@ mod tests {
                 shape: vec![1 << 44],
                 is_table: false,
                 rule: crate::params::Sgd::new(0.1).into(),
+                keyed: None,
             },
             round: u64::MAX,
             steps: u64::MAX,
-            buffers: vec!["weight".into(), LEARNING_RATE.into()],
+            buffers: vec!["weight".into(), "learning_rate".into()],
+            rows: 0,
         };
         for count in [1, 100] {
             let weights = Vec::from_iter((0..count).map(saved));

@@ -45,7 +45,8 @@ pub(super) fn check_rate(what: &str, rate: f64, precision: Precision) -> Result<
         return Ok(());
     }
     Err(format!(
-        "the {what} is {rate:?}, and must be a finite {precision}, 0 or more"
+        "the {what} is {rate:?}, and must be a finite {}, 0 or more",
+        precision.master()
     ))
 }
 

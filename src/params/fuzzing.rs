@@ -2,7 +2,9 @@
 
 use super::checkpoint::{Reader, tensors};
 use super::ledger::{Ledger, Limits, Schedule};
-use super::protocol::{Action, Answer, Command, Part, Query, Read, Request, Stage};
+use super::protocol::{
+    Action, Answer, Command, Direct, Event, EventKind, Part, Query, Read, Request, Stage,
+};
 use super::registry::Registry;
 use super::spec::{Origin, Spec};
 use super::{Asynchronous, Federated, Mode, Precision, Rule, Sgd, Synchronous};
@@ -31,8 +33,7 @@ pub fn params_checkpoint(bytes: &[u8]) -> bool {
     let weights = file.weights.clone();
     let _ = ledger(Instant::now()).restore(&weights);
     for (id, buffer) in tensors(&weights) {
-        let spec = &weights[id].spec;
-        let mut tensor = vec![0; spec.buffer_len(buffer) * spec.precision.bytes()];
+        let mut tensor = vec![0; weights[id].bytes(buffer)];
         file.read(&mut tensor)
             .expect("the header agrees with the length");
     }
@@ -46,6 +47,7 @@ pub fn params_request(bytes: &[u8]) {
         Envelope::open(bytes),
         decode::<Stage>(bytes),
         decode::<Read>(bytes),
+        decode::<Direct>(bytes),
     );
     let _ = (
         decode::<crate::Result<Answer>>(bytes),
@@ -53,6 +55,7 @@ pub fn params_request(bytes: &[u8]) {
     );
     let (mut run, mut rest) = (Run::new(), bytes);
     while let Ok(((client, query), after)) = postcard::take_from_bytes::<(usize, Query)>(rest) {
+        run.history = query.history;
         run.ask(client % CLIENTS, query.request, query.timeout);
         rest = after;
     }
@@ -80,6 +83,11 @@ pub fn params_schedule(bytes: &[u8]) {
             (4, Some((transaction, true))) => Request::Cancel(transaction),
             (_, Some((transaction, true))) => Request::Commit(transaction),
             (16..20, None) => Request::EndStep,
+            (20..24, None) if !gone[client] => {
+                keys[client][DIRECT] += 1;
+                run.push_directly(client, keys[client][DIRECT] - 1);
+                continue;
+            }
             (4..8, None) => Request::TakePart(detail > 64),
             (8..16, None) => Request::Settle(vec![weight]),
             (_, None) => {
@@ -107,7 +115,9 @@ pub fn params_schedule(bytes: &[u8]) {
     run.finish();
 }
 
-const MODES: usize = 6;
+const MODES: usize = 7;
+/// The weight that takes direct pushes.
+const DIRECT: usize = MODES - 1;
 
 fn modes() -> [Mode; MODES] {
     [
@@ -120,6 +130,7 @@ fn modes() -> [Mode; MODES] {
             .quorum(3)
             .deadline(Duration::from_secs(3))
             .into(),
+        Asynchronous::new().into(),
     ]
 }
 
@@ -135,6 +146,10 @@ struct Run {
     counted: BTreeSet<(usize, usize, u64)>,
     /// For each weight, who has been added to its open round.
     added: BTreeMap<usize, Vec<usize>>,
+    /// What goes with the next query.
+    history: Vec<Event>,
+    /// The direct pushes since the last recall, while the servers take them.
+    direct: Option<Vec<(usize, Event)>>,
 }
 
 impl Run {
@@ -150,6 +165,8 @@ impl Run {
             reserved,
             counted,
             added,
+            history: Vec::new(),
+            direct: None,
         };
         for mode in modes() {
             let rule = match mode {
@@ -163,6 +180,7 @@ impl Run {
                 shape: vec![1],
                 is_table: false,
                 rule,
+                keyed: None,
             };
             let action = Action::Init {
                 spec,
@@ -185,13 +203,41 @@ impl Run {
     fn ask(&mut self, client: usize, request: Request, timeout: Duration) {
         self.calls += 1;
         self.unanswered.insert(self.calls, client);
-        self.ledger
-            .request(self.calls, client, Query { request, timeout }, self.now);
+        let mut history = std::mem::take(&mut self.history);
+        let direct = self.direct.iter().flatten();
+        history.extend(direct.filter(|(c, _)| *c == client).map(|(_, e)| e.clone()));
+        let query = Query {
+            request,
+            timeout,
+            history,
+        };
+        self.ledger.request(self.calls, client, query, self.now);
         self.check();
     }
 
+    fn push_directly(&mut self, client: usize, round: u64) {
+        self.check();
+        let Some(events) = &mut self.direct else {
+            return;
+        };
+        let part = Part {
+            weight: DIRECT,
+            round,
+            samples: 1,
+            learning_rate: None,
+            is_empty: false,
+        };
+        assert!(
+            self.counted.insert((DIRECT, client, round)),
+            "a push counted twice"
+        );
+        let (serial, kind) = (round + 1, EventKind::Push(vec![part]));
+        events.push((client, Event { serial, kind }));
+    }
+
     fn check(&mut self) {
-        for command in std::mem::take(&mut self.ledger.commands) {
+        while !self.ledger.commands.is_empty() {
+            let command = self.ledger.commands.remove(0);
             match command {
                 Command::Reserve(transaction, action) => {
                     assert!(self.reserved.insert(transaction, action).is_none())
@@ -206,7 +252,15 @@ impl Run {
                 Command::Step(weight) | Command::Skip(weight) => {
                     assert!(self.added.remove(&weight).is_some(), "a round ended empty");
                 }
-                Command::Checkpoint { .. } => self.ledger.saved(Ok(()), self.now),
+                Command::Open => assert!(self.direct.replace(Vec::new()).is_none()),
+                Command::Recall => {
+                    let events = self.direct.take().expect("a recall follows an opening");
+                    self.ledger.recalled(events, self.now);
+                }
+                Command::Checkpoint { .. } => {
+                    assert!(self.direct.is_none(), "a checkpoint may split a push");
+                    self.ledger.saved(Ok(()), self.now);
+                }
                 Command::Stop => {}
             }
             assert!(self.reserved.len() <= SLOTS, "too many pushes are staged");

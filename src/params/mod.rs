@@ -43,6 +43,6 @@ pub use client::{Client, Layout, Pull, Push};
 pub use optimizers::{Adagrad, Adam, Replace, Sgd};
 pub use protocol::Status;
 pub use rule::{Asynchronous, Federated, Mode, Rule, Synchronous};
-pub use scalar::{Precision, Scalar};
+pub use scalar::{Number, Precision, Scalar};
 pub use server::Server;
 pub use spec::Fill;

@@ -1,9 +1,9 @@
 //! Turns a weight's rule into kernels.
 
-use super::aggregator::GRADIENT;
+use super::aggregator::{GRADIENT, WEIGHT};
 use super::checks::refusal;
 use super::rule::Optimizer;
-use super::spec::Spec;
+use super::spec::{IDS, Spec};
 use super::{Aggregator, Kernels, Precision, Replace, Scalar, WeightedMean};
 use crate::Result;
 use std::any::Any;
@@ -63,9 +63,15 @@ impl Registry {
                 .map(String::from)
                 .collect()
         }
-        match spec.precision {
-            Precision::F32 => self.aggregator::<f32>(spec, Vec::new()).map(lasting),
-            Precision::F64 => self.aggregator::<f64>(spec, Vec::new()).map(lasting),
+        let buffers = match spec.precision {
+            Precision::I64 => vec![WEIGHT.into()],
+            Precision::F64 => lasting(self.aggregator::<f64>(spec, Vec::new())?),
+            _ => lasting(self.aggregator::<f32>(spec, Vec::new())?),
+        };
+        if spec.keyed.is_some() && buffers.iter().any(|name| name == IDS) {
+            let message = format!("a keyed table has a buffer {IDS:?} of its own");
+            return Err(refusal("init", message));
         }
+        Ok(buffers)
     }
 }

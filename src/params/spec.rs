@@ -1,14 +1,18 @@
 //! What a weight is, and which servers hold which part of it.
 
 use super::aggregator::LEARNING_RATE;
-use super::checks::check_rate;
+use super::checks::{check_ids, check_rate, check_rows_size, check_samples};
+use super::protocol::Part;
 use super::{Mode, Precision, Rule, Scalar};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
 const MAX_NAME_BYTES: usize = 512;
 const MAX_DIMENSIONS: usize = 32;
-const MAX_ELEMENTS: usize = 1 << 44;
+pub(super) const MAX_ELEMENTS: usize = 1 << 44;
+
+/// The buffer of a keyed table that says which rows it has.
+pub(super) const IDS: &str = "ids";
 
 /// Below this size, a message to each server costs more than sharing the work saves.
 const SHARDED_FROM_BYTES: usize = 256 << 10;
@@ -29,6 +33,17 @@ pub enum Fill {
 }
 
 impl Fill {
+    /// Writes the values that row `id` of a keyed table starts with.
+    pub fn write_row<T: Scalar>(self, id: u64, row: &mut [T]) {
+        match self {
+            Self::Zeros => row.fill(T::from_f64(0.0)),
+            Self::Uniform { bound, seed } => {
+                let seed = mix(seed) ^ id;
+                Self::Uniform { bound, seed }.write(row, 0);
+            }
+        }
+    }
+
     /// Fills zeroed `values`, which start at element `first` of the table.
     pub(super) fn write<T: Scalar>(self, values: &mut [T], first: usize) {
         let Self::Uniform { bound, seed } = self else {
@@ -58,6 +73,9 @@ pub(super) struct Spec {
     pub shape: Vec<usize>,
     pub is_table: bool,
     pub rule: Rule,
+    /// For a table that takes any id, what its rows start as. Its shape then has no rows.
+    #[serde(default)]
+    pub keyed: Option<Fill>,
 }
 
 /// Where a weight's first values come from.
@@ -92,7 +110,9 @@ impl Spec {
                  {MAX_ELEMENTS} elements"
             ));
         }
-        if self.is_table && !matches!(shape[..], [rows, width] if rows > 0 && width > 0) {
+        let is_keyed = self.keyed.is_some();
+        let has_rows = matches!(shape[..], [rows, width] if width > 0 && (rows == 0) == is_keyed);
+        if (self.is_table || is_keyed) && !(self.is_table && has_rows) {
             return Err(format!(
                 "the shape is {shape:?}, and a table needs at least one row and one column"
             ));
@@ -103,7 +123,66 @@ impl Spec {
                 "a table cannot be federated or averaged: an update is a whole model".into(),
             );
         }
-        Ok(())
+        if self.precision == Precision::I64 && !self.rule.is_average() {
+            return Err("integers have no gradient, and can only be averaged".into());
+        }
+        self.keyed.map_or(Ok(()), |fill| {
+            check_rows_size(1, self.row_bytes())?;
+            Origin::Fill(fill).check(self.precision)
+        })
+    }
+
+    pub fn check_push(&self, part: &Part) -> Result<(), String> {
+        check_samples(part.samples)?;
+        check_rate(
+            "learning rate",
+            part.learning_rate.unwrap_or(0.0),
+            self.precision,
+        )?;
+        self.rule.check_push(part)
+    }
+
+    pub fn check_is_keyed(&self) -> Result<(), String> {
+        match self.keyed {
+            Some(_) => Ok(()),
+            None => Err("only a keyed table can lose rows".into()),
+        }
+    }
+
+    /// Whether its pushes need no decision of the ledger's, and can go straight to its holders.
+    ///
+    /// Those may take two clients' pushes in either order, which would tear a weight that they replace.
+    pub fn is_direct(&self) -> bool {
+        matches!(self.rule.mode, Mode::Asynchronous(mode) if mode.max_lead.is_none())
+            && !(self.rule.is_average() && self.is_sharded())
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.keyed.is_some() || self.len() * self.element_bytes() >= SHARDED_FROM_BYTES
+    }
+
+    /// The bytes of an element on the servers.
+    pub fn element_bytes(&self) -> usize {
+        self.precision.master().bytes()
+    }
+
+    /// The memory that it takes on `server` with these `buffers`, apart from the rows of a keyed table.
+    pub fn footprint(
+        &self,
+        buffers: &[String],
+        server: usize,
+        servers: usize,
+        slots: usize,
+    ) -> u64 {
+        let lasting = buffers.iter().filter(|name| *name != LEARNING_RATE).count();
+        // A table's accumulator and pushes hold only some rows. Integers are summed in twice the width.
+        let passing = match self.precision {
+            _ if self.is_table => 0,
+            Precision::I64 => 2 + slots,
+            _ => 1 + slots,
+        };
+        let shard = self.placement(servers).rows(server).len() * self.row_bytes();
+        (shard as u64).saturating_mul((lasting + passing) as u64)
     }
 
     pub fn len(&self) -> usize {
@@ -116,7 +195,7 @@ impl Spec {
     }
 
     pub fn row_bytes(&self) -> usize {
-        self.width() * self.precision.bytes()
+        self.width() * self.element_bytes()
     }
 
     pub fn buffer_len(&self, buffer: &str) -> usize {
@@ -128,7 +207,7 @@ impl Spec {
     }
 
     pub fn placement(&self, servers: usize) -> Placement {
-        let holders = if self.len() * self.precision.bytes() >= SHARDED_FROM_BYTES {
+        let holders = if self.is_sharded() {
             0..servers
         } else {
             let home = mix(crc32fast::hash(self.name.as_bytes()).into()) as usize % servers;
@@ -138,21 +217,21 @@ impl Spec {
         Placement {
             rows,
             rows_each: rows.div_ceil(holders.len()),
-            row_bytes: self.row_bytes(),
-            element_bytes: self.precision.bytes(),
+            width: self.width(),
+            is_keyed: self.keyed.is_some(),
             holders,
         }
     }
 }
 
-/// Each holder has one run of consecutive rows.
+/// Each holder has one run of consecutive rows, or of a keyed table the rows that a hash gives it.
 #[derive(Clone, Debug)]
 pub(super) struct Placement {
     pub holders: Range<usize>,
     rows: usize,
     rows_each: usize,
-    row_bytes: usize,
-    element_bytes: usize,
+    width: usize,
+    is_keyed: bool,
 }
 
 impl Placement {
@@ -166,12 +245,12 @@ impl Placement {
     }
 
     /// The bytes of `buffer` that `server` has. Every holder has the one learning rate.
-    pub fn bytes(&self, buffer: &str, server: usize) -> Range<usize> {
+    pub fn bytes(&self, buffer: &str, server: usize, precision: Precision) -> Range<usize> {
         if buffer == LEARNING_RATE {
-            return 0..self.element_bytes;
+            return 0..precision.bytes();
         }
-        let rows = self.rows(server);
-        rows.start * self.row_bytes..rows.end * self.row_bytes
+        let (rows, row_bytes) = (self.rows(server), self.width * precision.bytes());
+        rows.start * row_bytes..rows.end * row_bytes
     }
 
     /// The holders whose parts make up `buffer`, in order.
@@ -184,7 +263,21 @@ impl Placement {
 
     /// Which of the holders has row `id`, and the row's number there.
     pub fn locate(&self, id: u64) -> (usize, u64) {
+        if self.is_keyed {
+            return ((mix(id) % self.holders.len() as u64) as usize, id);
+        }
         let each = self.rows_each as u64;
         ((id / each) as usize, id % each)
+    }
+
+    /// Checks that `server` has the rows with these numbers there.
+    pub fn check_held(&self, server: usize, ids: &[u64]) -> Result<(), String> {
+        if !self.is_keyed {
+            return check_ids(ids, self.rows(server).len());
+        }
+        match ids.iter().find(|&&id| self.locate(id).0 != server) {
+            Some(id) => Err(format!("row {id} belongs on another server")),
+            None => Ok(()),
+        }
     }
 }

@@ -3,6 +3,7 @@ use crate::job::{
     stored_weights,
 };
 use rallier::ErrorKind;
+use rallier::bf16;
 use rallier::params::{
     Adagrad, Adam, Asynchronous, Client, Federated, Fill, Push, Rule, Server, Sgd,
 };
@@ -12,6 +13,7 @@ use std::path::Path;
 use std::time::Duration;
 
 const VERSION_1: &[u8] = include_bytes!("checkpoint-1.safetensors");
+const VERSION_2: &[u8] = include_bytes!("checkpoint-2.safetensors");
 
 /// Trains up to round `until`, from wherever the servers stand, and gives all the weights.
 async fn train(servers: usize, folder: &Path, until: u64) -> Vec<Vec<f32>> {
@@ -109,6 +111,35 @@ fn format_1_still_resumes() {
     });
 }
 
+/// Each of these had one push, with a gradient of 2 or a value of 2⁶².
+async fn init_version_2(client: &mut Client) -> [u64; 3] {
+    let (rule, first) = (Sgd::new(0.25).momentum(0.5), [bf16::from_f32(256.0)]);
+    [
+        client.init("half", &first, rule).await,
+        client.init("count", &[0i64], Rule::average()).await,
+        (client.init_keyed_table::<f32>("keyed", 1, Fill::Zeros, rule)).await,
+    ]
+    .map(Result::unwrap)
+}
+
+#[test]
+fn format_2_still_resumes() {
+    run(async {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(FILE), VERSION_2).unwrap();
+        let (servers, [mut client]) = start_with(2, saving_in(folder.path())).await;
+        assert_eq!(init_version_2(&mut client).await, [1; 3]);
+        client.push("half", &[2f32]).await.unwrap();
+        assert_eq!(pull(&mut client, "half").await, [254.75]);
+        client.push_rows("keyed", &[3], &[2f32]).await.unwrap();
+        let (ids, mut rows, mut count) = ([u64::MAX, 3, 4], [1f32; 3], [0i64]);
+        client.pull_rows("keyed", &ids, &mut rows).await.unwrap();
+        client.pull("count", &mut count).await.unwrap();
+        assert_eq!((rows, count), ([-0.5, -1.25, 0.0], [1 << 62]));
+        servers.finish([client]).await;
+    });
+}
+
 #[test]
 fn a_damaged_checkpoint_is_refused_by_name_and_left_alone() {
     let replace = |old: &[u8], new: &[u8]| {
@@ -132,8 +163,8 @@ fn a_damaged_checkpoint_is_refused_by_name_and_left_alone() {
             "tensors are not those",
         ),
         (
-            replace(b"version\":\"1", b"version\":\"2"),
-            "its format is \"2\"",
+            replace(b"version\":\"1", b"version\":\"9"),
+            "its format is \"9\"",
         ),
     ] {
         let folder = tempfile::tempdir().unwrap();

@@ -4,7 +4,9 @@ mod aggregator;
 mod checkpoints;
 mod contexts;
 mod deaths;
+mod direct;
 mod job;
+mod keyed;
 mod modes;
 mod optimizers;
 mod refusals;
@@ -13,3 +15,4 @@ mod steps;
 #[path = "../support/mod.rs"]
 mod support;
 mod tables;
+mod types;

@@ -62,6 +62,29 @@ def tables_and_modes(client, rank):
     close(client.pull("eager"), [-2])
 
 
+def types_and_keys(client, rank):
+    client.init("half", np.ones(2, np.float16), params.Sgd(1.0, momentum=0.5))
+    client.push("half", np.full(2, 2.0**-13, np.float16))
+    assert client.pull("half").tobytes() == np.ones(2, np.float16).tobytes()
+    assert client.pull("half", np.empty(2, np.float32))[0] == 1 - 2.0**-13
+    assert client.get("half", "momentum").dtype == np.float32
+    client.init("count", np.zeros(1, np.int64), params.Average())
+    assert client.push_pull({"count": np.array([2**62 + 2 * rank])})["count"][0] == 2**62 + 1
+
+    client.init_table("keyed", (None, 2), params.Sgd(1.0), dtype="bfloat16")
+    client.push_rows("keyed", [2**64 - 1, 2**53 + 1 + rank], np.full((2, 2), 2, np.float32))
+    rows = client.pull_rows("keyed", np.array([-1, 2**53, 2**53 + 1, 2**53 + 2]))
+    close(rows[:, 0], [-2, 0, -1, -1])
+    client.gang.barrier()
+    client.delete_rows("keyed", [-1, 7])
+    assert (client.status("keyed").rows, client.pull_rows("keyed", [-1])[0, 0]) == (2, 0)
+    for said, ids in [("64 bits", [2**64]), ("64 bits", [1.0])]:
+        with pytest.raises(ValueError, match=said):
+            client.pull_rows("keyed", ids)
+    with pytest.raises(ValueError, match="by row"):
+        client.pull("keyed")
+
+
 def arrays_that_overlap(client, rank):
     for name in "abc":
         client.init(name, np.zeros(2), params.Sgd(1.0))
@@ -78,7 +101,9 @@ def refusals(client, rank):
         ("3", lambda: client.push("w", np.ones(3))),
         ("shape", lambda: client.push("w", np.ones((2, 1)))),
         ("f32", lambda: client.push("w", np.ones(2, np.float32))),
-        ("float32 or float64", lambda: client.push("w", np.ones(2, int))),
+        ("i64", lambda: client.push("w", np.ones(2, int))),
+        ("or int64", lambda: client.push("w", np.ones(2, np.int32))),
+        ("only a keyed table", lambda: client.delete_rows("w", [0])),
         ("finite", lambda: client.push("w", np.array([1, np.nan]))),
         ("from 0", lambda: client.pull_rows("w", [-1])),
         ("masked", lambda: client.pull_rows("w", np.ma.array([0, 1], mask=[0, 1]))),
@@ -95,7 +120,8 @@ def refusals(client, rank):
 
 
 @pytest.mark.parametrize(
-    "client", [synchronous, optimizers, tables_and_modes, arrays_that_overlap, refusals]
+    "client",
+    [synchronous, optimizers, tables_and_modes, types_and_keys, arrays_that_overlap, refusals],
 )
 def test_two_clients_of_two_servers(client):
     from jobs import launch

@@ -1,5 +1,6 @@
 """PyTorch models on the parameter server. Each client runs this file as a program."""
 
+import os
 import sys
 
 import pytest
@@ -121,6 +122,64 @@ def small_steps_add_up(client, rank):
         assert (model[0].dtype, model[0].item()) == (dtype, 1 - 2**-8)
 
 
+IDS = torch.tensor([-(2**63), -1, 0, 2**53 + 1, 2**63 - 1])
+
+
+class Ratings(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head, self.items = nn.Linear(3, 1), table
+        self.register_buffer("salt", torch.tensor(2**62 + 1))
+
+    def loss(self, ids, step, rank):
+        first, second = ids[(step + rank) % 3 :][:2], ids[[[step % 2, 3, 3]]]
+        return self.head(self.items(first)).square().sum() + self.items(second).sin().sum()
+
+
+def keyed(client, rank):
+    ours = Ratings(params.KeyedEmbedding(3, bound=0.5))
+    optimizer = params.TorchOptimizer(client, ours, params.Adagrad(0.1), prefix="keyed.")
+    first = ours.items(IDS).detach()
+    assert first.unique().numel() == 15
+    theirs = Ratings(nn.Embedding.from_pretrained(first, freeze=False))
+    reference, scaler = optim.Adagrad(theirs.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    for step in range(STEPS):
+        # This gradient is dropped, in either way.
+        ours.loss(IDS, 9, rank).backward()
+        (ours if step % 2 else optimizer).zero_grad()
+        scaler.scale(ours.loss(IDS, step, rank)).backward()
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(ours.parameters(), 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        clipped = []
+        for each in range(2):
+            reference.zero_grad()
+            theirs.loss(torch.arange(5), step, each).backward()
+            their_norm = nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
+            assert each != rank or (their_norm > 1 and torch.isclose(norm, their_norm))
+            clipped.append([parameter.grad for parameter in theirs.parameters()])
+        for parameter, first, second in zip(theirs.parameters(), *clipped, strict=True):
+            parameter.grad = (first + second) / 2
+        reference.step()
+    with pytest.raises(RuntimeError, match="has no rows"):
+        ours.items.weight.sum().backward()
+    assert_close(ours.items(IDS), theirs.items.weight)
+    assert_close(ours.head.weight, theirs.head.weight)
+    assert (optimizer.steps, ours.salt.item()) == (STEPS, 2**62 + 1)
+    assert (client.status("keyed.items.weight").rows, ours.items.weight.numel()) == (4, 0)
+
+    client.checkpoint()
+    alone = Ratings(params.KeyedEmbedding(3))
+    with pytest.raises(RuntimeError, match="no rows of its own"):
+        alone.items(IDS)
+    params.load_checkpoint(alone, os.environ["CHECKPOINTS"], prefix="keyed.")
+    assert torch.equal(alone.items(IDS), ours.items(IDS))
+    with pytest.raises(ValueError, match="is a keyed table"):
+        params.FederatedModel(client, alone, prefix="whole.")
+
+
 def federated(client, rank):
     model, first = Model(rank), Model(0).state_dict()
     shared = params.FederatedModel(client, model, prefix="federated.")
@@ -177,8 +236,16 @@ def test_a_resumed_model_ends_where_torch_optim_does(tmp_path):
         params.load_checkpoint(model, file, prefix="1.")
 
 
-def test_other_kinds_of_model():
-    run("--servers 2", sparse_adam, small_steps_add_up, federated, refusals)
+def test_other_kinds_of_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHECKPOINTS", str(tmp_path))
+    run(
+        f"--servers 2 --checkpoint-dir {tmp_path}",
+        keyed,
+        sparse_adam,
+        small_steps_add_up,
+        federated,
+        refusals,
+    )
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import torch
 
 from .._errors import GangError
 from ..params import Client, Federated
-from .replica import Push, Replica, named_tensors, widened
+from .embedding import keyed_tables
+from .replica import Push, Replica, is_trainable, named_tensors, on_wire
 
 
 class FederatedModel:
@@ -22,7 +23,12 @@ class FederatedModel:
         prefix: str = "",
     ) -> None:
         self._client = client
-        no_optimizers = dict.fromkeys(named_tensors(model, prefix))
+        tensors = named_tensors(model, prefix)
+        if keyed := keyed_tables(model, tensors):
+            raise ValueError(
+                f"{min(keyed)!r} is a keyed table, which no client has whole to average"
+            )
+        no_optimizers = dict.fromkeys(tensors)
         self._replica = Replica(client, model, prefix, no_optimizers, mode or Federated())
 
     @property
@@ -38,10 +44,10 @@ class FederatedModel:
         tensors = self._replica.tensors()
         pushes: list[Push] = []
         for name, tensor in tensors.items():
-            if not isinstance(tensor, torch.nn.Parameter):
+            if not is_trainable(tensor):
                 values = self._replica.changed(name, tensor)
             elif tensor.requires_grad or self._replica.was_written(name, tensor):
-                values = widened(tensor)
+                values = on_wire(tensor)
             else:
                 values = None
             pushes.append((name, None, values, None))

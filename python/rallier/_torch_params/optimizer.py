@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from ..params import Adagrad, Adam, Average, Client, Mode, Sgd
-from .replica import Push, Replica, named_tensors, widened
+from .replica import Push, Replica, is_trainable, named_tensors, on_wire
 
 # Options of `torch.optim` that would change the result, and that the servers lack.
 _UNSUPPORTED = ("amsgrad", "maximize", "dampening", "initial_accumulator_value")
@@ -40,11 +40,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._client, self._optimizer = client, optimizer
         tensors = named_tensors(model, prefix)
         # A parameter in no group gets the defaults, in case `add_param_group` brings it in.
-        self._rules = {
-            name: optimizer
-            for name, each in tensors.items()
-            if isinstance(each, torch.nn.Parameter)
-        }
+        self._rules = {name: optimizer for name, each in tensors.items() if is_trainable(each)}
         self._rules.update(self._grouped(tensors))
         tables = [name for name in _sparse(model, tensors) if _is_lazy(self._rules[name])]
         rules = {name: self._rules.get(name, Average()) for name in tensors}
@@ -75,7 +71,16 @@ class TorchOptimizer(torch.optim.Optimizer):
                 pushes.append((name, None, self._replica.changed(name, tensor), None))
         self._replica.exchange(pushes, {name: tensors[name] for name, *_ in pushes})
         self._client.end_step()
+        self._drop_keyed_gradients()
         return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._drop_keyed_gradients()
+
+    def _drop_keyed_gradients(self) -> None:
+        for table in self._replica.keyed.values():
+            table.drop_gradient()
 
     def state_dict(self) -> NoReturn:
         raise RuntimeError("the optimizer's state is on the servers: give them --checkpoint-dir")
@@ -96,7 +101,8 @@ class TorchOptimizer(torch.optim.Optimizer):
             for parameter in group["params"]:
                 if id(parameter) not in names:
                     raise ValueError("a parameter of a group is not in the model's state_dict")
-                rules[names[id(parameter)]] = rule
+                if is_trainable(parameter):
+                    rules[names[id(parameter)]] = rule
         return rules
 
     def _refuse_local_changes(self, tensors: dict[str, torch.Tensor]) -> None:
@@ -111,13 +117,18 @@ class TorchOptimizer(torch.optim.Optimizer):
         self, name: str, gradient: torch.Tensor | None
     ) -> tuple[Any, torch.Tensor | None]:
         """The ids of its rows, if the weight is a table, and its values."""
+        if name in self._replica.keyed:
+            return self._replica.keyed[name].gradient()
         if gradient is None:
             return None, None
         if not self._replica.is_table(name):
-            return None, widened(gradient).to_dense()
+            return None, on_wire(gradient).to_dense()
         if not gradient.is_sparse:
-            return numpy.arange(len(gradient), dtype=numpy.uint64), widened(gradient)
-        gradient = widened(gradient).coalesce()
+            return numpy.arange(len(gradient), dtype=numpy.uint64), on_wire(gradient)
+        # Rows with one id are summed in the type of the master copy.
+        gradient = (
+            on_wire(gradient).to(torch.promote_types(gradient.dtype, torch.float32)).coalesce()
+        )
         return gradient.indices()[0].numpy().astype(numpy.uint64), gradient.values()
 
 

@@ -1,14 +1,18 @@
 """A model's tensors as weights on the servers."""
 
+import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
+import numpy
 import torch
 
 from ..params import Client, Mode, Optimizer
+from .embedding import keyed_tables
 
-# The servers keep integers as float64, which holds every one up to this.
-_LARGEST_INTEGER = 2**53
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NO_IDS = numpy.zeros(0, numpy.uint64)
 
 Push = tuple[str, object, torch.Tensor | None, float | None]
 
@@ -23,18 +27,20 @@ def named_tensors(model: torch.nn.Module, prefix: str) -> dict[str, torch.Tensor
     return dict(first_names.values())
 
 
-def widened(tensor: torch.Tensor) -> torch.Tensor:
-    """The values of `tensor` in the type that the servers keep it in. It may be the same memory."""
-    is_single = tensor.is_floating_point() and tensor.dtype != torch.float64
-    wide = tensor.detach().to("cpu", torch.float32 if is_single else torch.float64)
-    if not tensor.is_floating_point() and (wide.abs() >= _LARGEST_INTEGER).any():
-        raise ValueError("the servers hold integers only below 2**53")
-    return wide
+def on_wire(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of `tensor` in a type that the servers take. It may be the same memory."""
+    other = torch.float32 if tensor.is_floating_point() else torch.int64
+    return tensor.detach().to("cpu", tensor.dtype if tensor.dtype in _FLOATS else other)
+
+
+def is_trainable(tensor: torch.Tensor) -> bool:
+    """Whether it has a gradient, or could have one if it were not frozen."""
+    return isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point()
 
 
 def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
     with torch.no_grad():
-        tensor.copy_(values if tensor.is_floating_point() else values.round())
+        tensor.copy_(values)
 
 
 @dataclass
@@ -63,14 +69,22 @@ class Replica:
         tensors, tables = named_tensors(model, prefix), set(tables)
         if taken := client._model_weights & tensors.keys():
             raise ValueError(f"another model has a weight {min(taken)!r}: give this one a prefix")
+        self.keyed = keyed_tables(model, tensors)
         for name, tensor in tensors.items():
-            is_parameter = isinstance(tensor, torch.nn.Parameter)
-            pulled = widened(tensor) if is_parameter else widened(tensor).clone()
+            pulled = on_wire(tensor) if is_trainable(tensor) else on_wire(tensor).clone()
             self._weights[name] = _Weight(pulled, name in tables)
 
         def init() -> None:
             for name, weight in self._weights.items():
-                client.init(name, weight.pulled, optimizers[name], mode, table=weight.is_table)
+                rule = optimizers[name], mode
+                if name not in self.keyed:
+                    client.init(name, weight.pulled, *rule, table=weight.is_table)
+                    continue
+                module = self.keyed[name].first
+                shape, dtype = (None, module.embedding_dim), weight.pulled.dtype
+                # Tables with one seed would give an id the same first row in each.
+                seed = (module.seed << 32 | zlib.crc32(name.encode())) if module.bound else 0
+                client.init_table(name, shape, *rule, dtype=dtype, bound=module.bound, seed=seed)
 
         if client.gang.rank == 0:
             init()
@@ -80,6 +94,8 @@ class Replica:
             # Refuses a client whose optimizer or mode differs.
             init()
         client.gang.barrier()
+        for name, table in self.keyed.items():
+            table.read_from(partial(client.pull_rows, name))
         client.end_step()
         client._model_weights.update(tensors)
 
@@ -103,16 +119,18 @@ class Replica:
 
     def changed(self, name: str, buffer: torch.Tensor) -> torch.Tensor | None:
         """A buffer's values, unless they are the last that were pulled."""
-        values, pulled = widened(buffer), self._weights[name].pulled
-        last = pulled.to(buffer.dtype) if buffer.is_floating_point() else pulled.round()
-        return None if torch.equal(values, last.to(values.dtype)) else values
+        values, last = on_wire(buffer), self._weights[name].pulled.to(buffer.dtype)
+        return None if torch.equal(values, on_wire(last)) else values
 
     def exchange(
         self, pushes: list[Push], pulls: Mapping[str, torch.Tensor], samples: int | None = None
     ) -> None:
         weights = {name: self._weights[name] for name in pulls}
         wanted = [
-            (name, None, weight.pulled, weight.round if weight.is_table else None)
+            # Of a keyed table, no rows: that still waits for its step, and gives its round.
+            (name, _NO_IDS, weight.pulled, None)
+            if name in self.keyed
+            else (name, None, weight.pulled, weight.round if weight.is_table else None)
             for name, weight in weights.items()
         ]
         rounds = self._client._exchange(pushes, wanted, samples)

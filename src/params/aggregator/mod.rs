@@ -292,6 +292,19 @@ impl<T: Scalar> Aggregator<T> {
         self.rows.as_ref().map_or(&[], Rows::ids)
     }
 
+    /// Gives each pushed row of a table the number that `place` makes of its id.
+    pub(super) fn renumber_pushed_rows(&mut self, place: impl FnMut(u64) -> u64) {
+        if let Some(rows) = &mut self.rows {
+            rows.renumber(place);
+        }
+    }
+
+    /// The weight, and then the optimizers' state. All must keep one length.
+    pub(super) fn tables_mut(&mut self) -> impl Iterator<Item = &mut Vec<T>> {
+        let state = self.optimizer_state.iter_mut().map(|(_, buffer)| buffer);
+        [&mut self.weight].into_iter().chain(state)
+    }
+
     /// Runs the rest of the optimizer chain on the complete gradient.
     pub fn optimize(&mut self) -> Result<()> {
         while self.optimize_next()? == State::Optimizing {}

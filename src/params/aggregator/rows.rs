@@ -24,6 +24,11 @@ impl Rows {
         &self.ids
     }
 
+    /// No rows can be merged after this, until it is cleared.
+    pub fn renumber(&mut self, mut place: impl FnMut(u64) -> u64) {
+        self.ids.iter_mut().for_each(|id| *id = place(*id));
+    }
+
     pub fn clear(&mut self) {
         self.ids.clear();
         self.places.clear();

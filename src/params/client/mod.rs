@@ -1,6 +1,7 @@
 //! The parameter server's client.
 
 mod calls;
+mod direct;
 mod parts;
 mod reading;
 mod rows;
@@ -9,9 +10,9 @@ mod weight;
 
 pub use parts::{Pull, Push};
 
-use super::protocol::{Request, Status};
+use super::protocol::Status;
 use super::spec::{Origin, Spec};
-use super::{Fill, Precision, Rule, Scalar};
+use super::{Fill, Number, Precision, Rule};
 use crate::roles::{self, Member, Role};
 use crate::{Error, ErrorKind, Result};
 use calls::Calls;
@@ -34,8 +35,10 @@ pub struct Client {
 pub struct Layout {
     /// The element type.
     pub precision: Precision,
-    /// The dimensions. A table has two: its rows, and their width.
+    /// The dimensions. A table has two: its rows, and their width. A keyed table gives 0 rows.
     pub shape: Vec<usize>,
+    /// Whether it is a table that takes any id.
+    pub is_keyed: bool,
 }
 
 impl Client {
@@ -48,7 +51,7 @@ impl Client {
     pub async fn new(requests: roles::Client) -> Result<Self> {
         let timeout = requests.member().gang().timeout();
         let mut client = Self {
-            calls: Calls::new(Session { requests, timeout }),
+            calls: Calls::new(Session::new(requests, timeout)),
         };
         // Servers that could not start say why.
         client
@@ -78,7 +81,7 @@ impl Client {
     ///
     /// Every client may call it with the same arguments. Other arguments are refused, except that
     /// the values are ignored for a weight that comes from a checkpoint.
-    pub async fn init<T: Scalar>(
+    pub async fn init<T: Number>(
         &mut self,
         name: &str,
         values: &[T],
@@ -88,7 +91,7 @@ impl Client {
     }
 
     /// [`Self::init`], with a shape for checkpoints to record.
-    pub async fn init_shaped<T: Scalar>(
+    pub async fn init_shaped<T: Number>(
         &mut self,
         name: &str,
         shape: &[usize],
@@ -100,7 +103,7 @@ impl Client {
     }
 
     /// [`Self::init_table`], with given first values.
-    pub async fn init_table_from<T: Scalar>(
+    pub async fn init_table_from<T: Number>(
         &mut self,
         name: &str,
         shape: [usize; 2],
@@ -111,7 +114,7 @@ impl Client {
             .await
     }
 
-    async fn init_from<T: Scalar>(&mut self, spec: Spec, values: &[T]) -> Result<u64> {
+    async fn init_from<T: Number>(&mut self, spec: Spec, values: &[T]) -> Result<u64> {
         let bytes = bytemuck::cast_slice(values);
         let origin = Origin::Values {
             checksum: crc32fast::hash(bytes),
@@ -121,7 +124,7 @@ impl Client {
     }
 
     /// [`Self::init`] for an embedding table of `[rows, width]`, which takes pushes by row.
-    pub async fn init_table<T: Scalar>(
+    pub async fn init_table<T: Number>(
         &mut self,
         name: &str,
         shape: [usize; 2],
@@ -135,21 +138,49 @@ impl Client {
         .await
     }
 
+    /// [`Self::init`] for an embedding table that has a row of `width` for every 64-bit id.
+    ///
+    /// A row starts as [`Fill::write_row`] gives it, and takes memory from its first step on. Rows are
+    /// spread over the servers by a hash of their ids.
+    pub async fn init_keyed_table<T: Number>(
+        &mut self,
+        name: &str,
+        width: usize,
+        fill: Fill,
+        rule: impl Into<Rule>,
+    ) -> Result<u64> {
+        let spec = Spec {
+            keyed: Some(fill),
+            ..spec::<T>(name, &[0, width], true, rule.into())
+        };
+        self.run("init", async |calls| {
+            calls.init(spec, Origin::Fill(fill), &[]).await
+        })
+        .await
+    }
+
+    /// Waits for the round that this client pushed to, and then frees these rows of a keyed table with
+    /// their optimizer state. A row that is used again starts afresh. Ids with no row are passed over.
+    pub async fn delete_rows(&mut self, name: &str, ids: &[u64]) -> Result<()> {
+        self.run("delete_rows", async |calls| calls.delete(name, ids).await)
+            .await
+    }
+
     /// Pushes a gradient. In synchronous mode this does not wait for the other clients, unless 128
     /// pushes, or one of the same weight, still wait for their turn.
-    pub async fn push<T: Scalar>(&mut self, name: &str, gradient: &[T]) -> Result<()> {
+    pub async fn push<T: Number>(&mut self, name: &str, gradient: &[T]) -> Result<()> {
         self.push_pull(&[Push::dense(name, gradient)], &mut [])
             .await
     }
 
     /// Waits for the round that this client pushed to, reads the weight, and gives the number of
     /// rounds that have ended.
-    pub async fn pull<T: Scalar>(&mut self, name: &str, out: &mut [T]) -> Result<u64> {
+    pub async fn pull<T: Number>(&mut self, name: &str, out: &mut [T]) -> Result<u64> {
         self.read(Pull::dense(name, out), true).await
     }
 
     /// Pushes one row of `gradient` for each of `ids`. Rows with the same id are summed.
-    pub async fn push_rows<T: Scalar>(
+    pub async fn push_rows<T: Number>(
         &mut self,
         name: &str,
         ids: &[u64],
@@ -160,7 +191,7 @@ impl Client {
     }
 
     /// [`Self::pull`], for one row of a table for each of `ids`.
-    pub async fn pull_rows<T: Scalar>(
+    pub async fn pull_rows<T: Number>(
         &mut self,
         name: &str,
         ids: &[u64],
@@ -181,12 +212,12 @@ impl Client {
     }
 
     /// Reads the weight as it is now, without waiting for a round.
-    pub async fn get<T: Scalar>(&mut self, name: &str, out: &mut [T]) -> Result<u64> {
+    pub async fn get<T: Number>(&mut self, name: &str, out: &mut [T]) -> Result<u64> {
         self.read(Pull::dense(name, out), false).await
     }
 
     /// [`Self::get`] for any buffer: `weight`, `learning_rate` or one of the optimizer's.
-    pub async fn get_buffer<T: Scalar>(
+    pub async fn get_buffer<T: Number>(
         &mut self,
         name: &str,
         buffer: &str,
@@ -203,7 +234,7 @@ impl Client {
     }
 
     /// Replaces a buffer of a weight, on all shards at once.
-    pub async fn set<T: Scalar>(&mut self, name: &str, buffer: &str, values: &[T]) -> Result<()> {
+    pub async fn set<T: Number>(&mut self, name: &str, buffer: &str, values: &[T]) -> Result<()> {
         self.run("set", async |calls| calls.set(name, buffer, values).await)
             .await
     }
@@ -213,6 +244,7 @@ impl Client {
         let layout = |spec: &Spec| Layout {
             precision: spec.precision,
             shape: spec.shape.clone(),
+            is_keyed: spec.keyed.is_some(),
         };
         self.run("find", async |calls| {
             Ok(layout(&calls.learn(name).await?.spec))
@@ -222,10 +254,8 @@ impl Client {
 
     /// Where a weight's training stands.
     pub async fn status(&mut self, name: &str) -> Result<Status> {
-        self.run("status", async |calls| {
-            Ok(calls.describe(name).await?.status)
-        })
-        .await
+        self.run("status", async |calls| calls.status(name).await)
+            .await
     }
 
     /// Waits for the rounds that this client pushed to, and then until a checkpoint is on disk.
@@ -242,10 +272,8 @@ impl Client {
     /// From the first call on, checkpoints hold each of this client's steps whole or not at all.
     /// When one is due, the call waits briefly for the other clients to end their steps.
     pub async fn end_step(&mut self) -> Result<()> {
-        let asked = self.run("end_step", async |calls| {
-            calls.session.ask(Request::EndStep).await
-        });
-        asked.await.map(drop)
+        self.run("end_step", async |calls| calls.end_step().await)
+            .await
     }
 
     /// Stops taking part: no round and no bound waits for this client. It can still pull.
@@ -275,10 +303,8 @@ impl Client {
     }
 
     async fn take_part(&mut self, operation: &'static str, part: bool) -> Result<()> {
-        let asked = self.run(operation, async |calls| {
-            calls.session.ask(Request::TakePart(part)).await
-        });
-        asked.await.map(drop)
+        self.run(operation, async |calls| calls.take_part(part).await)
+            .await
     }
 
     async fn read(&mut self, pull: Pull<'_>, settle: bool) -> Result<u64> {
@@ -340,12 +366,13 @@ impl Drop for Unfinished {
     }
 }
 
-fn spec<T: Scalar>(name: &str, shape: &[usize], is_table: bool, rule: Rule) -> Spec {
+fn spec<T: Number>(name: &str, shape: &[usize], is_table: bool, rule: Rule) -> Spec {
     Spec {
         name: name.into(),
-        precision: T::PRECISION,
+        precision: T::TYPE,
         shape: shape.into(),
         is_table,
         rule,
+        keyed: None,
     }
 }

@@ -1,7 +1,7 @@
 //! The parts of a fused call.
 
 use crate::params::aggregator::WEIGHT;
-use crate::params::{Precision, Scalar};
+use crate::params::{Number, Precision};
 
 /// One weight's gradient, or in federated mode its new value.
 #[derive(Clone, Copy)]
@@ -18,11 +18,11 @@ pub struct Push<'a> {
 
 impl<'a> Push<'a> {
     /// A value for every element of the weight.
-    pub fn dense<T: Scalar>(name: &'a str, values: &'a [T]) -> Self {
+    pub fn dense<T: Number>(name: &'a str, values: &'a [T]) -> Self {
         Self {
             name,
             ids: None,
-            precision: T::PRECISION,
+            precision: T::TYPE,
             bytes: bytemuck::cast_slice(values),
             samples: None,
             learning_rate: None,
@@ -32,7 +32,7 @@ impl<'a> Push<'a> {
     }
 
     /// One row of `values` for each of `ids`, to a table. Rows with the same id are summed.
-    pub fn rows<T: Scalar>(name: &'a str, ids: &'a [u64], values: &'a [T]) -> Self {
+    pub fn rows<T: Number>(name: &'a str, ids: &'a [u64], values: &'a [T]) -> Self {
         Self {
             ids: Some(ids),
             ..Self::dense(name, values)
@@ -85,12 +85,12 @@ pub struct Pull<'a> {
 
 impl<'a> Pull<'a> {
     /// The whole weight, or a whole table.
-    pub fn dense<T: Scalar>(name: &'a str, out: &'a mut [T]) -> Self {
+    pub fn dense<T: Number>(name: &'a str, out: &'a mut [T]) -> Self {
         Self {
             name,
             buffer: WEIGHT,
             ids: None,
-            precision: T::PRECISION,
+            precision: T::TYPE,
             bytes: bytemuck::cast_slice_mut(out),
             round: 0,
             changed_since: None,
@@ -98,7 +98,7 @@ impl<'a> Pull<'a> {
     }
 
     /// One row of a table for each of `ids`.
-    pub fn rows<T: Scalar>(name: &'a str, ids: &'a [u64], out: &'a mut [T]) -> Self {
+    pub fn rows<T: Number>(name: &'a str, ids: &'a [u64], out: &'a mut [T]) -> Self {
         Self {
             ids: Some(ids),
             ..Self::dense(name, out)
@@ -108,7 +108,7 @@ impl<'a> Pull<'a> {
     /// Brings `copy` of a whole table up to date, and moves only the rows that have changed.
     ///
     /// `copy` is what an earlier pull left in it, and `round` is that pull's [round](Self::round).
-    pub fn changed_rows<T: Scalar>(name: &'a str, copy: &'a mut [T], round: u64) -> Self {
+    pub fn changed_rows<T: Number>(name: &'a str, copy: &'a mut [T], round: u64) -> Self {
         Self {
             changed_since: Some(round),
             ..Self::dense(name, copy)

@@ -7,8 +7,7 @@ use super::weight::WeightInfo;
 use crate::params::Mode;
 use crate::params::aggregator::scatter;
 use crate::params::checks::check_ids;
-
-use crate::params::protocol::{READ, Read, Selection, Sequence, Version, Wanted};
+use crate::params::protocol::{Counts, READ, Read, Selection, Sequence, Version, Wanted};
 use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result};
 use futures::future::join_all;
@@ -46,13 +45,13 @@ impl Session {
                 .await?;
             pulls.iter_mut().for_each(|pull| pull.round = u64::MAX);
             for &(pull, version) in &versions {
-                pulls[pull].round = pulls[pull].round.min(version.round);
+                pulls[pull].round = pulls[pull].round.min(version.counts.round);
                 after = after.max(version.changed_at);
             }
             // A round can end between two shards' replies, if it does not need this client.
             let torn = versions.windows(2).find(|pair| {
                 let is_async = matches!(weights[pair[0].0].spec.rule.mode, Mode::Asynchronous(_));
-                pair[0].0 == pair[1].0 && pair[0].1 != pair[1].1 && !is_async
+                pair[0].0 == pair[1].0 && pair[0].1.changed_at != pair[1].1.changed_at && !is_async
             });
             let Some(&[(torn, _), _]) = torn else { break };
             if started.elapsed() > self.timeout {
@@ -63,11 +62,41 @@ impl Session {
             }
         }
         for ((pull, weight), shares) in pulls.iter_mut().zip(weights).zip(scattered) {
+            let width = row_bytes(pull, weight);
             for (share, rows) in shares {
-                scatter(pull.bytes, &share.places, weight.spec.row_bytes(), &rows);
+                scatter(pull.bytes, &share.places, width, &rows);
             }
         }
         Ok(())
+    }
+
+    /// Where each shard of `weight` stands, no earlier than `after`.
+    pub async fn counts(&self, weight: &WeightInfo, after: Sequence) -> Result<Vec<Counts>> {
+        let selection = Selection {
+            weight: weight.id,
+            buffer: String::new(),
+            rows: Wanted::Nothing,
+            precision: weight.spec.precision,
+        };
+        let selections = vec![selection];
+        let versions =
+            self.ask_holders(weight.placement.holders.clone(), Read { after, selections });
+        Ok(versions
+            .await?
+            .iter()
+            .map(|version| version.counts)
+            .collect())
+    }
+
+    /// Makes a `request` that moves no values to each of `servers`.
+    pub async fn ask_holders(
+        &self,
+        servers: impl IntoIterator<Item = usize>,
+        request: Read,
+    ) -> Result<Vec<Version>> {
+        let ask = |server| (self.requests).call_with(server, READ, &request, |_| async { Ok(()) });
+        let answers = join_all(Vec::from_iter(servers.into_iter().map(ask))).await;
+        Ok(answers.into_iter().collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// Gives the version of every shard that was read, sorted by pull.
@@ -83,13 +112,14 @@ impl Session {
             let (weight, buffer, placement) =
                 (weights[nth].id, pull.buffer, &weights[nth].placement);
             let whole = pull.changed_since.map_or(Wanted::All, Wanted::ChangedSince);
+            let (precision, row_bytes) = (pull.precision, row_bytes(pull, weights[nth]));
             let (mut rest, mut shares) = (&mut *pull.bytes, shares.iter_mut());
             for server in placement.sources(buffer) {
                 let (ids, out) = match (shares.next(), pull.ids) {
                     (Some((share, rows)), _) => (Some(&share.ids[..]), &mut rows[..]),
                     (None, Some(ids)) => (Some(ids), std::mem::take(&mut rest)),
                     (None, None) => {
-                        let len = placement.bytes(buffer, server).len();
+                        let len = placement.bytes(buffer, server, precision).len();
                         (None, rest.split_off_mut(..len).unwrap_or_default())
                     }
                 };
@@ -97,13 +127,14 @@ impl Session {
                     weight,
                     buffer: buffer.into(),
                     rows: ids.map_or(whole, |ids| Wanted::Listed(ids.len())),
+                    precision,
                 };
                 by_server[server].push(Delivery {
                     pull: nth,
                     selection,
                     ids: ids.unwrap_or_default(),
                     out,
-                    row_bytes: weights[nth].spec.row_bytes(),
+                    row_bytes,
                 });
             }
         }
@@ -138,12 +169,16 @@ impl Session {
     }
 }
 
+fn row_bytes(pull: &Pull, weight: &WeightInfo) -> usize {
+    weight.spec.width() * pull.precision.bytes()
+}
+
 fn make_room(pull: &Pull, weight: &WeightInfo) -> Scattered {
     let Some(ids) = pull.ids.filter(|_| weight.placement.holders.len() > 1) else {
         return Vec::new();
     };
     let with_room = |share: Share| {
-        let rows = vec![0; share.ids.len() * weight.spec.row_bytes()];
+        let rows = vec![0; share.ids.len() * row_bytes(pull, weight)];
         (share, rows)
     };
     by_holder(&weight.placement, ids)
@@ -157,7 +192,7 @@ async fn receive(stream: TensorStream<'_>, deliveries: Vec<Delivery<'_>>) -> Res
         stream.send(bytemuck::cast_slice(delivery.ids)).await?;
         let changed: Option<Vec<u64>> = match delivery.selection.rows {
             Wanted::ChangedSince(_) => stream.recv_value().await?,
-            Wanted::All | Wanted::Listed(_) => None,
+            _ => None,
         };
         let Some(ids) = changed else {
             stream.recv(delivery.out).await?;

@@ -1,23 +1,26 @@
 //! A client's side of the protocol for changing weights.
 
 use super::rows::by_holder;
+use crate::params::Precision;
 use crate::params::aggregator::gather;
 use crate::params::protocol::{
-    Action, Answer, LEDGER, LEDGER_SERVER, Query, Request, STAGE, Sequence, Stage, TransactionId,
-    WeightId,
+    Action, Answer, Event, LEDGER, LEDGER_SERVER, PieceHead, Query, Request, STAGE, Sequence,
+    Stage, TransactionId, WeightId,
 };
-use crate::params::spec::{Placement, Spec};
+use crate::params::spec::Placement;
 use crate::roles::wire::TensorStream;
+use crate::sys::lock;
 use crate::{Error, ErrorKind, Result, roles};
 use futures::future::join_all;
 use std::borrow::Cow;
+use std::sync::Mutex;
 use std::time::Duration;
 
 /// The tensors of an action, sorted by the server that they go to.
-pub(super) struct Payload<'a>(Vec<Vec<Piece<'a>>>);
+pub(super) struct Payload<'a>(pub Vec<Vec<Piece<'a>>>);
 
-#[derive(Default)]
-struct Piece<'a> {
+pub(super) struct Piece<'a> {
+    precision: Precision,
     ids: Cow<'a, [u64]>,
     bytes: Cow<'a, [u8]>,
 }
@@ -27,46 +30,51 @@ impl<'a> Payload<'a> {
         Self((0..servers).map(|_| Vec::new()).collect())
     }
 
-    pub fn add(&mut self, placement: &Placement, buffer: &str, bytes: &'a [u8]) {
+    pub fn add(
+        &mut self,
+        placement: &Placement,
+        buffer: &str,
+        precision: Precision,
+        bytes: &'a [u8],
+    ) {
         for server in placement.holders.clone() {
-            let bytes = bytes[placement.bytes(buffer, server)].into();
             self.0[server].push(Piece {
+                precision,
                 ids: Cow::default(),
-                bytes,
+                bytes: bytes[placement.bytes(buffer, server, precision)].into(),
             });
         }
     }
 
-    /// For a weight that its holders fill themselves. They still have to allocate it.
-    pub fn add_nothing(&mut self, placement: &Placement) {
-        for server in placement.holders.clone() {
-            self.0[server].push(Piece::default());
-        }
-    }
-
-    /// A holder that gets none of the rows still gets a piece, since the push counts there too.
+    /// A holder that gets none of the rows still gets a piece, since the action counts there too.
     pub fn add_rows(
         &mut self,
-        spec: &Spec,
         placement: &Placement,
         ids: &'a [u64],
+        precision: Precision,
         bytes: &'a [u8],
     ) {
         if placement.holders.len() == 1 {
             let (ids, bytes) = (ids.into(), bytes.into());
-            return self.0[placement.holders.start].push(Piece { ids, bytes });
-        }
-        for (server, share) in placement.holders.clone().zip(by_holder(placement, ids)) {
-            let bytes = gather(bytes, &share.places, spec.row_bytes()).into();
-            self.0[server].push(Piece {
-                ids: share.ids.into(),
+            return self.0[placement.holders.start].push(Piece {
+                precision,
+                ids,
                 bytes,
+            });
+        }
+        let row_bytes = bytes.len() / ids.len().max(1);
+        for (server, share) in placement.holders.clone().zip(by_holder(placement, ids)) {
+            self.0[server].push(Piece {
+                precision,
+                bytes: gather(bytes, &share.places, row_bytes).into(),
+                ids: share.ids.into(),
             });
         }
     }
 
     pub fn into_owned(self) -> Payload<'static> {
         let own = |piece: Piece| Piece {
+            precision: piece.precision,
             ids: piece.ids.into_owned().into(),
             bytes: piece.bytes.into_owned().into(),
         };
@@ -79,13 +87,23 @@ impl<'a> Payload<'a> {
     }
 }
 
-#[derive(Clone)]
 pub(super) struct Session {
     pub requests: roles::Client,
     pub timeout: Duration,
+    /// The events that the ledger has not been told of.
+    pub history: Mutex<Vec<Event>>,
 }
 
 impl Session {
+    pub fn new(requests: roles::Client, timeout: Duration) -> Self {
+        let history = Mutex::default();
+        Self {
+            requests,
+            timeout,
+            history,
+        }
+    }
+
     pub fn servers(&self) -> usize {
         self.requests.member().context().servers()
     }
@@ -94,6 +112,7 @@ impl Session {
         let query = Query {
             request,
             timeout: self.timeout,
+            history: std::mem::take(&mut lock(&self.history)),
         };
         self.requests
             .call_with(LEDGER_SERVER, LEDGER, &query, |_| async { Ok(()) })
@@ -122,14 +141,16 @@ impl Session {
     }
 
     /// Finishes an action that was deferred, however long its turn takes to come.
-    pub async fn resume(
-        mut self,
+    pub fn resume(
+        &self,
         transaction: TransactionId,
         payload: Payload<'static>,
-    ) -> Result<()> {
-        self.timeout = Duration::MAX;
-        self.follow(self.ask(Request::Turn(transaction)).await?, &payload)
-            .await
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let own = Self::new(self.requests.clone(), Duration::MAX);
+        async move {
+            own.follow(own.ask(Request::Turn(transaction)).await?, &payload)
+                .await
+        }
     }
 
     async fn follow(&self, answer: Answer, payload: &Payload<'_>) -> Result<()> {
@@ -159,11 +180,10 @@ impl Session {
         after: Sequence,
         pieces: &[Piece<'_>],
     ) -> Result<()> {
-        let ids = pieces.iter().map(|piece| piece.ids.len()).collect();
         let request = Stage {
             transaction,
             after,
-            ids,
+            pieces: pieces.iter().map(Piece::head).collect(),
         };
         self.requests
             .call_with(server, STAGE, &request, |stream| send(stream, pieces))
@@ -171,7 +191,20 @@ impl Session {
     }
 }
 
-async fn send(stream: TensorStream<'_>, pieces: &[Piece<'_>]) -> Result<()> {
+impl Piece<'_> {
+    pub fn head(&self) -> PieceHead {
+        PieceHead {
+            ids: self.ids.len(),
+            precision: self.precision,
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        size_of_val(&*self.ids) + self.bytes.len()
+    }
+}
+
+pub(super) async fn send(stream: TensorStream<'_>, pieces: &[Piece<'_>]) -> Result<()> {
     for piece in pieces {
         stream.send(bytemuck::cast_slice(&piece.ids)).await?;
         stream.send(&piece.bytes).await?;

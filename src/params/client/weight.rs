@@ -1,7 +1,7 @@
 //! What a client knows of a weight, which lets it check a call before it sends any of it.
 
 use super::{Pull, Push};
-use crate::params::aggregator::no_buffer;
+use crate::params::aggregator::{LEARNING_RATE, WEIGHT, no_buffer};
 use crate::params::checks::{
     check_ids, check_len, check_rate, check_rows_size, check_samples, refusal,
 };
@@ -52,20 +52,35 @@ impl WeightInfo {
         bytes: &[u8],
     ) -> Result<(), String> {
         let spec = &self.spec;
-        if precision != spec.precision {
+        let master = spec.precision.master();
+        let own = if buffer == WEIGHT {
+            spec.precision
+        } else {
+            master
+        };
+        if precision != own && precision != master {
+            let or = if own == master {
+                String::new()
+            } else {
+                format!(" or {master}")
+            };
             return Err(format!(
-                "the type given is {precision}, and it takes {}",
-                spec.precision
+                "the type given is {precision}, and it takes {own}{or}"
             ));
         } else if !self.buffers.iter().any(|name| name == buffer) {
             return Err(no_buffer(buffer, &self.buffers));
         }
         let len = match ids {
+            None if spec.keyed.is_some() && buffer != LEARNING_RATE => {
+                return Err("a keyed table is read and written by row".into());
+            }
             None => spec.buffer_len(buffer),
             Some(_) if !spec.is_table => return Err("only a table has rows".into()),
             Some(ids) => {
                 check_rows_size(ids.len(), spec.row_bytes())?;
-                check_ids(ids, spec.shape[0])?;
+                if spec.keyed.is_none() {
+                    check_ids(ids, spec.shape[0])?;
+                }
                 ids.len() * spec.width()
             }
         };
@@ -80,6 +95,18 @@ impl WeightInfo {
         checked.map_err(|message| self.refuse("pull", message))
     }
 
+    /// The servers check this too, but cannot say which element of the whole is at fault.
+    pub fn check_finite(&self, push: &Push) -> Result<()> {
+        let checked = push.precision.check_finite(push.bytes);
+        checked.map_err(|message| self.refuse("push", message))
+    }
+
+    /// Whether the ledger would do nothing but count `part`.
+    pub fn needs_no_ledger(&self, part: &Part) -> bool {
+        self.spec.is_direct() && part.round >= self.next_round && self.spec.check_push(part).is_ok()
+    }
+
+    /// Checks all but [`Self::check_finite`].
     pub fn check_push(&self, push: &Push) -> Result<Part> {
         let samples = push.samples.unwrap_or(1);
         let check = || {
@@ -91,14 +118,7 @@ impl WeightInfo {
             } else if self.spec.is_table && push.ids.is_none() {
                 return Err("a table takes rows, with their ids".into());
             }
-            self.check_layout(
-                crate::params::aggregator::WEIGHT,
-                push.ids,
-                push.precision,
-                push.bytes,
-            )?;
-
-            push.precision.check_finite(push.bytes)
+            self.check_layout(WEIGHT, push.ids, push.precision, push.bytes)
         };
         check().map_err(|message| self.refuse("push", message))?;
         push.round

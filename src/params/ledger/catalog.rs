@@ -82,7 +82,14 @@ impl Catalog {
         };
         let layout = |spec: &Spec| {
             let kind = if spec.is_table { "a table" } else { "an array" };
-            format!("{kind} of {} with shape {:?}", spec.precision, spec.shape)
+            match spec.keyed {
+                Some(fill) => format!(
+                    "a keyed table of {} whose rows of {} start as {fill:?}",
+                    spec.precision,
+                    spec.width()
+                ),
+                None => format!("{kind} of {} with shape {:?}", spec.precision, spec.shape),
+            }
         };
         let conflict = if layout(&first.spec) != layout(spec) {
             format!("as {}, not {}", layout(&first.spec), layout(spec))
@@ -148,14 +155,7 @@ impl Catalog {
     }
 
     fn bytes_on(&self, server: usize, spec: &Spec, buffers: &[String]) -> u64 {
-        // One buffer is the learning rate. A table's accumulator and pushes hold only some rows.
-        let passing = if spec.is_table {
-            0
-        } else {
-            1 + self.limits.slots
-        };
-        let shard = spec.placement(self.used.len()).rows(server).len() * spec.row_bytes();
-        (shard as u64).saturating_mul((buffers.len() - 1 + passing) as u64)
+        spec.footprint(buffers, server, self.used.len(), self.limits.slots)
     }
 
     pub fn create(&mut self, spec: Spec, origin: Origin) -> Result<()> {
@@ -214,6 +214,7 @@ mod tests {
             shape: vec![1],
             is_table: false,
             rule: Sgd::new(0.1).into(),
+            keyed: None,
         };
         catalog.admit(&spec("a")).unwrap();
         catalog

@@ -4,6 +4,7 @@
 
 mod catalog;
 mod clients;
+mod direct;
 mod guess;
 mod rounds;
 mod saving;
@@ -21,6 +22,7 @@ use super::registry::Registry;
 use crate::{Error, ErrorKind, Result};
 use catalog::Catalog;
 use clients::{Clients, Presence};
+use direct::DirectPushes;
 use saving::Saving;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -37,6 +39,7 @@ pub(super) struct Ledger {
     transactions: Transactions,
     steps: Steps,
     saving: Saving,
+    direct: DirectPushes,
     waits: BTreeMap<CallId, Wait>,
     /// The weights whose rounds may be able to move.
     touched: BTreeSet<WeightId>,
@@ -71,7 +74,7 @@ impl Ledger {
             catalog: Catalog::new(limits, registry, saves.is_some()),
             saving: Saving::new(saves, clients, now),
             transactions: Transactions::default(),
-
+            direct: DirectPushes::default(),
             waits: BTreeMap::new(),
             touched: BTreeSet::new(),
             now,
@@ -94,6 +97,7 @@ impl Ledger {
 
     fn note_new_weight(&mut self) {
         let id = self.catalog.weights.len() - 1;
+        self.direct.are_possible |= self.catalog.weights[id].spec.is_direct();
         if !matches!(self.catalog.weights[id].rounds.mode, Mode::Asynchronous(_)) {
             self.steps.guess.add_weight(id);
         }
@@ -108,10 +112,13 @@ impl Ledger {
             timeout: query.timeout,
             what,
         };
-        let answer = match (self.failure.clone(), query.request) {
+        let is_gone = self.clients.is_gone(client);
+        let mut history = query.history.into_iter().filter(|_| !is_gone);
+        let replayed = history.try_for_each(|event| self.replay(client, event));
+        let answer = match (self.failure.clone().or(replayed.err()), query.request) {
             (Some(failure), _) => Err(failure),
             // A request can be overtaken by the news of its sender's death.
-            _ if self.clients.is_gone(client) => Err(self.clients.gone_error(client)),
+            _ if is_gone => Err(self.clients.gone_error(client)),
             (_, Request::Describe { name }) => self.describe(client, &name).map(Some),
             (_, Request::Offer { action, may_defer }) => {
                 self.offer(client, action)
@@ -178,6 +185,15 @@ impl Ledger {
     /// Notes that `client` will make no more requests.
     pub fn depart(&mut self, client: usize, died: bool, now: Instant) {
         self.now = now;
+        if self.steps.has_closed(client) || self.recall() {
+            self.note_departure(client, died);
+            self.tick(now);
+        } else {
+            self.direct.departures.push((client, died));
+        }
+    }
+
+    fn note_departure(&mut self, client: usize, died: bool) {
         self.set_presence(
             client,
             if died {
@@ -190,7 +206,6 @@ impl Ledger {
         // Its waiting calls end first, so that no slot that it gives up goes back to it.
         self.review_all();
         self.cancel_where(|_, owner| owner == client);
-        self.tick(now);
     }
 
     /// Acts on deadlines, timeouts and the period of checkpoints.
@@ -228,7 +243,9 @@ impl Ledger {
                 pushes: weight.rounds.pushes(),
                 waiting_for: weight.rounds.missing(&self.clients).collect(),
                 dead: self.clients.all().filter(dead).collect(),
+                rows: 0,
             },
+            after: self.sequence,
         })))
     }
 
@@ -275,6 +292,7 @@ impl Ledger {
         }
         self.save_if_due();
         self.release_held_calls();
+        self.open_if_possible();
     }
 
     fn end_overdue_rounds(&mut self, weights: impl Iterator<Item = WeightId>) {

@@ -30,11 +30,12 @@ pub(in crate::params) struct Schedule {
 
 pub(super) struct Saving {
     schedule: Option<Schedule>,
+    began: Instant,
     last: Instant,
     pub last_round: Instant,
     pub unsaved_changes: bool,
     /// For each checkpoint that is being written, who asked for it.
-    writing: VecDeque<Option<CallId>>,
+    writing: VecDeque<Vec<CallId>>,
     /// Since when a checkpoint is due, and after how long that is next reported.
     due: Option<(Instant, Duration)>,
     stopping_since: Option<Instant>,
@@ -61,6 +62,7 @@ impl Saving {
     pub fn new(schedule: Option<Schedule>, clients: usize, now: Instant) -> Self {
         Self {
             schedule,
+            began: now,
             last: now,
             last_round: now,
             unsaved_changes: false,
@@ -79,14 +81,37 @@ impl Saving {
         self.schedule.as_ref().and_then(|schedule| schedule.period)
     }
 
+    fn has_elapsed(&self, now: Instant) -> bool {
+        self.writing.is_empty() && self.period().is_some_and(|p| now - self.last >= p)
+    }
+
     fn is_due(&self, now: Instant) -> bool {
-        let elapsed = self.period().is_some_and(|p| now - self.last >= p);
-        elapsed && self.unsaved_changes && self.writing.is_empty()
+        self.has_elapsed(now) && self.unsaved_changes
+    }
+
+    /// One checkpoint is written at a time, and training goes on meanwhile.
+    fn is_requested(&self) -> bool {
+        self.writing.is_empty() && !self.requests.is_empty()
+    }
+
+    /// Whether a checkpoint may be taken as soon as the steps allow.
+    pub fn is_wanted(&self, now: Instant) -> bool {
+        self.stopping_since.is_some() || self.is_requested() || self.has_elapsed(now)
+    }
+
+    /// Notes a step that took `time`, and has ended at some moment before `now`.
+    pub fn note_late_step_end(&mut self, client: usize, time: Duration, now: Instant) {
+        let time = time.min(now - self.began);
+        self.longest_step = self.longest_step.max(time);
+        self.step_ends[client] = now - time;
     }
 }
 
 impl Ledger {
     pub(super) fn save_if_due(&mut self) {
+        if !self.saving.is_wanted(self.now) || !self.recall() {
+            return;
+        }
         self.save_if_requested();
         let all_gone = || self.clients.all().all(|c| self.clients.is_gone(c));
         if let Some(since) = self.saving.stopping_since {
@@ -102,20 +127,24 @@ impl Ledger {
         } else if self.failure.is_none() && self.saving.is_due(self.now) && !all_gone() {
             let period = self.saving.period().unwrap_or_default();
             match self.is_between_steps(period.max(PAUSE)) {
-                true => self.save(None, false),
+                true => self.save(Vec::new(), false),
                 false => self.report_if_overdue(period.max(GRACE)),
             }
         }
     }
 
     fn save_if_requested(&mut self) {
+        if !self.saving.is_requested() && self.saving.stopping_since.is_none() {
+            return;
+        }
+        let mut served = Vec::new();
         for request in mem::take(&mut self.saving.requests) {
             let crashed = Vec::from_iter(self.steps.crashed_inside_step());
             let error = if !crashed.is_empty() {
                 let why = "the weights hold part of a training step of";
                 self.clients.blame(&crashed, "checkpoint", why)
             } else if self.steps.nothing_is_split() {
-                self.save(Some(request.call), false);
+                served.push(request.call);
                 continue;
             } else if self.clients.is_gone(request.client) {
                 self.clients.gone_error(request.client)
@@ -132,6 +161,9 @@ impl Ledger {
                 continue;
             };
             self.answers.push((request.call, Err(error)));
+        }
+        if !served.is_empty() {
+            self.save(served, false);
         }
     }
 
@@ -185,7 +217,7 @@ impl Ledger {
         for held in saving.held.iter().filter(|h| now - h.since >= h.limit) {
             saving.hold_from = now + 4 * held.limit;
         }
-        let is_wanted = !saving.requests.is_empty()
+        let is_wanted = saving.is_requested()
             || saving.stopping_since.is_some()
             || (saving.is_due(now) && now >= saving.hold_from);
         // Another client may have begun its next step, and need this one to finish it.
@@ -226,7 +258,7 @@ impl Ledger {
         Ok(())
     }
 
-    fn save(&mut self, call: Option<CallId>, mid_step: bool) {
+    fn save(&mut self, calls: Vec<CallId>, mid_step: bool) {
         let inside = self.steps.crashed_inside_step().next();
         let mid_step = mid_step || inside.is_some();
         let cause = inside.or_else(|| self.steps.fatal_crashes().next());
@@ -240,7 +272,7 @@ impl Ledger {
         }
         self.saving.unsaved_changes = false;
         self.saving.due = None;
-        self.saving.writing.push_back(call);
+        self.saving.writing.push_back(calls);
         self.command(Command::Checkpoint { mid_step });
     }
 
@@ -248,8 +280,13 @@ impl Ledger {
     pub fn saved(&mut self, outcome: Result<()>, now: Instant) {
         self.saving.last = now;
         self.saving.unsaved_changes |= outcome.is_err();
-        if let Some(call) = self.saving.writing.pop_front().flatten() {
-            self.answers.push((call, outcome.map(|()| Answer::Done)));
+        for call in self.saving.writing.pop_front().unwrap_or_default() {
+            self.answers
+                .push((call, outcome.clone().map(|()| Answer::Done)));
+        }
+        // Their patience is for steps, and not for the disk.
+        for request in &mut self.saving.requests {
+            request.since = now;
         }
     }
 
@@ -264,7 +301,7 @@ impl Ledger {
     fn finish(&mut self, is_whole: bool) {
         self.saving.stopping_since = None;
         if self.saving.schedule.is_some() && self.saving.unsaved_changes {
-            self.save(None, !is_whole);
+            self.save(Vec::new(), !is_whole);
         }
         self.command(Command::Stop);
         let message = "the servers were told to stop";

@@ -197,6 +197,10 @@ impl Steps {
         self.clients[client].closed = self.vouch(client);
     }
 
+    pub fn has_closed(&self, client: usize) -> bool {
+        self.clients[client].closed
+    }
+
     /// A client that has trained, and goes without closing, has crashed.
     pub fn depart(&mut self, rank: usize) {
         let client = &mut self.clients[rank];

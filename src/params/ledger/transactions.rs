@@ -3,7 +3,7 @@
 use super::{CallId, Ledger, Presence, Wait};
 use crate::params::Mode;
 use crate::params::aggregator::{LEARNING_RATE, no_buffer};
-use crate::params::checks::{check_rate, check_samples, refusal};
+use crate::params::checks::refusal;
 use crate::params::protocol::{Action, Answer, Command, Part, TransactionId, WeightId};
 use crate::roles::{Role, describe};
 use crate::{Error, Result};
@@ -36,6 +36,11 @@ enum Phase {
 }
 
 impl Transactions {
+    pub fn issue(&mut self) -> TransactionId {
+        self.issued += 1;
+        self.issued
+    }
+
     /// A transaction's operation, and the weights on which it may be waiting.
     pub fn subject(&self, id: TransactionId) -> (&'static str, Vec<WeightId>) {
         let action = &self.all[&id].action;
@@ -71,12 +76,17 @@ impl Ledger {
                 }
                 false
             }
+            Action::Delete(weight) => {
+                let weight = self.catalog.get(*weight)?;
+                let keyed = weight.spec.check_is_keyed();
+                keyed.map_err(|message| weight.refuse("delete_rows", message))?;
+                false
+            }
         };
         if done {
             return Ok(None);
         }
-        self.transactions.issued += 1;
-        let id = self.transactions.issued;
+        let id = self.transactions.issue();
         self.steps.offer((client, id), action.parts());
         for part in action.parts() {
             let weight = &mut self.catalog.weights[part.weight];
@@ -112,10 +122,7 @@ impl Ledger {
         let mut repeats = 0;
         for part in parts {
             let weight = self.catalog.get(part.weight)?;
-            let rate = part.learning_rate.unwrap_or(0.0);
-            let checked = check_samples(part.samples)
-                .and_then(|()| check_rate("learning rate", rate, weight.spec.precision))
-                .and_then(|()| weight.spec.rule.check_push(part));
+            let checked = weight.spec.check_push(part);
             checked.map_err(|message| weight.refuse("push", message))?;
             if !seen.insert(part.weight) {
                 return Err(weight.refuse("push", "one call can push it only once".into()));
@@ -275,7 +282,7 @@ impl Ledger {
                     Ok(false) => self.catalog.admit(spec).map(|()| true),
                     exists => exists.map(|_| false),
                 },
-                Action::Push(_) | Action::Set { .. } => Ok(true),
+                _ => Ok(true),
             };
             let answer = match needed {
                 Ok(true) => Ok(self.grant(id)),
@@ -343,7 +350,7 @@ impl Ledger {
             client,
         });
         self.saving.unsaved_changes |= action.parts().is_empty();
-        if let Action::Set { .. } = action {
+        if let Action::Set { .. } | Action::Delete(_) = action {
             self.steps.note_set(client);
         }
         for part in action.parts() {

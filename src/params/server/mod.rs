@@ -1,12 +1,20 @@
 //! The parameter server: its options, and the tasks that make it up.
 
+mod budget;
 mod changes;
+mod direct;
 mod group;
 mod handle;
+mod integers;
+mod keys;
+mod loading;
 mod service;
 mod shards;
+mod snapshot;
 mod staging;
+mod state;
 mod store;
+mod weight;
 
 use super::registry::Registry;
 use super::{Kernels, Scalar};
@@ -60,7 +68,7 @@ impl Server {
         self
     }
 
-    /// Refuses weights that would take this server past `bytes`. By default the limit is the
+    /// Refuses weights, and rows of keyed tables, that would take this server past `bytes`. By default the limit is the
     /// memory of the machine or the container.
     pub fn memory_limit(mut self, bytes: u64) -> Self {
         self.options.memory_limit = Some(bytes);

@@ -1,21 +1,27 @@
 //! A server's life: it starts, runs the stream of commands beside the clients' requests, and ends.
 
+use super::budget::Budget;
 use super::group::ServerGroup;
 use super::handle::LedgerHandle;
 use super::shards::Shards;
+use super::snapshot::{self, Contents, Snapshot};
 use super::store::Store;
-use super::{LedgerOptions, Options};
+use super::{LedgerOptions, Options, loading};
 use crate::logging::{info, warn};
 use crate::params::checkpoint::Folder;
 use crate::params::ledger::{Ledger, Limits, Schedule};
-use crate::params::protocol::{Command, LEDGER, LEDGER_SERVER, READ, STAGE};
+use crate::params::protocol::{
+    Command, DECIDE, DIRECT, LEDGER, LEDGER_SERVER, READ, RESERVE, STAGE,
+};
 use crate::roles::{self, Member, without_timeout};
-use crate::{Error, ErrorKind, Result};
+use crate::sys::memory;
+use crate::{Error, ErrorKind, Gang, Result};
 use futures::StreamExt;
 use futures::future::{BoxFuture, FutureExt};
 use futures::stream::FuturesUnordered;
-use smol::Timer;
 use smol::lock::OnceCell;
+use smol::{Task, Timer};
+use std::collections::{BTreeMap, BTreeSet};
 use std::future::pending;
 use std::path::Path;
 use std::sync::Arc;
@@ -26,11 +32,28 @@ const TICK: Duration = Duration::from_millis(25);
 
 struct Service {
     group: ServerGroup,
+    /// The same servers, for the tensors of checkpoints, so that those hold up no command.
+    saving_group: ServerGroup,
     shards: Shards,
     /// Only on server 0.
     handle: Option<LedgerHandle>,
     /// Set when this server has no more reason to stay.
     stopping: OnceCell<()>,
+}
+
+/// The latest checkpoint. The inner error of its outcome is the file's.
+enum Save {
+    Writing(Task<Result<Result<()>>>),
+    Ended(Result<()>),
+}
+
+impl Save {
+    async fn outcome(self) -> Result<Result<()>> {
+        match self {
+            Self::Writing(task) => task.await,
+            Self::Ended(outcome) => Ok(outcome),
+        }
+    }
 }
 
 pub(super) async fn run(
@@ -45,7 +68,7 @@ pub(super) async fn run(
     }
     let requests = add_handlers(requests, &service);
     let commands = async {
-        let outcome = async { service.run_commands(folder?.as_ref()).await }.await;
+        let outcome = async { service.run_commands(folder?.map(Arc::new)).await }.await;
         if let Err(error) = &outcome {
             service.fail(error);
             warn!("{}", error.message());
@@ -73,7 +96,15 @@ pub(super) async fn run(
 }
 
 fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Server {
-    let [staging, reading, asking, noting] = std::array::from_fn(|_| service.clone());
+    let [
+        staging,
+        reading,
+        reserving,
+        directing,
+        deciding,
+        asking,
+        noting,
+    ] = std::array::from_fn(|_| service.clone());
     requests
         .handle_with(STAGE, move |stream, request| {
             let service = staging.clone();
@@ -82,6 +113,18 @@ fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Serve
         .handle_with(READ, move |stream, request| {
             let service = reading.clone();
             Box::pin(async move { service.shards.read(stream, request).await })
+        })
+        .handle(RESERVE, move |client, timeout| {
+            let service = reserving.clone();
+            async move { service.shards.direct.reserve(client, timeout).await }
+        })
+        .handle_with(DIRECT, move |stream, request| {
+            let service = directing.clone();
+            Box::pin(async move { service.shards.stage_direct(stream, request).await })
+        })
+        .handle(DECIDE, move |client, decision| {
+            let service = deciding.clone();
+            async move { service.shards.decide(client, decision).await }
         })
         .handle(LEDGER, move |client, query| {
             let service = asking.clone();
@@ -93,6 +136,7 @@ fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Serve
             }
         })
         .on_departure(move |client, failure| {
+            noting.shards.direct.depart(client);
             if let Some(handle) = &noting.handle {
                 handle.with(|ledger, now| ledger.depart(client, failure.is_some(), now));
             }
@@ -102,14 +146,11 @@ fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Serve
 impl Service {
     async fn new(member: &Member, options: &Options) -> Result<Self> {
         let (rank, servers) = (member.context().rank(), member.context().servers());
-        let gang = member
-            .gang()
-            .create_gang_with(&Vec::from_iter(0..servers), without_timeout())
-            .await?;
-        let gang = gang.expect("the list holds every server");
-        let memory = options
-            .memory_limit
-            .unwrap_or_else(crate::sys::memory::limit);
+        let (gang, saving_gang) = (copy_of(member.gang()).await?, copy_of(member.gang()).await?);
+        let slots = gang
+            .all_gather_objects(&options.ledger.staged_pushes())
+            .await?[LEDGER_SERVER];
+        let memory = options.memory_limit.unwrap_or_else(memory::limit);
         let all = gang
             .all_gather_objects(&(memory, options.registry.names()))
             .await?;
@@ -122,7 +163,7 @@ impl Service {
         let handle = (rank == LEDGER_SERVER).then(|| {
             let limits = Limits {
                 clients: member.context().clients(),
-                slots: options.ledger.staged_pushes(),
+                slots,
                 memory: all.iter().map(|&(memory, _)| memory).collect(),
             };
             let schedule = options.ledger.checkpoint_dir.as_ref().map(|_| Schedule {
@@ -135,9 +176,21 @@ impl Service {
                 Instant::now(),
             ))
         });
+        let machine = crate::sys::host::machine_key();
+        let machines = gang.all_gather_objects(&machine).await?;
+        let store = Store {
+            weights: Vec::new(),
+            rank,
+            servers,
+            servers_here: machines.iter().filter(|&&other| other == machine).count(),
+            slots,
+            budget: Budget::new(memory),
+            registry: options.registry.clone(),
+        };
         Ok(Self {
             group: ServerGroup(gang),
-            shards: Shards::new(Store::new(rank, servers, options.registry.clone())),
+            saving_group: ServerGroup(saving_gang),
+            shards: Shards::new(store),
             handle,
             stopping: OnceCell::new(),
         })
@@ -148,7 +201,9 @@ impl Service {
         let all = self.group.0.all_gather_objects(options).await?;
         let store = &mut *self.shards.store.write().await;
         let Some(handle) = &self.handle else {
-            return self.group.receive_shards(store).await.map(|()| None);
+            return loading::receive_shards(&self.group, store)
+                .await
+                .map(|()| None);
         };
         options.check(&all).map_err(config)?;
         let folder = options
@@ -169,32 +224,41 @@ impl Service {
                 newer.display()
             );
         }
-        self.group.load(store, file).await?;
+        loading::load(&self.group, store, file).await?;
         Ok(folder)
     }
 
-    async fn run_commands(&self, folder: Option<&Folder>) -> Result<()> {
-        let mut last_save = Ok(());
+    async fn run_commands(self: &Arc<Self>, folder: Option<Arc<Folder>>) -> Result<()> {
+        let mut last_save = Save::Ended(Ok(()));
         loop {
-            let commands = match &self.handle {
-                None => self.group.recv_commands().await?,
+            let commands: Vec<Command> = match &self.handle {
+                None => self.group.recv().await?,
                 Some(handle) => {
                     let commands = handle.next_commands().await?;
                     self.group.broadcast(&commands).await?;
                     commands
                 }
             };
+            let _turn = self.shards.direct.turn.lock().await;
             for command in commands {
                 match command {
+                    // A direct push that waits for its turn must see the failure.
+                    Command::Recall => self
+                        .recall()
+                        .await
+                        .inspect_err(|e| self.shards.fail(e.clone()))?,
                     Command::Checkpoint { mid_step } => {
-                        last_save = self.save(folder, mid_step).await?
+                        // The file's error has been reported, and this one replaces it.
+                        let _ = last_save.outcome().await?;
+                        last_save = self.start_save(folder.clone(), mid_step).await?;
                     }
                     Command::Stop => {
+                        let saved = last_save.outcome().await?;
                         self.group.barrier().await?;
                         let ledger = self.handle.as_ref();
                         let kept = ledger
                             .map(|handle| handle.with(|ledger, _| ledger.check_no_push_is_lost()));
-                        return last_save.and(kept.unwrap_or(Ok(())));
+                        return saved.and(kept.unwrap_or(Ok(())));
                     }
                     _ => {}
                 }
@@ -203,13 +267,65 @@ impl Service {
         }
     }
 
-    /// The inner error is the file's, which training can go on after.
-    async fn save(&self, folder: Option<&Folder>, mid_step: bool) -> Result<Result<()>> {
+    async fn recall(&self) -> Result<()> {
+        let events = self.shards.direct.close();
+        // Only a client's last event can be undecided anywhere.
+        let latest = BTreeMap::from_iter(events.iter().map(|(client, e)| (*client, e.serial)));
+        let counted = self.group.share(&latest).await?.into_iter().flatten();
+        self.shards.resolve(&BTreeSet::from_iter(counted)).await?;
+        let events = self.group.collect(events).await?;
+        if let Some(handle) = &self.handle {
+            handle.with(|ledger, now| ledger.recalled(events, now));
+        }
+        Ok(())
+    }
+
+    /// Takes a snapshot for another thread to write. With no memory for one, it writes the weights.
+    async fn start_save(
+        self: &Arc<Self>,
+        folder: Option<Arc<Folder>>,
+        mid_step: bool,
+    ) -> Result<Save> {
         let store = self.shards.store.read().await;
-        let (Some(handle), Some(folder)) = (&self.handle, folder) else {
-            return self.group.send_shards(&store).await.map(Ok);
+        let (parts, held) = (
+            snapshot::parts(&store)?,
+            self.shards.snapshot.lock_arc().await,
+        );
+        let snapshot = Snapshot::take(&store, &parts);
+        let (contents, all_have_one) =
+            Contents::agree(&self.group, &store, snapshot.is_some()).await?;
+        let Some(snapshot) = snapshot.filter(|_| all_have_one) else {
+            if self.handle.is_some() {
+                info!(
+                    "a server has no memory for a snapshot, so training waits for this checkpoint"
+                );
+            }
+            let saved = self.save(&contents, &parts, folder, mid_step);
+            return saved.await.map(Save::Ended);
         };
-        let outcome = self.group.save(&store, folder, mid_step).await?;
+        let service = self.clone();
+        Ok(Save::Writing(smol::unblock(move || {
+            let saved =
+                crate::block_on(service.save(&contents, &snapshot.parts(), folder, mid_step));
+            drop((snapshot, held));
+            saved.inspect_err(|error| service.fail(error))
+        })))
+    }
+
+    /// The inner error is the file's, which training can go on after.
+    async fn save(
+        &self,
+        contents: &Contents,
+        parts: &[&[u8]],
+        folder: Option<Arc<Folder>>,
+        mid_step: bool,
+    ) -> Result<Result<()>> {
+        let (Some(handle), Some(folder)) = (&self.handle, folder) else {
+            return snapshot::send(&self.saving_group, parts).await.map(Ok);
+        };
+        let outcome = contents
+            .write(&self.saving_group, parts, &folder, mid_step)
+            .await?;
         match &outcome {
             Ok(()) if mid_step => warn!(
                 "the weights may hold part of a training step, so they went to {}, which is not resumed from",
@@ -228,6 +344,7 @@ impl Service {
             handle.fail(error.clone());
         }
         self.group.0.abort(error.message());
+        self.saving_group.0.abort(error.message());
     }
 
     /// Never ends: the server does, at [`Command::Stop`].
@@ -260,6 +377,12 @@ impl Service {
         }
         pending().await
     }
+}
+
+async fn copy_of(gang: &Gang) -> Result<Gang> {
+    let ranks = Vec::from_iter(0..gang.size());
+    let copy = gang.create_gang_with(&ranks, without_timeout()).await?;
+    Ok(copy.expect("the list holds every server"))
 }
 
 fn config(message: String) -> Error {

@@ -1,26 +1,33 @@
 //! What every server does: it runs the ledger's commands, stages pushes and serves pulls.
 
+use super::direct::DirectPushes;
 use super::lock;
-use super::staging::{Staged, Staging, broken, receive_ids};
-use super::store::{Store, StoredWeight};
+use super::staging::{Expected, Piece, Staged, Staging, broken, check_travels_as, receive_ids};
+use super::store::Store;
+use super::weight::StoredWeight;
+use crate::params::Precision;
 use crate::params::checks::{check_rows_size, refusal};
-use crate::params::protocol::{Command, Read, Sequence, Stage, Version, Wanted};
-use crate::params::scalar::{reserved, zeroed};
+use crate::params::protocol::{Command, PieceHead, Read, Sequence, Stage, Version, Wanted};
+use crate::params::scalar::{Values, reserved, zeroed};
 use crate::roles::wire::{TENSOR_CHUNK_BYTES, TensorStream};
 use crate::roles::{Role, describe};
 use crate::{Error, Result};
 use event_listener::Event;
 use smol::lock::RwLock;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 /// What a new weight must leave free, for the many small allocations of a server.
-const MARGIN_BYTES: usize = 64 << 20;
+pub(super) const MARGIN_BYTES: usize = 64 << 20;
 
 pub(super) struct Shards {
     rank: usize,
+    servers: usize,
     /// Pulls are sent straight from the weights, so a step waits for those under way.
     pub store: RwLock<Store>,
-    staging: Mutex<Staging>,
+    pub staging: Mutex<Staging>,
+    pub direct: DirectPushes,
+    /// Held while a snapshot has a share of the memory limit.
+    pub snapshot: Arc<smol::lock::Mutex<()>>,
     /// How many commands have run, or why no more will.
     progress: Mutex<Result<Sequence>>,
     progressed: Event,
@@ -32,6 +39,9 @@ impl Shards {
     pub fn new(store: Store) -> Self {
         Self {
             rank: store.rank,
+            servers: store.servers,
+            direct: DirectPushes::new(store.slots),
+            snapshot: Arc::default(),
             store: RwLock::new(store),
             staging: Mutex::default(),
             progress: Mutex::new(Ok(0)),
@@ -54,12 +64,18 @@ impl Shards {
                 client,
             } => {
                 let (action, staged) = lock(&self.staging).take(transaction)?;
-                let spares = self.store.write().await.apply(action, staged, client, at)?;
-                lock(&self.staging).keep(spares);
+                let mut store = self.store.write().await;
+                let spares = store.apply(action, staged, client, at)?;
+                lock(&self.staging).keep(spares, store.slots);
             }
-            Command::Step(weight) => self.store.write().await.end_round(weight, true, at)?,
-            Command::Skip(weight) => self.store.write().await.end_round(weight, false, at)?,
-            Command::Checkpoint { .. } | Command::Stop => {}
+            Command::Step(weight) => self.store.write().await.end_round(weight, true, Some(at))?,
+            Command::Skip(weight) => self
+                .store
+                .write()
+                .await
+                .end_round(weight, false, Some(at))?,
+            Command::Open => self.direct.open(),
+            Command::Recall | Command::Checkpoint { .. } | Command::Stop => {}
         }
         self.report(Ok(at));
         Ok(())
@@ -77,7 +93,7 @@ impl Shards {
         self.progressed.notify(usize::MAX);
     }
 
-    async fn reach(&self, sequence: Sequence) -> Result<()> {
+    pub async fn reach(&self, sequence: Sequence) -> Result<()> {
         loop {
             let progressed = self.progressed.listen();
             if lock(&self.progress).clone()? >= sequence {
@@ -89,53 +105,88 @@ impl Shards {
 
     pub async fn stage(&self, stream: TensorStream<'_>, request: Stage) -> Result<()> {
         self.reach(request.after).await?;
-        let mut expected = lock(&self.staging).begin(request.transaction)?;
-        if expected.len() != request.ids.len() {
-            let (given, wanted) = (request.ids.len(), expected.len());
-            return Err(broken(format!(
-                "{given} pieces were announced, not {wanted}"
-            )));
-        }
-        let sent = expected
-            .iter()
-            .zip(&request.ids)
-            .map(|(piece, &ids)| piece.sent_bytes(ids));
-        let sent = sent.collect::<Result<Vec<_>>>()?;
-        let room = expected
-            .iter_mut()
-            .zip(request.ids)
-            .map(|(piece, ids)| piece.allocate(ids));
-        let mut pieces = match room.collect::<Result<Vec<_>>>() {
-            Ok(pieces) => pieces,
-            Err(error) => return Err(self.refuse(stream, sent.as_flattened(), error).await),
+        let expected = lock(&self.staging).begin(request.transaction)?;
+        let Some(new) = lock(&self.staging).new_weight(request.transaction) else {
+            let pieces = self.receive(stream, expected, &request.pieces).await?;
+            let weight = None;
+            lock(&self.staging).fill(request.transaction, Staged { pieces, weight });
+            return Ok(());
         };
-        for (expected, piece) in expected.iter().zip(&mut pieces) {
-            expected.receive(stream, piece).await?;
+        let mut claim = self.store.read().await.claim(&new.0);
+        if claim.is_err() {
+            drop(self.snapshot.lock().await);
+            claim = self.store.read().await.claim(&new.0);
         }
-        let new_weight = lock(&self.staging).new_weight(request.transaction);
-        let mut weight = None;
-        if let Some((spec, origin)) = new_weight {
-            let values = pieces.pop().map(|piece| piece.values);
-            let made = self.store.read().await.make(spec, origin, values);
-            match made.and_then(|made| reserved(MARGIN_BYTES).map(|_| made)) {
-                Ok(made) => weight = Some(made),
-                Err(error) => return Err(self.refuse(stream, &[], error).await),
+        let claim = match claim {
+            Ok(claim) => claim,
+            Err(error) => {
+                let sent = sent_bytes(&expected, &request.pieces)?;
+                return Err(self.refuse(stream, &sent, error).await);
             }
-        }
+        };
+        let values = self.receive(stream, expected, &request.pieces).await?.pop();
+        let made = (self.store.read().await).make(new, values.map(|piece| piece.values), claim);
+        let made = made.and_then(|made| reserved(MARGIN_BYTES).map(|_| made));
+        let (pieces, weight) = (Vec::new(), Some(made.map_err(|error| self.refusal(error))?));
         lock(&self.staging).fill(request.transaction, Staged { pieces, weight });
         Ok(())
     }
 
-    /// Refuses a call for lack of memory, once the tensors of `lens` bytes that the client is sending
-    /// are out of the link.
-    async fn refuse(&self, stream: TensorStream<'_>, lens: &[usize], error: Error) -> Error {
-        let mut scratch = self.scratch.lock().await;
-        for &len in lens {
-            if let Err(error) = stream.discard(len, &mut scratch).await {
-                return error;
+    /// Receives and checks the pieces of an action, and takes the memory that applying them needs.
+    pub async fn receive(
+        &self,
+        stream: TensorStream<'_>,
+        mut expected: Vec<Expected>,
+        heads: &[PieceHead],
+    ) -> Result<Vec<Piece>> {
+        let sent = sent_bytes(&expected, heads)?;
+        let room = expected.iter_mut().zip(heads);
+        let room = room.map(|(piece, head)| piece.allocate(head.ids));
+        let mut pieces = match room.collect::<Result<Vec<_>>>() {
+            Ok(pieces) => pieces,
+            Err(error) => return Err(self.refuse(stream, &sent, error).await),
+        };
+        for ((expected, head), piece) in expected.iter().zip(heads).zip(&mut pieces) {
+            (expected.receive(stream, (self.rank, head.precision), piece)).await?;
+        }
+        if pieces.iter().any(|piece| !piece.largest.is_finite()) {
+            return Err(refusal("serve", "all values must be finite"));
+        }
+        for (expected, piece) in expected.iter().zip(&mut pieces) {
+            let Some((weight, keys)) = &expected.keyed else {
+                continue;
+            };
+            let mut pins = keys.pin(&piece.ids);
+            if pins.is_err() {
+                drop(self.snapshot.lock().await);
+                pins = keys.pin(&piece.ids);
+            }
+            piece.pins = Some(pins.map_err(|error| self.refusal(error))?);
+            if self.store.read().await.weights[*weight].lacks_room() {
+                let made = self.store.write().await.weights[*weight].make_room();
+                made.map_err(|error| self.refusal(error))?;
             }
         }
-        let server = describe(Role::Server, self.rank, stream.peer.servers);
+        Ok(pieces)
+    }
+
+    /// Takes tensors of `lens` bytes, which the client is sending in vain, out of the link.
+    pub async fn discard(&self, stream: TensorStream<'_>, lens: &[usize]) -> Result<()> {
+        let mut scratch = self.scratch.lock().await;
+        for &len in lens {
+            stream.discard(len, &mut scratch).await?;
+        }
+        Ok(())
+    }
+
+    async fn refuse(&self, stream: TensorStream<'_>, lens: &[usize], error: Error) -> Error {
+        let discarded = self.discard(stream, lens).await;
+        discarded.err().unwrap_or_else(|| self.refusal(error))
+    }
+
+    /// The answer to a call that there is no memory for.
+    fn refusal(&self, error: Error) -> Error {
+        let server = describe(Role::Server, self.rank, self.servers);
         refusal("serve", format!("on {server}, {}", error.message()))
     }
 
@@ -145,7 +196,11 @@ impl Shards {
         let mut versions = Vec::new();
         for selection in request.selections {
             let stored = store.get(selection.weight)?;
-            let rows = match selection.rows {
+            let precision = selection.precision;
+            check_travels_as(stored.saved.spec.precision, precision)?;
+            versions.push(stored.version());
+            let mut rows = match selection.rows {
+                Wanted::Nothing => continue,
                 Wanted::All => None,
                 Wanted::Listed(count) => Some(self.listed_rows(stream, stored, count).await?),
                 Wanted::ChangedSince(round) => {
@@ -154,13 +209,33 @@ impl Shards {
                     rows
                 }
             };
-            match rows {
-                Some(rows) => stream.send(&rows).await?,
-                None => stream.send(stored.bytes(&selection.buffer)?).await?,
-            }
-            versions.push(stored.version());
+            let bytes = match &mut rows {
+                Some(rows) => rows.bytes_mut(),
+                None => stored.bytes(&selection.buffer)?,
+            };
+            self.send_as(stream, bytes, precision).await?;
         }
         Ok(versions)
+    }
+
+    /// Sends master values, rounded if `precision` is narrower.
+    async fn send_as(
+        &self,
+        stream: TensorStream<'_>,
+        bytes: &[u8],
+        precision: Precision,
+    ) -> Result<()> {
+        let Some(converter) = precision.converter() else {
+            return stream.send(bytes).await;
+        };
+        let narrow = zeroed(TENSOR_CHUNK_BYTES.min(bytes.len() / 2));
+        let mut narrow = narrow.map_err(|error| self.refusal(error))?;
+        for wide in bytes.chunks(2 * TENSOR_CHUNK_BYTES) {
+            let narrow = &mut narrow[..wide.len() / 2];
+            converter.narrow(narrow, wide, 1);
+            stream.send(narrow).await?;
+        }
+        Ok(())
     }
 
     async fn listed_rows(
@@ -168,7 +243,7 @@ impl Shards {
         stream: TensorStream<'_>,
         stored: &StoredWeight,
         count: usize,
-    ) -> Result<Vec<u8>> {
+    ) -> Result<Values> {
         check_rows_size(count, stored.saved.spec.row_bytes()).map_err(broken)?;
         let mut ids = match zeroed(count) {
             Ok(ids) => ids,
@@ -178,10 +253,22 @@ impl Shards {
                     .await);
             }
         };
-        receive_ids(stream, &mut ids, stored.placement.rows(self.rank).len()).await?;
-        match stored.rows(&ids) {
-            Ok(rows) => Ok(rows),
-            Err(error) => Err(self.refuse(stream, &[], error).await),
-        }
+        receive_ids(stream, &mut ids, &stored.placement, self.rank).await?;
+        stored.rows(&ids).map_err(|error| self.refusal(error))
     }
+}
+
+/// The length of each tensor that follows a request with these `heads`.
+pub(super) fn sent_bytes(expected: &[Expected], heads: &[PieceHead]) -> Result<Vec<usize>> {
+    if expected.len() != heads.len() {
+        let (given, wanted) = (heads.len(), expected.len());
+        return Err(broken(format!(
+            "{given} pieces were announced, not {wanted}"
+        )));
+    }
+    let sent = expected
+        .iter()
+        .zip(heads)
+        .map(|(piece, &head)| piece.sent_bytes(head));
+    Ok(sent.collect::<Result<Vec<_>>>()?.into_flattened())
 }

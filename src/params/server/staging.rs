@@ -1,14 +1,16 @@
-//! Where an action's tensors wait, whole and checked, until the ledger applies or drops them.
+//! Where an action's tensors wait, whole and checked, until they are applied or dropped.
 //!
 //! All the memory that an action needs is taken here, while a lack of it can still refuse the call.
 
-use super::store::{Store, StoredWeight};
+use super::keys::{Keys, Pins};
+use super::store::Store;
+use super::weight::StoredWeight;
 use crate::params::Precision;
 use crate::params::aggregator::LEARNING_RATE;
-use crate::params::checks::{check_ids, check_rows_size};
-use crate::params::protocol::{Action, Saved, TransactionId, WeightId};
+use crate::params::checks::check_rows_size;
+use crate::params::protocol::{Action, PieceHead, TransactionId, WeightId};
 use crate::params::scalar::{Values, reserved, zeroed};
-use crate::params::spec::{Origin, Spec};
+use crate::params::spec::{Origin, Placement, Spec};
 use crate::roles::wire::TensorStream;
 use crate::{Error, ErrorKind, Result};
 use std::collections::HashMap;
@@ -21,6 +23,7 @@ pub(super) struct Piece {
     pub largest: f64,
     /// For a table, untouched memory to free before adding the rows, and before their step.
     pub set_aside: [Vec<u8>; 2],
+    pub pins: Option<Pins>,
 }
 
 /// What a server has of an action.
@@ -36,14 +39,17 @@ pub(super) struct Expected {
     precision: Precision,
     size: Size,
     spare: Option<Values>,
+    /// The keyed table that it is pushed to.
+    pub keyed: Option<(WeightId, Keys)>,
 }
 
 enum Size {
     Elements(usize),
     /// Elements that the server makes itself.
     Filled(usize),
+    /// With a `width` of 0, only their ids.
     Rows {
-        held: usize,
+        placement: Placement,
         width: usize,
         buffers: usize,
     },
@@ -65,22 +71,29 @@ pub(super) struct Staging {
 }
 
 impl Staging {
-    pub fn reserve(&mut self, transaction: TransactionId, action: Action, store: &Store) {
-        let expect = |spec: &Spec, size, spare| Expected {
+    /// The pieces of `action` that come to this server.
+    pub fn expect(&mut self, action: &Action, store: &Store) -> Vec<Expected> {
+        let expect = |spec: &Spec, size| Expected {
             precision: spec.precision,
             size,
-            spare,
+            spare: None,
+            keyed: None,
         };
         let whole = |spec: &Spec| Size::Elements(store.len_here(spec));
+        let rows = |stored: &StoredWeight, width| Size::Rows {
+            placement: stored.placement.clone(),
+            width,
+            buffers: stored.saved.buffers.len(),
+        };
         let mut expected = Vec::new();
-        match &action {
+        match action {
             Action::Init { spec, origin } => {
                 let holds = spec.placement(store.servers).holders.contains(&store.rank);
                 let size = match origin {
                     Origin::Values { .. } => whole(spec),
                     Origin::Fill(_) => Size::Filled(store.len_here(spec)),
                 };
-                expected.extend(holds.then(|| expect(spec, size, None)));
+                expected.extend(holds.then(|| expect(spec, size)));
             }
             Action::Set { weight, buffer } if store.holds(*weight) => {
                 let spec = &store.weights[*weight].saved.spec;
@@ -89,30 +102,37 @@ impl Staging {
                 } else {
                     whole(spec)
                 };
-                expected.push(expect(spec, size, None));
+                expected.push(expect(spec, size));
             }
             Action::Set { .. } => {}
+            Action::Delete(weight) => {
+                let stored = &store.weights[*weight];
+                expected.push(expect(&stored.saved.spec, rows(stored, 0)));
+            }
             Action::Push(parts) => {
                 for part in parts
                     .iter()
                     .filter(|part| !part.is_empty && store.holds(part.weight))
                 {
-                    let Saved { spec, buffers, .. } = &store.weights[part.weight].saved;
-                    let width = spec.width();
-                    let rows = Size::Rows {
-                        held: store.len_here(spec) / width,
-                        width,
-                        buffers: buffers.len(),
+                    let stored = &store.weights[part.weight];
+                    let spec = &stored.saved.spec;
+                    let size = match spec.is_table {
+                        true => rows(stored, spec.width()),
+                        false => whole(spec),
                     };
-                    let spare = self.spares.get_mut(&part.weight).and_then(Vec::pop);
-                    expected.push(expect(
-                        spec,
-                        if spec.is_table { rows } else { whole(spec) },
-                        spare,
-                    ));
+                    expected.push(Expected {
+                        spare: self.spares.get_mut(&part.weight).and_then(Vec::pop),
+                        keyed: stored.keys().map(|keys| (part.weight, keys.clone())),
+                        ..expect(spec, size)
+                    });
                 }
             }
         }
+        expected
+    }
+
+    pub fn reserve(&mut self, transaction: TransactionId, action: Action, store: &Store) {
+        let expected = self.expect(&action, store);
         let slot = Slot {
             action,
             staged: expected.is_empty().then(Staged::default),
@@ -133,7 +153,7 @@ impl Staging {
     pub fn new_weight(&self, transaction: TransactionId) -> Option<(Spec, Origin)> {
         match &self.slots.get(&transaction)?.action {
             Action::Init { spec, origin } => Some((spec.clone(), *origin)),
-            Action::Push(_) | Action::Set { .. } => None,
+            _ => None,
         }
     }
 
@@ -154,23 +174,27 @@ impl Staging {
         whole.ok_or_else(|| broken(format!("transaction {transaction} was never staged")))
     }
 
-    pub fn keep(&mut self, spares: Vec<(WeightId, Values)>) {
+    /// Keeps up to `most` for each weight.
+    pub fn keep(&mut self, spares: Vec<(WeightId, Values)>, most: usize) {
         for (weight, spare) in spares {
-            self.spares.entry(weight).or_default().push(spare);
+            let kept = self.spares.entry(weight).or_default();
+            kept.extend((kept.len() < most).then_some(spare));
         }
     }
 }
 
 impl Expected {
     /// The lengths of the ids and of the values that the client sends, in bytes.
-    pub fn sent_bytes(&self, id_count: usize) -> Result<[usize; 2]> {
-        let element = self.precision.bytes();
+    pub fn sent_bytes(&self, head: PieceHead) -> Result<[usize; 2]> {
+        check_travels_as(self.precision, head.precision)?;
+        let element = head.precision.bytes();
         Ok(match self.size {
             Size::Elements(len) => [0, len * element],
             Size::Filled(_) => [0, 0],
             Size::Rows { width, .. } => {
-                check_rows_size(id_count, width * element).map_err(broken)?;
-                [id_count * size_of::<u64>(), id_count * width * element]
+                check_rows_size(head.ids, width * self.precision.master().bytes())
+                    .map_err(broken)?;
+                [head.ids * size_of::<u64>(), head.ids * width * element]
             }
         })
     }
@@ -181,8 +205,9 @@ impl Expected {
         const INDEX_BYTES: usize = 128;
         let (ids, len, set_aside) = match self.size {
             Size::Elements(len) | Size::Filled(len) => (Vec::new(), len, Default::default()),
+            Size::Rows { width: 0, .. } => (zeroed(id_count)?, 0, Default::default()),
             Size::Rows { width, buffers, .. } => {
-                let row_bytes = width * self.precision.bytes();
+                let row_bytes = width * self.precision.master().bytes();
                 let copies = |count: usize| reserved(id_count * (count * row_bytes + INDEX_BYTES));
                 // A step packs the rows of every buffer, of which one is the learning rate.
                 let set_aside = [copies(4)?, copies(buffers - 1)?];
@@ -196,31 +221,68 @@ impl Expected {
             values,
             largest: 0.0,
             set_aside,
+            pins: None,
         })
     }
 
-    /// Clients check all this before they send, so an error here is a broken client.
-    pub async fn receive(&self, stream: TensorStream<'_>, piece: &mut Piece) -> Result<()> {
-        match self.size {
+    /// Values that are not finite leave a [`Piece::largest`] that is not.
+    pub async fn receive(
+        &self,
+        stream: TensorStream<'_>,
+        (server, sent_as): (usize, Precision),
+        piece: &mut Piece,
+    ) -> Result<()> {
+        match &self.size {
             Size::Elements(_) => {}
             Size::Filled(_) => return Ok(()),
-            Size::Rows { held, .. } => receive_ids(stream, &mut piece.ids, held).await?,
+            Size::Rows { placement, .. } => {
+                receive_ids(stream, &mut piece.ids, placement, server).await?
+            }
         }
         let bytes = piece.values.bytes_mut();
-        stream.recv(bytes).await?;
-        piece.largest = self.precision.largest_finite(bytes).map_err(broken)?;
+        // Narrow values land in the second half of the room for their master copies.
+        let start = sent_as.converter().map_or(0, |_| bytes.len() / 2);
+        stream.recv(&mut bytes[start..]).await?;
+        piece.largest = sent_as.largest_finite(&bytes[start..]).unwrap_or(f64::NAN);
+        widen(sent_as, bytes);
         Ok(())
     }
 }
 
-/// Receives numbers of rows, of which this server has `held`.
+/// Turns the narrow values in the second half of `bytes` into master values that fill it.
+fn widen(precision: Precision, bytes: &mut [u8]) {
+    const BLOCK: usize = 4096;
+    let Some(converter) = precision.converter() else {
+        return;
+    };
+    let half = bytes.len() / 2;
+    let mut block = [0; BLOCK];
+    for at in (0..half).step_by(BLOCK) {
+        let block = &mut block[..BLOCK.min(half - at)];
+        block.copy_from_slice(&bytes[half + at..][..block.len()]);
+        converter.fold(&mut bytes[2 * at..][..2 * block.len()], block, 0);
+    }
+}
+
+pub(super) fn check_travels_as(weight: Precision, sent: Precision) -> Result<()> {
+    match sent.master() == weight.master() {
+        true => Ok(()),
+        false => Err(broken(format!(
+            "a weight of {weight} cannot travel as {sent}"
+        ))),
+    }
+}
+
+/// Receives the numbers that rows have on this `server`. Clients check them, so an error here is a
+/// broken client.
 pub(super) async fn receive_ids(
     stream: TensorStream<'_>,
     ids: &mut [u64],
-    held: usize,
+    placement: &Placement,
+    server: usize,
 ) -> Result<()> {
     stream.recv(bytemuck::cast_slice_mut(ids)).await?;
-    check_ids(ids, held).map_err(broken)
+    placement.check_held(server, ids).map_err(broken)
 }
 
 pub(super) fn broken(message: String) -> Error {

@@ -1,0 +1,101 @@
+//! What the ledger knows of the pushes that go straight to their holders.
+//!
+//! It hears of them late: with their client's next query, or when it recalls them. So it recalls them
+//! before any decision that depends on them, and opens the way again afterwards.
+
+use super::Ledger;
+use crate::Result;
+use crate::params::checks::refusal;
+use crate::params::protocol::{Command, Event, EventKind};
+use std::collections::HashMap;
+use std::mem;
+use std::time::Instant;
+
+#[derive(Default)]
+pub(super) struct DirectPushes {
+    /// Whether any weight takes them.
+    pub are_possible: bool,
+    gate: Gate,
+    /// For each client, the serial of the last event that is known here.
+    known: HashMap<usize, u64>,
+    /// The clients that have gone, and whether they died. Their last events must come first.
+    pub departures: Vec<(usize, bool)>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Gate {
+    #[default]
+    Closed,
+    Open,
+    Closing,
+}
+
+impl Ledger {
+    /// Whether every push is known here. If not, [`Self::recalled`] will follow.
+    pub(super) fn recall(&mut self) -> bool {
+        if self.direct.gate == Gate::Open {
+            self.direct.gate = Gate::Closing;
+            self.command(Command::Recall);
+        }
+        self.direct.gate == Gate::Closed || self.failure.is_some()
+    }
+
+    pub(super) fn open_if_possible(&mut self) {
+        let is_closed = self.direct.are_possible && self.direct.gate == Gate::Closed;
+        if is_closed && !self.saving.is_wanted(self.now) {
+            self.direct.gate = Gate::Open;
+            self.command(Command::Open);
+        }
+    }
+
+    /// Takes the servers' answer to [`Command::Recall`]: events with their clients, in any order.
+    pub fn recalled(&mut self, mut events: Vec<(usize, Event)>, now: Instant) {
+        self.now = now;
+        events.sort_by_key(|(_, event)| event.serial);
+        for (client, event) in events {
+            // A server has checked it.
+            let _ = self.replay(client, event);
+        }
+        for (client, died) in mem::take(&mut self.direct.departures) {
+            self.note_departure(client, died);
+        }
+        self.direct.gate = Gate::Closed;
+        self.tick(now);
+    }
+
+    /// Does the bookkeeping of `event`, whose effect the servers have already.
+    pub(super) fn replay(&mut self, client: usize, event: Event) -> Result<()> {
+        for part in event.parts() {
+            let weight = self.catalog.get(part.weight)?;
+            if !weight.spec.is_direct() {
+                let message = format!("{:?} takes no direct pushes", weight.spec.name);
+                return Err(refusal("push", message));
+            }
+        }
+        let known = self.direct.known.entry(client).or_default();
+        if event.serial <= *known {
+            return Ok(());
+        }
+        *known = event.serial;
+        let parts = match event.kind {
+            EventKind::Push(parts) => parts,
+            EventKind::EndStep(time) => {
+                self.steps.end_step(client);
+                self.saving.note_late_step_end(client, time, self.now);
+                return Ok(());
+            }
+        };
+        let push = (client, self.transactions.issue());
+        self.steps.offer(push, &parts);
+        self.steps.commit(push);
+        for part in parts {
+            let rounds = &mut self.catalog.weights[part.weight].rounds;
+            rounds.use_key(client, part.round);
+            rounds.add(push, part.is_empty, &self.clients, self.now);
+            let pushes = rounds.end(!part.is_empty);
+            self.steps.end_round(part.weight, &pushes);
+        }
+        self.saving.unsaved_changes = true;
+        Ok(())
+    }
+}
