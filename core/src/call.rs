@@ -27,14 +27,14 @@ pub struct Call<'a> {
     pub(crate) unit: u32,
     /// The sequence number under which a driver started it.
     pub(crate) started: Option<u32>,
-    detail: u32,
+    pub(crate) detail: u32,
     /// Digests, which are zero if none was given.
     label: u32,
     element_type: u32,
     pub(crate) operation: Operation,
     pub(crate) data_type: DataType,
     pub(crate) op: ReduceOp,
-    purpose: Purpose,
+    pub(crate) purpose: Purpose,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) in_place: bool,
     reproducible: bool,

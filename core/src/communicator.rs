@@ -110,6 +110,14 @@ pub trait Communicator: Collective + Send {
     /// the call. All calls of one communicator run in the order in which they were begun.
     fn enqueue(&mut self, call: &DeviceCall<'_>) -> io::Result<()>;
 
+    /// Begins to put the first of `calls` on their stream together, and returns how many: one at
+    /// least. They have one stream and do not overlap, and [`unfinished`](Self::unfinished) counts
+    /// them as one call.
+    fn enqueue_group(&mut self, calls: &[DeviceCall<'_>]) -> io::Result<usize> {
+        let first = calls.first().ok_or(io::ErrorKind::InvalidInput)?;
+        self.enqueue(first).map(|()| 1)
+    }
+
     /// How many of the enqueued calls the device has yet to finish. This may be asked at any time.
     /// A call that this rank may have aborted must never count as finished.
     fn unfinished(&mut self) -> io::Result<usize>;

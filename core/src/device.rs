@@ -4,7 +4,7 @@
 #![allow(unsafe_code)]
 
 use crate::error::Problem;
-use crate::fingerprint::Signature;
+use crate::fingerprint::{Purpose, Signature};
 use crate::{Call, DataType, Element, Error, Operation, ReduceOp};
 use core::fmt;
 use core::marker::PhantomData;
@@ -146,6 +146,11 @@ impl<'a> DeviceCall<'a> {
     /// The operation.
     pub fn operation(&self) -> Operation {
         self.call.operation()
+    }
+
+    /// What it was marked with by [`Call::serving`].
+    pub fn purpose(&self) -> (Purpose, u32) {
+        (self.call.purpose, self.call.detail)
     }
 
     /// The type of the elements.

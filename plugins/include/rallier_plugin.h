@@ -306,6 +306,13 @@ typedef struct {
                     uint32_t to_device,
                     size_t stream,
                     RallierError *error);
+  // Begins to put the first of `count` calls on their stream together, and returns how many: one
+  // at least. They have one stream and do not overlap, and `unfinished` counts them as one call.
+  // If this is null, the host enqueues them one by one.
+  ptrdiff_t (*enqueue_group)(void *communicator,
+                             const RallierCall *const *calls,
+                             size_t count,
+                             RallierError *error);
 } RallierCollectives;
 
 // What a plugin offers the host: at least one of the two tables.

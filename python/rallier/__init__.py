@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._errors import GangError
-    from ._gang import Gang, Origin, Pending, Received, ReduceOp, Store
+    from ._gang import Gang, Origin, ReduceOp, Store
     from ._meshes import HybridGangs, Mesh, fake_gangs, setup_parallel_gangs
     from ._native import __version__ as __version__
     from ._native import backends
     from ._options import Options
+    from ._pending import Pending, Received
+    from ._spawn import spawn
     from ._torch import replace_gloo
 
 __all__ = [
@@ -31,13 +33,14 @@ __all__ = [
     "fake_gangs",
     "replace_gloo",
     "setup_parallel_gangs",
+    "spawn",
 ]
 
 
 def __getattr__(name: str) -> object:
     # Every `import torch` imports this package, and must neither wait for it nor fail with it.
     if name in __all__ or name == "__version__":
-        for part in ("_torch", "_errors", "_options", "_gang", "_meshes", "_native"):
+        for part in ("_torch", "_errors", "_options", "_gang", "_meshes", "_native", "_spawn"):
             module = importlib.import_module(f"{__name__}.{part}")
             if hasattr(module, name):
                 return globals().setdefault(name, getattr(module, name))

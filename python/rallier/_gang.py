@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import numbers
 import operator
 import os
@@ -11,11 +12,12 @@ import pickle
 import sys
 from array import array as Numbers
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, TypeVar, overload
 
 from . import _exit, _native  # noqa: F401 - importing it registers its hook
 from ._arrays import OPERATION, REDUCTION, memory, natural
 from ._options import Options
+from ._pending import Pending, Received
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -24,6 +26,11 @@ T = TypeVar("T")
 # Anything with the buffer protocol or DLPack.
 Array = Any
 Counts = Sequence[int] | None
+# It is None without `async_op`. With `Any` in its place, callers need not rule that out.
+MaybePending: TypeAlias = Pending[None] | Any
+
+_PICKLE = _native.ElementType("pickle", 1)
+_MOST_OBJECT_BYTES = 4 << 30
 
 
 class ReduceOp(enum.StrEnum):
@@ -53,15 +60,6 @@ class Store(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
-class Received:
-    """What a receive got. `len` counts the array's own elements."""
-
-    source: int
-    tag: int
-    len: int
-
-
-@dataclasses.dataclass(frozen=True)
 class Origin:
     """How a shrunk gang relates to the old one.
 
@@ -74,21 +72,6 @@ class Origin:
     completed_calls: int
 
 
-class Pending:
-    """An asynchronous call, which goes on by itself. Leave its arrays alone until it is done."""
-
-    def __init__(self, handle: _native.Handle, tag: int = 0) -> None:
-        self._handle, self._tag = handle, tag
-
-    def done(self) -> bool:
-        """Whether it has finished, or failed."""
-        return self._handle.done()
-
-    def wait(self, timeout: float | None = None) -> Received | None:
-        """Raises the call's error. After a `TimeoutError` the call still goes on."""
-        return _received(self._handle.wait(timeout), self._tag)
-
-
 class Gang:
     """A set of ranks that communicate. Ranks and roots are counted within the gang.
 
@@ -96,6 +79,7 @@ class Gang:
     returns a `Pending` at once. A refused argument is a `ValueError`, and changes nothing. Any
     other failure is a `GangError` on every member, after which only `shrink` works.
 
+    A call's `timeout` replaces the gang's: the seconds without progress after which the gang fails.
     Threads that make collectives at once give each a `label`, which must be the same on all ranks.
     """
 
@@ -232,13 +216,11 @@ class Gang:
         async_op: bool,
         algorithm: str | None,
         label: int | None,
+        timeout: float | None,
         op: str = "sum",
         root: int = 0,
         counts: tuple[Counts, Counts] = (None, None),
-    ) -> Pending | None:
-        reduction = _REDUCTION.get(op.lower() if isinstance(op, str) else op)
-        if reduction is None:
-            raise ValueError(f"{op!r} is no reduction; these are: {', '.join(ReduceOp)}")
+    ) -> MaybePending:
         wanted, sent = (
             None if given is None else [natural(count, "a count", 56) for count in given]
             for given in counts
@@ -248,9 +230,9 @@ class Gang:
             async_op,
             None if output is None else memory(output),
             None if input is None else memory(input),
-            reduction,
+            _reduction(op),
             natural(root, "the root"),
-            None,
+            timeout,
             (wanted, sent),
             algorithm,
             _label(label),
@@ -263,9 +245,10 @@ class Gang:
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Waits until every member has called this."""
-        return self._collective("barrier", None, None, async_op, algorithm, label)
+        return self._collective("barrier", None, None, async_op, algorithm, label, timeout)
 
     def monitored_barrier(self, timeout: float) -> None:
         """A barrier that fails after `timeout` seconds, and names every absent member."""
@@ -279,9 +262,12 @@ class Gang:
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Copies the root's `array` into every other member's."""
-        return self._collective("broadcast", array, None, async_op, algorithm, label, root=root)
+        return self._collective(
+            "broadcast", array, None, async_op, algorithm, label, timeout, root=root
+        )
 
     def all_reduce(
         self,
@@ -291,9 +277,61 @@ class Gang:
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Replaces every member's `array` with the reduction of them all."""
-        return self._collective("all_reduce", array, None, async_op, algorithm, label, op)
+        return self._collective("all_reduce", array, None, async_op, algorithm, label, timeout, op)
+
+    def all_reduce_many(
+        self,
+        arrays: Sequence[Array],
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        label: int | None = None,
+        timeout: float | None = None,
+    ) -> MaybePending:
+        """An all_reduce of each of `arrays`, which have one dtype, as one call."""
+        memories = [*map(memory, arrays)]
+        handle = self._native.collective_on_lists(
+            OPERATION["all_reduce"],
+            async_op,
+            memories,
+            [],
+            _reduction(op),
+            0,
+            timeout,
+            _label(label),
+        )
+        return None if handle is None else Pending(handle)
+
+    def scan(
+        self,
+        array: Array,
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
+        label: int | None = None,
+        timeout: float | None = None,
+    ) -> MaybePending:
+        """Replaces rank r's `array` with the reduction of those of ranks 0 to r."""
+        return self._collective("scan", array, None, async_op, algorithm, label, timeout, op)
+
+    def exclusive_scan(
+        self,
+        array: Array,
+        op: str = "sum",
+        *,
+        async_op: bool = False,
+        algorithm: str | None = None,
+        label: int | None = None,
+        timeout: float | None = None,
+    ) -> MaybePending:
+        """A scan that leaves each rank's own array out. Rank 0 gets 0 for a sum, and so on."""
+        return self._collective(
+            "exclusive_scan", array, None, async_op, algorithm, label, timeout, op
+        )
 
     def reduce(
         self,
@@ -304,9 +342,12 @@ class Gang:
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Reduces every member's `array` into the root's."""
-        return self._collective("reduce", array, None, async_op, algorithm, label, op, root)
+        return self._collective(
+            "reduce", array, None, async_op, algorithm, label, timeout, op, root
+        )
 
     def gather(
         self,
@@ -314,12 +355,20 @@ class Gang:
         input: Array,
         root: int = 0,
         *,
+        counts: Counts = None,
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
-        """Fills the root's `output` with every member's `input`. The others may pass None."""
-        return self._collective("gather", output, input, async_op, algorithm, label, root=root)
+        timeout: float | None = None,
+    ) -> MaybePending:
+        """Fills the root's `output` with every member's `input`. The others may pass None.
+
+        With `counts`, which every member passes, rank r's block has `counts[r]` elements.
+        """
+        counted = (counts, None)
+        return self._collective(
+            "gather", output, input, async_op, algorithm, label, timeout, "sum", root, counted
+        )
 
     def scatter(
         self,
@@ -327,12 +376,20 @@ class Gang:
         input: Array,
         root: int = 0,
         *,
+        counts: Counts = None,
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
-        """Fills `output` with this rank's block of the root's `input`. The others may pass None."""
-        return self._collective("scatter", output, input, async_op, algorithm, label, root=root)
+        timeout: float | None = None,
+    ) -> MaybePending:
+        """Fills `output` with this rank's block of the root's `input`. The others may pass None.
+
+        With `counts`, which every member passes, rank r's block has `counts[r]` elements.
+        """
+        counted = (None, counts)
+        return self._collective(
+            "scatter", output, input, async_op, algorithm, label, timeout, "sum", root, counted
+        )
 
     def all_gather(
         self,
@@ -343,14 +400,15 @@ class Gang:
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Fills `output` with every member's `input`: `counts[r]` elements of rank r's, if given.
 
         With no `input` and no `counts`, the input is this rank's block of `output`.
         """
         counted = (counts, None)
         return self._collective(
-            "all_gather", output, input, async_op, algorithm, label, counts=counted
+            "all_gather", output, input, async_op, algorithm, label, timeout, counts=counted
         )
 
     def all_gather_to_list(
@@ -360,13 +418,15 @@ class Gang:
         *,
         async_op: bool = False,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Fills `outputs[r]` with rank r's `input`. The lengths may differ."""
         handle = self._native.collective_on_lists(
             OPERATION["all_gather"],
             async_op,
             [*map(memory, outputs)],
             [memory(input)],
+            timeout=timeout,
             label=_label(label),
         )
         return None if handle is None else Pending(handle)
@@ -381,14 +441,15 @@ class Gang:
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Fills `output` with this rank's block of the reduction of every member's `input`.
 
         With no `input` and no `counts`, `output` holds all the blocks, and this rank's is replaced.
         """
         counted = (None, counts)
         return self._collective(
-            "reduce_scatter", output, input, async_op, algorithm, label, op, 0, counted
+            "reduce_scatter", output, input, async_op, algorithm, label, timeout, op, 0, counted
         )
 
     def all_to_all(
@@ -401,76 +462,234 @@ class Gang:
         async_op: bool = False,
         algorithm: str | None = None,
         label: int | None = None,
-    ) -> Pending | None:
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Fills block r of `output` with this rank's block of rank r's `input`."""
         if (output_counts is None) != (input_counts is None):
             raise ValueError("give both output_counts and input_counts, or neither")
         counted = (output_counts, input_counts)
         return self._collective(
-            "all_to_all", output, input, async_op, algorithm, label, counts=counted
+            "all_to_all", output, input, async_op, algorithm, label, timeout, counts=counted
         )
 
-    def all_sum(self, value: float, *, label: int | None = None) -> float:
+    @overload
+    def all_sum(
+        self, value: int, *, label: int | None = None, timeout: float | None = None
+    ) -> int | Any: ...
+    @overload
+    def all_sum(
+        self, value: float, *, label: int | None = None, timeout: float | None = None
+    ) -> float: ...
+    def all_sum(
+        self, value: float, *, label: int | None = None, timeout: float | None = None
+    ) -> float:
         """The sum of every member's `value`: an exact int if all give integers, else a float."""
         whole = operator.index(value) if isinstance(value, numbers.Integral) else None
         if whole is not None and whole.bit_length() > 64:
             raise ValueError(f"an integer must be below 2**64 in size, not {whole}")
         # A float64 holds the sum of every rank's half exactly.
         parts = (0, 0, float(value), 1) if whole is None else (*divmod(whole, 1 << 32), 0, 0)
-        self.all_reduce(total := Numbers("d", parts), label=label)
+        self.all_reduce(total := Numbers("d", parts), label=label, timeout=timeout)
         high, low, rest, floats = total
         whole = (int(high) << 32) + int(low)
         return whole + rest if floats else whole
 
-    def broadcast_flag(self, flag: bool, root: int = 0, *, label: int | None = None) -> bool:
+    def broadcast_flag(
+        self, flag: bool, root: int = 0, *, label: int | None = None, timeout: float | None = None
+    ) -> bool:
         """The root's `flag`."""
         byte = bytearray([bool(flag)])
-        self.broadcast(byte, root, label=label)
+        self.broadcast(byte, root, label=label, timeout=timeout)
         return bool(byte[0])
 
-    def broadcast_objects(self, objects: T, root: int = 0, *, label: int | None = None) -> T:
+    def broadcast_objects(
+        self, objects: T, root: int = 0, *, label: int | None = None, timeout: float | None = None
+    ) -> T:
         """The root's `objects`. They are pickled, so the root can run any code on the others."""
-        own = _pickled(objects if root == self.rank else None)
-        root, label = natural(root, "the root"), label and natural(label, "the label", 64)
-        return _unpickled(root, self._native.broadcast_object(own, root, label))
+        own, root = _pickled(objects if root == self.rank else None), natural(root, "the root")
+        return _unpickled(root, self._native.broadcast_object(own, root, (_label(label), timeout)))
 
-    def all_gather_objects(self, objects: T, *, label: int | None = None) -> list[T]:
+    def all_gather_objects(
+        self, objects: T, *, label: int | None = None, timeout: float | None = None
+    ) -> list[T]:
         """Every member's `objects`. They are pickled, so each can run any code on the others."""
-        label = label and natural(label, "the label", 64)
-        everyone = self._native.all_gather_objects(_pickled(objects), label)
+        everyone = self._native.all_gather_objects(_pickled(objects), (_label(label), timeout))
         return [_unpickled(rank, each) for rank, each in enumerate(everyone)]
 
+    def gather_objects(
+        self, objects: T, root: int = 0, *, label: int | None = None, timeout: float | None = None
+    ) -> list[T]:
+        """At the root, every member's `objects`, which are pickled. The others get an empty list."""
+        own, root = _pickled(objects), natural(root, "the root")
+        everyone = self._native.gather_objects(own, root, (_label(label), timeout))
+        _check_pickled(self.rank, own)
+        return [_unpickled(rank, each) for rank, each in enumerate(everyone)]
+
+    def scatter_objects(
+        self,
+        objects: Sequence[T] | None,
+        root: int = 0,
+        *,
+        label: int | None = None,
+        timeout: float | None = None,
+    ) -> T:
+        """This rank's among the root's `objects`, which are pickled. The others may pass None."""
+        root = natural(root, "the root")
+        given = [*map(_pickled, objects)] if root == self.rank and objects is not None else []
+        if failures := [each for each in given if not each[0]]:
+            given = failures[:1] * len(given)
+        return _unpickled(root, self._native.scatter_objects(given, root, (_label(label), timeout)))
+
     def send(
-        self, array: Array, to: int, tag: int = 0, *, async_op: bool = False
-    ) -> Pending | None:
+        self,
+        array: Array,
+        to: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        timeout: float | None = None,
+    ) -> MaybePending:
         """Sends `array` to a rank. A long message waits for its receive."""
-        message, tag = (memory(array), natural(to, "the rank")), natural(tag, "the tag")
+        return self._send(memory(array), to, tag, async_op, timeout)
+
+    def send_object(
+        self,
+        value: object,
+        to: int,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        timeout: float | None = None,
+    ) -> MaybePending:
+        """Sends a pickle of `value`, of up to 4 GiB, for `recv_object`."""
+        data = _check_pickled(self.rank, _pickled(value))
+        if len(data) > _MOST_OBJECT_BYTES:
+            raise ValueError(
+                f"the object takes {len(data)} bytes, and the limit is 4 GiB: send arrays"
+            )
+        return self._send(_native.Memory.of(data, _PICKLE), to, tag, async_op, timeout)
+
+    def _send(
+        self, data: _native.Memory, to: int, tag: int, async_op: bool, timeout: float | None
+    ) -> MaybePending:
+        message, tag = (data, natural(to, "the rank")), natural(tag, "the tag")
         if async_op:
-            return Pending(self._native.start_message(message, None, tag))
-        self._native.message(message, None, tag)
+            return Pending(self._native.start_message(message, None, tag, timeout=timeout))
+        self._native.message(message, None, tag, timeout)
         return None
 
+    @overload
     def recv(
-        self, array: Array, source: int | None = None, tag: int = 0, *, async_op: bool = False
-    ) -> Received | Pending | None:
+        self,
+        array: Array,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> Received: ...
+    @overload
+    def recv(
+        self,
+        array: Array,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Pending[Received]: ...
+    @overload
+    def recv(
+        self,
+        array: Array,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool,
+        timeout: float | None = None,
+    ) -> Received | Pending[Received]: ...
+    def recv(
+        self,
+        array: Array,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        timeout: float | None = None,
+    ) -> Received | Pending[Received]:
         """Receives into the start of `array`, from `source` or else from any rank."""
         message = memory(array), source and natural(source, "the rank")
         tag = natural(tag, "the tag")
         if async_op:
-            return Pending(self._native.start_message(None, message, tag), tag)
-        return _received(self._native.message(None, message, tag), tag)
+            handle = self._native.start_message(None, message, tag, timeout=timeout)
+            return Pending(handle, lambda source, length: Received(source, tag, length))
+        return _received(self._native.message(None, message, tag, timeout), tag)
+
+    @overload
+    def recv_object(
+        self,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[False] = False,
+        timeout: float | None = None,
+    ) -> tuple[Any, Received]: ...
+    @overload
+    def recv_object(
+        self,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: Literal[True],
+        timeout: float | None = None,
+    ) -> Pending[tuple[Any, Received]]: ...
+    @overload
+    def recv_object(
+        self,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool,
+        timeout: float | None = None,
+    ) -> tuple[Any, Received] | Pending[tuple[Any, Received]]: ...
+    def recv_object(
+        self,
+        source: int | None = None,
+        tag: int = 0,
+        *,
+        async_op: bool = False,
+        timeout: float | None = None,
+    ) -> tuple[Any, Received] | Pending[tuple[Any, Received]]:
+        """The next object from `source`, or else from any rank. Its sender can run any code here."""
+        source, tag = source and natural(source, "the rank"), natural(tag, "the tag")
+        if timeout is None and not async_op:
+            timeout = self._native.timeout
+        handle = self._native.start_recv_bytes(_PICKLE, source, tag, timeout)
+        data = functools.cache(handle.take_bytes)
+        pending = Pending(
+            handle, lambda source, length: (pickle.loads(data()), Received(source, tag, length))
+        )
+        if async_op:
+            return pending
+        try:
+            return pending.wait()
+        finally:
+            handle.cancel()  # After Ctrl-C, it must not take a later receive's message.
 
     def send_recv(
-        self, input: Array, to: int, output: Array, source: int, tag: int = 0
+        self,
+        input: Array,
+        to: int,
+        output: Array,
+        source: int,
+        tag: int = 0,
+        *,
+        timeout: float | None = None,
     ) -> Received:
         """Sends and receives together, which never deadlocks."""
-        to, source, tag = (
-            natural(to, "the rank"),
-            natural(source, "the rank"),
-            natural(tag, "the tag"),
-        )
-        length = self._native.message((memory(input), to), (memory(output), source), tag)
-        return Received(source, tag, length[1] if length else 0)
+        sent, tag = (memory(input), natural(to, "the rank")), natural(tag, "the tag")
+        received = memory(output), natural(source, "the rank")
+        return _received(self._native.message(sent, received, tag, timeout), tag)
 
     def _child(self, native: _native.Gang) -> Gang:
         return Gang(native, self._root or self)
@@ -514,8 +733,16 @@ def _label(label: int | None) -> int | None:
     return None if label is None else natural(label, "the label", 64)
 
 
-def _received(received: tuple[int, int] | None, tag: int) -> Received | None:
-    return None if received is None else Received(received[0], tag, received[1])
+def _reduction(op: str) -> int:
+    reduction = _REDUCTION.get(op.lower() if isinstance(op, str) else op)
+    if reduction is None:
+        raise ValueError(f"{op!r} is no reduction; these are: {', '.join(ReduceOp)}")
+    return reduction
+
+
+def _received(received: tuple[int, int] | None, tag: int) -> Received:
+    assert received is not None
+    return Received(received[0], tag, received[1])
 
 
 def _pickled(objects: object) -> tuple[bool, bytes]:
@@ -525,8 +752,12 @@ def _pickled(objects: object) -> tuple[bool, bytes]:
         return False, repr(error).encode()
 
 
-def _unpickled(rank: int, pickled: tuple[bool, bytes]) -> Any:
+def _check_pickled(rank: int, pickled: tuple[bool, bytes]) -> bytes:
     succeeded, data = pickled
     if not succeeded:
         raise ValueError(f"the objects of rank {rank} cannot be pickled: {data.decode()}")
-    return pickle.loads(data)
+    return data
+
+
+def _unpickled(rank: int, pickled: tuple[bool, bytes]) -> Any:
+    return pickle.loads(_check_pickled(rank, pickled))

@@ -3,16 +3,17 @@
 mod running;
 
 use crate::blocking::call;
+use crate::element::ElementType;
 use crate::errors::{exception, refuse};
 use crate::handle::Handle;
 use crate::memory::Memory;
 use crate::progress::{duration, end_tasks, lock};
 use crate::queue::Queue;
 use crate::racing::Shape;
-use crate::request::{Arrays, Collective, Counts, IdleTime, LIST_TAG, Message, Request};
+use crate::request::{Arrays, Collective, Counts, LIST_TAG, Message, Request, receive_bytes};
 use crate::store::PythonStore;
 use pyo3::prelude::*;
-use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp, Sequence};
+use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp};
 use running::Kind;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -26,6 +27,7 @@ const EAGER_BYTES: usize = 32 << 10;
 type Options = (Option<f64>, Option<bool>, Option<bool>, Option<bool>);
 /// A pickle, or why there is none.
 type Object = (bool, Vec<u8>);
+type LabelAndTimeout = (Option<u64>, Option<f64>);
 
 #[pyclass(frozen, module = "rallier._native")]
 pub struct Gang {
@@ -156,7 +158,7 @@ impl Gang {
         self.started.load(Relaxed)
     }
 
-    /// The kind of the error with which a collective has failed the gang.
+    /// The kind of the error with which a call has failed the gang.
     fn failure(&self) -> Option<String> {
         self.queue.failure.get().map(|kind| format!("{kind:?}"))
     }
@@ -234,29 +236,32 @@ impl Gang {
     }
 
     /// Sends, receives, or does both at once, and gives a receive's source and its elements.
+    #[pyo3(signature = (send, recv, tag, timeout=None))]
     fn message(
         &self,
         py: Python<'_>,
         send: Option<(Py<Memory>, usize)>,
         recv: Option<(Py<Memory>, Option<usize>)>,
         tag: u64,
+        timeout: Option<f64>,
     ) -> PyResult<Option<(usize, usize)>> {
         let (gang, (what, arrays)) = (self.get(py)?, message(send, recv, false)?);
-        let request = Request::new(arrays, self.timeout_or_default(None)?)?;
+        let request = Request::new(arrays, self.timeout_or_default(timeout)?)?;
         let kind = Kind {
             is_receive: matches!(what, Message::Recv { .. }),
             ..Kind::of(&gang)
         };
         let received = self.finish(
             py,
-            Box::pin(request.message(gang, what, tag, (false, None))),
+            self.queue
+                .noting_failure(request.message(gang, what, tag, (false, None))),
             kind,
         )?;
         Ok(received.map(|received| (received.source, received.len)))
     }
 
-    /// Starts a send or a receive, whose time counts only while it is waited for.
-    #[pyo3(signature = (send, recv, tag, exact=false))]
+    /// Starts a send or a receive.
+    #[pyo3(signature = (send, recv, tag, exact=false, timeout=None))]
     fn start_message(
         &self,
         py: Python<'_>,
@@ -264,17 +269,35 @@ impl Gang {
         recv: Option<(Py<Memory>, Option<usize>)>,
         tag: u64,
         exact: bool,
+        timeout: Option<f64>,
     ) -> PyResult<Handle> {
-        let (gang, (what, arrays)) = (self.get(py)?, message(send, recv, exact)?);
-        let request = Request::new(arrays, Duration::MAX)?;
-        let kind = Kind {
-            is_receive: matches!(what, Message::Recv { .. }),
-            ..Kind::of(&gang)
-        };
-        let (pause, idle) = (request.bytes() > EAGER_BYTES, IdleTime::default());
-        let call = Box::pin(request.message(gang, what, tag, (pause, Some(idle.clone()))));
-        let handle = Handle::new(self.start(py, call, kind, true)?);
-        Ok(handle.limited(self.timeout_or_default(None)?, what, tag, idle))
+        let (what, arrays) = message(send, recv, exact)?;
+        self.start_watched(py, (what, tag), timeout, |gang, timeout, state| {
+            let request = Request::new(arrays, timeout)?;
+            let pause = request.bytes() > EAGER_BYTES;
+            Ok(request.message(gang, what, tag, (pause, Some(state))))
+        })
+    }
+
+    /// Starts a receive of any number of bytes, which stand for `element`.
+    fn start_recv_bytes(
+        &self,
+        py: Python<'_>,
+        element: &ElementType,
+        from: Option<usize>,
+        tag: u64,
+        timeout: Option<f64>,
+    ) -> PyResult<Handle> {
+        let what = Message::Recv { from, exact: false };
+        self.start_watched(py, (what, tag), timeout, |gang, timeout, state| {
+            Ok(receive_bytes(
+                gang,
+                element.clone(),
+                (from, tag),
+                timeout,
+                state,
+            ))
+        })
     }
 
     fn monitored_barrier(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
@@ -284,36 +307,65 @@ impl Gang {
         })
     }
 
+    #[pyo3(signature = (object, root, given=(None, None)))]
     fn broadcast_object(
         &self,
         py: Python<'_>,
         mut object: Object,
         root: usize,
-        label: Option<u64>,
+        given: LabelAndTimeout,
     ) -> PyResult<Object> {
-        let shape = label
-            .is_none()
-            .then(|| Shape::new("broadcast_objects", root));
-        self.in_turn(py, shape, move |gang| async move {
-            let call = gang.broadcast_objects(&mut object, root);
-            label.into_iter().fold(call, Sequence::label).await?;
-            Ok(object)
-        })
+        self.on_objects(
+            py,
+            ("broadcast_objects", root),
+            given,
+            move |gang, options| async move {
+                options
+                    .apply(gang.broadcast_objects(&mut object, root))
+                    .await?;
+                Ok(object)
+            },
+        )
     }
 
     fn all_gather_objects(
         &self,
         py: Python<'_>,
         object: Object,
-        label: Option<u64>,
+        given: LabelAndTimeout,
     ) -> PyResult<Vec<Object>> {
-        let shape = label
-            .is_none()
-            .then(|| Shape::new("all_gather_objects", ()));
-        self.in_turn(py, shape, move |gang| async move {
-            let call = gang.all_gather_objects(&object);
-            label.into_iter().fold(call, Sequence::label).await
+        self.on_objects(py, ("all_gather_objects", 0), given, move |gang, options| async move {
+            options.apply(gang.all_gather_objects(&object)).await
         })
+    }
+
+    fn gather_objects(
+        &self,
+        py: Python<'_>,
+        object: Object,
+        root: usize,
+        given: LabelAndTimeout,
+    ) -> PyResult<Vec<Object>> {
+        self.on_objects(py, ("gather_objects", root), given, move |gang, options| async move {
+            options.apply(gang.gather_objects(&object, root)).await
+        })
+    }
+
+    fn scatter_objects(
+        &self,
+        py: Python<'_>,
+        objects: Vec<Object>,
+        root: usize,
+        given: LabelAndTimeout,
+    ) -> PyResult<Object> {
+        self.on_objects(
+            py,
+            ("scatter_objects", root),
+            given,
+            move |gang, options| async move {
+                options.apply(gang.scatter_objects(&objects, root)).await
+            },
+        )
     }
 
     fn create_gang(

@@ -1,8 +1,8 @@
 //! What Python holds of an asynchronous call.
 
 use crate::errors::exception;
-use crate::progress::{Task, duration, lock};
-use crate::request::{IdleTime, Message};
+use crate::progress::{Task, duration, lock, report};
+use crate::request::{Message, SharedState};
 use pyo3::exceptions::PyTimeoutError;
 use pyo3::prelude::*;
 use rallier::{Error, ErrorKind, Received};
@@ -12,27 +12,36 @@ use std::time::{Duration, Instant};
 /// Dropping this does not stop the call.
 #[pyclass(frozen, module = "rallier._native")]
 pub struct Handle {
-    task: Arc<Task>,
-    /// For a message: how long a wait for it may go without progress, what it is, and its tag.
-    limit: Option<(Duration, Message, u64)>,
-    idle: Option<IdleTime>,
+    pub task: Arc<Task>,
+    message: Option<SharedState>,
+    limit: Option<Limit>,
 }
+
+/// How long a wait for a message may go without progress, what it is, and its tag.
+type Limit = (Duration, Message, u64);
 
 impl Handle {
     pub fn new(task: Arc<Task>) -> Self {
         Self {
             task,
+            message: None,
             limit: None,
-            idle: None,
         }
     }
 
-    pub fn limited(self, timeout: Duration, message: Message, tag: u64, idle: IdleTime) -> Self {
+    pub fn of_message(task: Arc<Task>, state: SharedState, limit: Option<Limit>) -> Self {
+        let message = Some(state);
         Self {
-            limit: Some((timeout, message, tag)),
-            idle: Some(idle),
-            ..self
+            task,
+            message,
+            limit,
         }
+    }
+
+    /// What is left of its own limit, after a wait of this long.
+    fn left_after(&self, waited: Duration) -> Option<Duration> {
+        let ((limit, ..), state) = self.limit.zip(self.message.as_ref())?;
+        Some(limit.saturating_sub(waited.min(lock(state).idle)))
     }
 
     /// Waits for the call, for up to `limit` if there is one.
@@ -40,12 +49,10 @@ impl Handle {
         let own_limit = self.limit.filter(|_| limit.is_none());
         if !self.task.is_finished() {
             let began = Instant::now();
-            self.task
-                .wait(py, || match (limit, own_limit.zip(self.idle.as_ref())) {
-                    (Some(limit), _) => began.elapsed() >= limit,
-                    (None, Some(((limit, ..), idle))) => began.elapsed().min(*lock(idle)) >= limit,
-                    (None, None) => false,
-                })?;
+            self.task.wait(py, || match limit {
+                Some(limit) => began.elapsed() >= limit,
+                None => self.left_after(began.elapsed()) == Some(Duration::ZERO),
+            })?;
         }
         match (self.task.outcome(), own_limit) {
             (Some(outcome), _) => outcome.clone().map_err(|error| exception(py, error)),
@@ -57,7 +64,7 @@ impl Handle {
     }
 }
 
-fn timed_out((limit, message, tag): (Duration, Message, u64)) -> Error {
+fn timed_out((limit, message, tag): Limit) -> Error {
     let (operation, answer, peer) = match message {
         Message::Send { to } | Message::SendRecv { to, .. } => ("send", "receive", Some(to)),
         Message::Recv { from, .. } => ("recv", "send", from),
@@ -82,6 +89,30 @@ impl Handle {
         Ok(received.map(|received| (received.source, received.len)))
     }
 
+    /// The seconds for which a wait that has taken `waited` may go on, if there is a limit. Raises
+    /// what `wait` does once there are none.
+    fn time_left(&self, py: Python<'_>, waited: f64) -> PyResult<Option<f64>> {
+        // Only a poll brings its idle time up to date.
+        let has_finished = waited > 0.0 && self.task.wait(py, || true)?;
+        match (self.left_after(duration(waited)?), self.limit) {
+            (Some(Duration::ZERO), Some(limit)) if !has_finished => {
+                Err(exception(py, timed_out(limit)))
+            }
+            (left, _) => Ok(left.map(|left| left.as_secs_f64())),
+        }
+    }
+
+    /// What a receive with no array has taken. It is given only once.
+    fn take_bytes(&self) -> Vec<u8> {
+        (self.message.as_ref()).map_or(Vec::new(), |state| std::mem::take(&mut lock(state).bytes))
+    }
+
+    /// Drops a receive if that loses nothing, and says whether it did.
+    fn withdraw(&self, py: Python<'_>) -> bool {
+        let may = || (self.message.as_ref()).is_some_and(|state| lock(state).can_withdraw);
+        py.detach(|| self.task.cancel_if("the receive was cancelled", may))
+    }
+
     /// Drops the call, unless it has finished.
     pub fn cancel(&self, py: Python<'_>) {
         py.detach(|| self.task.cancel("the wait for it was given up"));
@@ -89,6 +120,6 @@ impl Handle {
 
     /// Has `next_finished` give `token` once the call has finished.
     fn report_as(&self, token: u64) {
-        self.task.report_as(token);
+        self.task.on_finish(move || report(token));
     }
 }

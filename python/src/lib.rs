@@ -9,6 +9,7 @@ mod gang;
 mod handle;
 mod interrupt;
 mod memory;
+mod notifier;
 mod params;
 mod pipeline;
 mod progress;
@@ -42,6 +43,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<element::ElementType>()?;
     module.add_class::<gang::Gang>()?;
     module.add_class::<memory::Memory>()?;
+    module.add_class::<notifier::Notifier>()?;
     module.add_class::<params::Client>()?;
     module.add_class::<handle::Handle>()?;
     module.add_class::<pipeline::OnnxModel>()?;

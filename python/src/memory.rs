@@ -156,7 +156,7 @@ impl Memory {
     }
 
     /// From its lowest address to past its highest.
-    fn extent(&self) -> Range<usize> {
+    pub fn extent(&self) -> Range<usize> {
         let Some(Strided { run, axes }) = &self.strided else {
             return self.address..self.address + self.bytes;
         };

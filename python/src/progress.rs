@@ -44,7 +44,7 @@ struct Watchers {
     callers: usize,
     /// Those that have stepped aside for another poller.
     asleep: Vec<Waker>,
-    tokens: Vec<u64>,
+    on_finish: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 impl Task {
@@ -131,15 +131,22 @@ impl Task {
         let mut watchers = lock(&self.watchers);
         let _ = self.outcome.set(outcome);
         watchers.asleep.drain(..).for_each(Waker::wake);
-        watchers.tokens.drain(..).for_each(report);
+        watchers.on_finish.drain(..).for_each(|tell| tell());
     }
 
     /// Drops the call. Unless it is a receive that has not begun, that fails its gang.
     pub fn cancel(&self, why: &str) {
+        self.cancel_if(why, || true);
+    }
+
+    /// Drops the call if it is unfinished and `may` says so, which is asked while nobody polls it.
+    pub fn cancel_if(&self, why: &str, may: impl FnOnce() -> bool) -> bool {
         let call = lock(&self.call);
-        if call.is_some() {
+        let drops = call.is_some() && may();
+        if drops {
             self.finish(call, Err(Error::new(ErrorKind::Cancelled, "wait", why)));
         }
+        drops
     }
 
     pub fn outcome(&self) -> Option<&Outcome> {
@@ -171,12 +178,12 @@ impl Task {
         Ok(self.is_finished())
     }
 
-    /// Has `next_finished` give `token` once the call has finished.
-    pub fn report_as(&self, token: u64) {
+    /// Runs `tell` once the call has finished, on any thread.
+    pub fn on_finish(&self, tell: impl FnOnce() + Send + 'static) {
         let mut watchers = lock(&self.watchers);
         match self.is_finished() {
-            true => report(token),
-            false => watchers.tokens.push(token),
+            true => tell(),
+            false => watchers.on_finish.push(Box::new(tell)),
         }
     }
 }
@@ -196,7 +203,8 @@ pub fn end_tasks(py: Python<'_>, gang: Option<usize>) -> PyResult<()> {
     Ok(())
 }
 
-fn report(token: u64) {
+/// Has `next_finished` give `token`.
+pub fn report(token: u64) {
     if let Some(tokens) = &mut *lock(&FINISHED) {
         tokens.push_back(token);
         NEWLY_FINISHED.notify_one();

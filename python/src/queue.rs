@@ -5,7 +5,7 @@
 
 use crate::progress::{Call, Outcome, lock};
 use crate::racing::Shape;
-use rallier::{ErrorKind, Gang};
+use rallier::{Error, ErrorKind, Gang};
 use smol::future::poll_fn;
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -68,14 +68,23 @@ impl Queue {
         Ok(Box::pin(async move {
             let gang = poll_fn(|cx| ticket.poll_turn(cx)).await;
             let outcome = begin(gang).await;
-            match &outcome {
-                Err(error) if error.kind() != ErrorKind::InvalidArgument => {
-                    ticket.queue.failure.get_or_init(|| error.kind());
-                }
-                _ => {}
-            }
-            outcome
+            outcome.inspect_err(|error| ticket.queue.note(error))
         }))
+    }
+
+    /// `call`, which needs no place here, as one whose failure is noted too.
+    pub fn noting_failure(
+        self: &Arc<Self>,
+        call: impl Future<Output = Outcome> + Send + 'static,
+    ) -> Call {
+        let queue = self.clone();
+        Box::pin(async move { call.await.inspect_err(|error| queue.note(error)) })
+    }
+
+    fn note(&self, error: &Error) {
+        if error.kind() != ErrorKind::InvalidArgument {
+            self.failure.get_or_init(|| error.kind());
+        }
     }
 }
 

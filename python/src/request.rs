@@ -9,7 +9,7 @@ use crate::racing::Shape;
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, try_join_all};
 use pyo3::prelude::*;
 use rallier::{Algorithm, DataType, Element, Error, ErrorKind, Gang, Pending, Received, ReduceOp};
-use rallier::{Operation, Receiving, Result, Sending, Sequence, bf16, f16};
+use rallier::{Operation, Receiving, ReceivingVec, Result, Sending, Sequence, bf16, f16};
 use smol::future::{poll_fn, yield_now};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -64,8 +64,18 @@ pub enum Message {
     },
 }
 
-/// How long a message had gone without progress when it was last polled.
-pub type IdleTime = Arc<Mutex<Duration>>;
+/// How a message stood when it was last polled.
+#[derive(Default)]
+pub struct MessageState {
+    /// How long it had gone without progress.
+    pub idle: Duration,
+    /// Whether it was a receive that could be dropped with nothing lost.
+    pub can_withdraw: bool,
+    /// What a receive with no array has taken.
+    pub bytes: Vec<u8>,
+}
+
+pub type SharedState = Arc<Mutex<MessageState>>;
 
 /// The buffers of a call, and what all its parts have in common.
 pub struct Request {
@@ -89,11 +99,12 @@ impl Request {
             )));
         }
         let mut written = Vec::with_capacity(outputs.len());
+        // Comparing every pair of a long list would take longer than the call.
+        let are_apart = outputs.len() > 1 && are_apart(&outputs);
         for output in outputs {
-            output
-                .get()
-                .check_writable(written.iter().map(Buffer::memory))?;
-            written.push(Buffer::unpacked(output, &written)?);
+            let others = if are_apart { &[] } else { &written[..] };
+            (output.get()).check_writable(others.iter().map(Buffer::memory))?;
+            written.push(Buffer::unpacked(output, others)?);
         }
         let read = inputs.into_iter().map(|it| Buffer::unpacked(it, &written));
         Ok(Self {
@@ -144,13 +155,13 @@ impl Request {
     }
 
     /// The first poll takes the message's place in the order. With `pause`, it does no more.
-    /// Each poll notes in `idle` how long it has waited.
+    /// Each poll notes in `state` how it stands.
     pub async fn message(
         mut self,
         gang: Gang,
         what: Message,
         tag: u64,
-        (pause, idle): (bool, Option<IdleTime>),
+        (pause, state): (bool, Option<SharedState>),
     ) -> Outcome {
         self.pack();
         let Self {
@@ -162,7 +173,7 @@ impl Request {
         let mut received = match what {
             Message::Send { to } => {
                 let sending = typed!(data_type, T => settings.send::<T>(gang, &inputs[0], to, tag));
-                return watched(sending, Sending::idle_time, pause, idle)
+                return watched(sending, |it| (it.idle_time(), false), pause, state)
                     .await
                     .map(|()| None);
             }
@@ -170,14 +181,16 @@ impl Request {
                 typed!(data_type, T => {
                     let input = (inputs[0].slice(), settings.name());
                     let output = (outputs[0].slice_mut(), settings.name());
-                    gang.send_recv_as::<T, T>(input, to, output, from, tag).boxed()
+                    let both = gang.send_recv_as::<T, T>(input, to, output, from, tag);
+                    both.timeout(settings.timeout)
                 })
                 .await?
             }
             Message::Recv { from, exact } => {
                 let (room, output) = (outputs[0].memory().bytes, &mut outputs[0]);
                 let receiving = typed!(data_type, T => settings.recv::<T>(gang, output, from, tag));
-                let received = watched(receiving, Receiving::idle_time, pause, idle).await?;
+                let look = |it: &Receiving<'_>| (it.idle_time(), !it.has_begun());
+                let received = watched(receiving, look, pause, state).await?;
                 if exact {
                     settings.require_exact(gang, Ok(received), room)?;
                 }
@@ -190,21 +203,50 @@ impl Request {
     }
 }
 
+/// Receives bytes of any length that stand for `element`, into `state`.
+pub async fn receive_bytes(
+    gang: Gang,
+    element: ElementType,
+    (from, tag): (Option<usize>, u64),
+    timeout: Duration,
+    state: SharedState,
+) -> Outcome {
+    let receiving = (gang.recv_vec_as(element.name.as_deref(), from, tag)).timeout(timeout);
+    let look = |it: &ReceivingVec<'_, u8>| (it.idle_time(), !it.has_begun());
+    let (bytes, received) = watched(receiving, look, false, Some(state.clone())).await?;
+    lock(&state).bytes = bytes;
+    Ok(Some(received))
+}
+
 async fn watched<F: Future + Unpin>(
     mut call: F,
-    idle_time: fn(&F) -> Duration,
+    look: impl Fn(&F) -> (Duration, bool),
     pause: bool,
-    idle: Option<IdleTime>,
+    state: Option<SharedState>,
 ) -> F::Output {
+    let note = move |call: &F| {
+        if let Some(state) = &state {
+            let state = &mut *lock(state);
+            (state.idle, state.can_withdraw) = look(call);
+        }
+    };
     if pause {
+        note(&call);
         yield_now().await;
     }
     poll_fn(move |cx| {
         let outcome = call.poll_unpin(cx);
-        idle.iter().for_each(|idle| *lock(idle) = idle_time(&call));
+        note(&call);
         outcome
     })
     .await
+}
+
+fn are_apart(arrays: &[Py<Memory>]) -> bool {
+    let mut extents = Vec::from_iter(arrays.iter().map(|array| array.get().extent()));
+    extents.retain(|extent| !extent.is_empty());
+    extents.sort_unstable_by_key(|extent| extent.start);
+    extents.windows(2).all(|pair| pair[0].end <= pair[1].start)
 }
 
 impl Settings {
@@ -290,6 +332,16 @@ impl Collective {
         pending.timeout(settings.timeout)
     }
 
+    fn configure_steps<'a, F>(
+        &self,
+        steps: Sequence<'a, F>,
+        settings: &Settings,
+    ) -> Sequence<'a, F> {
+        let steps = self.label.into_iter().fold(steps, Sequence::label);
+        let steps = (settings.name().into_iter()).fold(steps, Sequence::element_type);
+        steps.timeout(settings.timeout)
+    }
+
     fn begin<'a, T: Element>(
         &'a self,
         gang: &'a Gang,
@@ -311,6 +363,10 @@ impl Collective {
             (AllReduce, _) => gang.all_reduce(output, op),
             (Broadcast, _) => gang.broadcast(output, root),
             (Reduce, _) => gang.reduce(output, op, root),
+            (Scan, _) => gang.scan(output, op),
+            (ExclusiveScan, _) => gang.exclusive_scan(output, op),
+            (Gather, (Some(counts), _)) => gang.gather_uneven(output, input, counts, root),
+            (Scatter, (_, Some(counts))) => gang.scatter_uneven(output, input, counts, root),
             (Gather, _) => gang.gather(output, input, root),
             (Scatter, _) => gang.scatter(output, input, root),
             (AllGather, (Some(counts), _)) => gang.all_gather_uneven(output, input, counts),
@@ -340,6 +396,7 @@ impl Collective {
         }
         let at_root = if root == gang.rank() { size } else { 0 };
         let needed = match self.operation {
+            Operation::AllReduce => [outputs.len(), 0],
             Operation::AllGather => [size, 1],
             Operation::ReduceScatter => [1, size],
             Operation::Gather => [at_root, 1],
@@ -373,12 +430,12 @@ impl Collective {
             Operation::AllGather => {
                 let mut slices: Vec<&mut [T]> = outputs.iter_mut().map(Buffer::slice_mut).collect();
                 let steps = gang.all_gather_to_list(&mut slices, inputs[0].slice());
-                let steps = self.label.into_iter().fold(steps, Sequence::label);
-                let steps = settings
-                    .name()
-                    .into_iter()
-                    .fold(steps, Sequence::element_type);
-                steps.timeout(settings.timeout).await
+                self.configure_steps(steps, settings).await
+            }
+            Operation::AllReduce => {
+                let mut slices: Vec<&mut [T]> = outputs.iter_mut().map(Buffer::slice_mut).collect();
+                let steps = gang.all_reduce_many(&mut slices, self.op);
+                self.configure_steps(steps, settings).await
             }
             // Each input is reduced to its rank, where it lies in the output.
             Operation::ReduceScatter => {

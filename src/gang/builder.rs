@@ -8,14 +8,18 @@ use crate::env::{JobId, Place, Settings, parse_address};
 use crate::health::{GangHealth, Members};
 use crate::link::collective::{self, Choice};
 use crate::link::{Backend, Connector, offer, select};
-use crate::net::rendezvous::{Admitted, Joined, Meeting, Rendezvous};
+use crate::net::rendezvous::{Admitted, Joined, Meeting, Rendezvous, join_locally};
 use crate::net::{Crowding, Encryption, Exposure, PROTOCOL, Secret};
-use crate::runtime::clock;
+use crate::runtime::{clock, control};
 use crate::{Device, Error, ErrorKind, Result, Store, logging};
+use futures::future::try_join_all;
+use rallier_core::link::Reach;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+/// Each pair of them may take several descriptors.
+const MAX_LOCAL_RANKS: usize = 1024;
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(30);
 /// The clock that measures heartbeats is too coarse for less.
 const LEAST_HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(200);
@@ -199,6 +203,61 @@ impl Builder {
         Ok(gang)
     }
 
+    /// [`Gang::local`], with these options. The ranks are joined by `shm`, or by a backend that you
+    /// name or give and that reaches one host. With a CUDA device, rank `r` takes the one `r` after it.
+    pub fn build_local(self, size: usize) -> Result<Vec<Gang>> {
+        logging::init();
+        if !(1..=MAX_LOCAL_RANKS).contains(&size) {
+            let message = format!("one process holds 1 to {MAX_LOCAL_RANKS} ranks, not {size}");
+            return Err(invalid("rendezvous", message));
+        }
+        let mut builder = self.rank(0).size(1).newcomer(false);
+        if builder.backend.is_none() && builder.own_backends.is_empty() {
+            builder = builder.backend("shm");
+        }
+        let mut plan = builder.plan(false)?;
+        plan.backends
+            .retain(|backend| backend.reach() == Reach::Host);
+        if plan.backends.is_empty() {
+            return Err(config(
+                "the ranks of one process need a backend for one host, such as shm",
+            ));
+        }
+        control::start("rendezvous")?;
+        let offers = Vec::from_iter(plan.backends.iter().map(|each| offer(&**each)));
+        let ranks = join_locally(size, &offers, plan.heartbeat_timeout).map_err(|error| {
+            Error::new(
+                ErrorKind::Io,
+                "rendezvous",
+                format!("cannot join {size} ranks: {error}"),
+            )
+        })?;
+        let start = |joined: Joined| {
+            let (rank, roster) = (joined.roster.rank, Some(joined.roster.clone()));
+            let members = Members::new(0, rank, (0..size).collect(), roster);
+            let members = members.crowding(&Crowding::default());
+            plan.start(joined, members, plan.options, plan.trace(rank)?)
+        };
+        let gangs: Vec<_> = ranks.into_iter().map(start).collect::<Result<_>>()?;
+        if let Some((backend, first)) = &plan.delegate {
+            let devices = backend.devices().unwrap_or_default();
+            let open = |(rank, gang): (usize, &Gang)| {
+                let device = match first {
+                    Some(Device::Cuda(first)) => Some(Device::Cuda(first.saturating_add(rank))),
+                    _ => first.or(devices.iter().cycle().nth(rank).copied()),
+                };
+                let (gang, backend) = (gang.clone(), backend.clone());
+                async move {
+                    gang.engine()
+                        .delegate_to("rendezvous", backend, device)
+                        .await
+                }
+            };
+            crate::block_on(try_join_all(gangs.iter().enumerate().map(open)))?;
+        }
+        Ok(gangs)
+    }
+
     /// A gang of one that newcomers can find, if there is a place to meet.
     pub(super) async fn listen_alone(self) -> Result<Gang> {
         let mut plan = self.plan(true)?;
@@ -249,6 +308,7 @@ impl Builder {
             delegate: delegate.map(|backend| (backend, self.device)),
             backends,
             options,
+            heartbeat_timeout,
             trace: settings.trace,
         };
         if place.size == 1 && !is_newcomer && !(listens_alone && meeting.is_some()) {
@@ -334,6 +394,7 @@ struct Plan {
     backends: Vec<Arc<dyn Backend>>,
     delegate: Option<Choice>,
     options: Options,
+    heartbeat_timeout: Duration,
     trace: Option<PathBuf>,
 }
 

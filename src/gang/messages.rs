@@ -2,9 +2,8 @@
 
 use super::{Gang, check_rank};
 use crate::message::ElementType;
-use crate::{Pod, Received, Receiving, ReceivingVec, Result, Sending};
+use crate::{Exchanging, Pod, Receiving, ReceivingVec, Sending};
 use bytemuck::cast_slice;
-use smol::future;
 
 /// Messages have their own links, so they may overlap with collectives. Those from one rank with
 /// one tag arrive in the order in which they were called, and a message that nobody receives
@@ -90,7 +89,7 @@ impl Gang {
         output: &'a mut [U],
         from: usize,
         tag: u64,
-    ) -> impl Future<Output = Result<Received>> + Send + 'a {
+    ) -> Exchanging<'a> {
         self.send_recv_as((input, None), to, (output, None), from, tag)
     }
 
@@ -103,7 +102,7 @@ impl Gang {
         (output, output_type): (&'a mut [U], Option<&str>),
         from: usize,
         tag: u64,
-    ) -> impl Future<Output = Result<Received>> + Send + use<'a, T, U> {
+    ) -> Exchanging<'a> {
         let checked = [to, from]
             .into_iter()
             .try_for_each(|rank| check_rank("send_recv", rank, self.size()));
@@ -113,13 +112,6 @@ impl Gang {
                 self.recv_as(output, output_type, Some(from), tag),
             )
         });
-        async move {
-            let (mut sending, receiving) = both?;
-            let outcome = future::try_zip(&mut sending, receiving).await;
-            if sending.needs_no_receive() {
-                sending.await?;
-            }
-            outcome.map(|((), received)| received)
-        }
+        Exchanging::new(both)
     }
 }

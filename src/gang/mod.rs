@@ -17,6 +17,7 @@ mod started;
 mod starting;
 mod stream;
 mod subgangs;
+mod threads;
 
 pub use background::Background;
 pub use builder::Builder;

@@ -1,8 +1,10 @@
 //! Stream-ordered collectives on device memory.
 
 use super::Gang;
+use super::lists::digest_lengths;
 use crate::engine::Turn;
 use crate::{DeviceBuffer, Element, ReduceOp, Result, Sequence, Stream};
+use rallier_core::fingerprint::Purpose;
 use rallier_core::{Call, DeviceCall};
 
 /// A gang's collectives on device memory, each like [`Gang`]'s method of the same name.
@@ -72,7 +74,7 @@ macro_rules! methods {
                 $($argument: $type),*
             ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + use<'a, T>> {
                 let call = Call::$name::<T>($($given),*).reproducible(self.gang.engine().options.reproducible);
-                self.enqueue(DeviceCall::on(call, $buffers, self.stream))
+                self.enqueue(call.name(), [DeviceCall::on(call, $buffers, self.stream)])
             }
         )*}
     };
@@ -122,19 +124,40 @@ impl<'a> OnStream<'a> {
         }
     }
 
-    fn enqueue(
+    /// Enqueues [`Gang::all_reduce_many`] as one group, after one exchange of fingerprints.
+    pub fn all_reduce_many<T: Element>(
         self,
-        call: DeviceCall<'a>,
-    ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + 'a> {
-        let (gang, operation) = (self.gang, call.operation().name());
-        let signature = call.signature(gang.rank(), gang.size()).ok();
-        let is_empty = call.memory().iter().all(|buffer| buffer.is_empty());
+        buffers: &[DeviceBuffer<T>],
+        op: ReduceOp,
+    ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + use<'a, T>> {
+        let lengths = digest_lengths(buffers.iter().map(|buffer| buffer.len()));
+        let reproducible = self.gang.engine().options.reproducible;
+        let call_on = |&buffer: &DeviceBuffer<T>| {
+            let call = Call::all_reduce::<T>(&mut [], op).reproducible(reproducible);
+            let call = call.serving(Purpose::AllReduceMany, lengths);
+            DeviceCall::on(call, [buffer, DeviceBuffer::EMPTY], self.stream)
+        };
+        // An empty list is a call too, which the other members must match.
+        let or_none = buffers.is_empty().then_some(DeviceBuffer::EMPTY);
+        let calls = Vec::from_iter(buffers.iter().chain(&or_none).map(call_on));
+        self.enqueue("all_reduce_many", calls)
+    }
+
+    fn enqueue<C: AsRef<[DeviceCall<'a>]> + Send + 'a>(
+        self,
+        operation: &'static str,
+        calls: C,
+    ) -> Sequence<'a, impl Future<Output = Result<()>> + Send + use<'a, C>> {
+        let gang = self.gang;
+        let signature = calls.as_ref()[0].signature(gang.rank(), gang.size()).ok();
+        let is_empty =
+            (calls.as_ref().iter().flat_map(DeviceCall::memory)).all(DeviceBuffer::is_empty);
         let shape = signature
             .filter(|_| !is_empty)
             .map(|signature| signature.digest());
         gang.engine()
             .sequence(operation, shape, move |mut turn| async move {
-                let outcome = turn.enqueue(&call, self.native_reductions).await;
+                let outcome = turn.enqueue(calls.as_ref(), self.native_reductions).await;
                 turn.finish(outcome)
             })
     }

@@ -7,6 +7,7 @@
 mod background;
 mod channel;
 mod engine;
+mod exchanging;
 mod frame;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
@@ -21,6 +22,7 @@ mod sending;
 mod simulation;
 mod sleepers;
 
+pub use exchanging::Exchanging;
 pub(crate) use frame::ElementType;
 pub use receiving::{Received, Receiving, ReceivingVec};
 pub use sending::Sending;

@@ -24,6 +24,7 @@ pub(crate) struct Contact {
     /// What it answers to. It names its Unix socket too.
     pub identity: Token,
     pub host: u64,
+    /// Zero in a job whose ranks are all in one process.
     pub port: u16,
     /// The likeliest first.
     pub addresses: Vec<IpAddr>,

@@ -90,6 +90,29 @@ impl Listener {
         })
     }
 
+    /// One that only this process can reach. It has no port.
+    pub(super) fn local() -> io::Result<Self> {
+        let (identity, (sender, inbound)) = (random()?, smol::channel::unbounded());
+        let registration = super::local::Registration::new(identity, sender);
+        let contact = Contact {
+            identity,
+            host: host_key(),
+            port: 0,
+            addresses: Vec::new(),
+            pinned: false,
+        };
+        Ok(Self {
+            contact,
+            inbound,
+            wrong_secrets: Arc::default(),
+            is_starved: Arc::default(),
+            accepting: control::spawn(async move {
+                let _registration = registration;
+                future::pending().await
+            }),
+        })
+    }
+
     /// How many connections have failed to prove the key.
     pub fn wrong_secrets(&self) -> usize {
         self.wrong_secrets.load(Relaxed)

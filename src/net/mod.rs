@@ -7,6 +7,7 @@ mod encryption;
 mod exposure;
 mod handshake;
 mod listener;
+mod local;
 pub(crate) mod rendezvous;
 mod roster;
 mod secret;

@@ -190,7 +190,10 @@ impl Roster {
         };
         let contact = &self.member(peer).contact;
         let candidates = contact.candidates(self.own().contact.host, route);
-        let connection = super::dial(&candidates, credentials, Some(contact.identity)).await?;
+        let connection = match self.own().contact.port {
+            0 => super::local::dial(&contact.identity, self.rank)?,
+            _ => super::dial(&candidates, credentials, Some(contact.identity)).await?,
+        };
         connection.send(&hello).await?;
         Ok(connection)
     }

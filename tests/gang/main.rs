@@ -21,4 +21,5 @@ mod started;
 mod subgangs;
 #[path = "../support/mod.rs"]
 mod support;
+mod threads;
 mod uneven;

@@ -1,9 +1,7 @@
 """What the manual's shorter Python examples take for granted."""
 
 import numpy as np
-import rallier
 import torch
-from rallier import params
 
 torch.manual_seed(0)
 model, steps, rounds, own_data = torch.nn.Linear(4, 1), 3, 2, range(10)
@@ -25,7 +23,3 @@ def gradient(weights, inputs):
 
 def train_locally(weights):
     return weights
-
-
-def join(name):
-    return params.connect() if name == "client" else rallier.Gang.from_env()

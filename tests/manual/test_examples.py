@@ -92,16 +92,37 @@ def test_rust(code, tmp_path):
         launch("-n 3" + " --servers 1" * ("Client::from_env" in code), program)
 
 
+def program(code):
+    """A fragment is given the client or the gang that it uses without making."""
+    lines = ["import rallier\nfrom rallier import params\nfrom context import *"] * (
+        "import numpy" not in code
+    ) + [code]
+    for name, join in [("client", "params.connect()"), ("gang", "rallier.Gang.from_env()")]:
+        if re.search(rf"(?<![.\w]){name}\.", code) and not re.search(
+            rf"as {name}|{name}(?: =|:)", code
+        ):
+            lines = [*lines[:-1], f"{name} = {join}", code, f"{name}.close()"]
+    return "\n".join(lines)
+
+
+def test_the_python_examples_pass_mypy(tmp_path):
+    for block in blocks("python"):
+        (tmp_path / f"{re.sub(r'\W', '_', block.id)}.py").write_text(program(*block.values))
+    # Reading these packages' own types would take minutes.
+    skipped = "torch.*,onnx.*,onnxruntime.*,transformers.*,pytest.*,_pytest.*"
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nignore_missing_imports = True\ncheck_untyped_defs = True\n"
+        f"[mypy-{skipped}]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"
+    )
+    variables = os.environ | {"MYPYPATH": str(Path(__file__).parent)}
+    run(os.environ["MYPY"], "--python-executable", sys.executable, ".", cwd=tmp_path, env=variables)
+
+
 @pytest.mark.parametrize("code", blocks("python"))
 def test_python(code, folder, tmp_path):
-    # A fragment is given the client or the gang that it uses without making.
-    lines = ["from context import *"] * ("import numpy" not in code) + [code]
-    for name in ("client", "gang"):
-        if re.search(rf"(?<![.\w]){name}\.", code) and not re.search(rf"as {name}|{name} =", code):
-            lines = [*lines[:-1], f"{name} = join({name!r})", code, f"{name}.close()"]
-    (tmp_path / "example.py").write_text("\n".join(lines))
+    (tmp_path / "example.py").write_text(program(code))
     clients = re.search(r"qu(?:orum|ota)=(\d+)", code)
-    flags = f"-n {clients[1] if clients else 1 if 'pipeline.split' in code else 2}"
+    flags = f"-n {clients[1] if clients else 1 if re.search(r'pipeline.split|spawn', code) else 2}"
     variables = {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:{Path(__file__).parent}"}
     if "client" in code:
         flags += " --servers 1"

@@ -137,6 +137,60 @@ fn priority_takes_the_highest_stream_and_gangs_release_all_that_they_took() {
 
 #[test]
 #[ignore = "needs the stand-in: tests/run nccl"]
+fn many_buffers_go_as_one_group_and_only_once_their_fingerprints_match() {
+    job(3).run_owned(async |gang| {
+        let (stream, groups) = (stream_for(&gang), || driver("standInGroups", [0; 4]));
+        let on = gang.on(stream);
+        let mut buffers = Vec::from_iter((0..200).map(|count| upload(&vec![1f32; count], stream)));
+        on.all_reduce_many(&buffers, ReduceOp::Sum).await.unwrap();
+        gang.synchronize().await.unwrap();
+        // Each call that the gang counts is one exchange of fingerprints.
+        assert_eq!((groups(), gang.completed_calls()), (1, 1));
+        let slices = &mut [&mut [1; 3][..], &mut vec![1; 100_000], &mut [1; 2]];
+        gang.all_reduce_many(slices, ReduceOp::Sum).await.unwrap();
+        assert_eq!((groups(), gang.completed_calls()), (2, 2));
+        assert!(slices.concat() == [3; 100_005]);
+
+        if gang.rank() == 2 {
+            buffers.swap(198, 199);
+        }
+        let error = on
+            .all_reduce_many(&buffers, ReduceOp::Sum)
+            .await
+            .unwrap_err();
+        assert_eq!(
+            (error.kind(), groups()),
+            (ErrorKind::Mismatch, 2),
+            "{error}"
+        );
+        for buffer in buffers {
+            assert_eq!(download(buffer, stream), vec![3.0; buffer.len()]);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in: tests/run nccl"]
+fn threads_of_one_process_take_a_device_each() {
+    job(1).run_main(|| {
+        let gangs = Gang::builder().backend(nccl()).build_local(2).unwrap();
+        std::thread::scope(|scope| {
+            for (rank, gang) in gangs.into_iter().enumerate() {
+                scope.spawn(move || {
+                    assert_eq!(gang.device(), Device::Cuda(rank));
+                    let stream = stream_for(&gang);
+                    let buffer = upload(&[1f32], stream);
+                    block_on(gang.on(stream).all_reduce(buffer, ReduceOp::Sum)).unwrap();
+                    block_on(gang.close()).unwrap();
+                    assert_eq!(download(buffer, stream), [2.0]);
+                });
+            }
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in: tests/run nccl"]
 fn the_stand_in_rejects_a_forbidden_use() {
     let this_test = "stand_in::the_stand_in_rejects_a_forbidden_use";
     if std::env::var_os("FORBIDDEN_USE").is_some() {

@@ -119,6 +119,11 @@ need_newest_torch() {
     export PYTHONPYCACHEPREFIX=$TOOLS/pycache PYTHONDONTWRITEBYTECODE=
 }
 
+# need_linters: ruff and mypy, in $TOOLS/lint/bin.
+need_linters() {
+    need_pip lint 'ruff==0.17.*' 'mypy==2.5.*'
+}
+
 # need_mpi openmpi|mpich: that MPI, with mpirun and mpicc in $TOOLS/NAME/bin.
 need_mpi() {
     need_conda "$1" "$1=5"
@@ -137,7 +142,8 @@ build_everything() {
 # WHEEL_PYTHON, which has PyTorch, NumPy and pytest.
 need_wheel() {
     need_torch_with wheel 'maturin>=1.10,<2' pytest expecttest
-    export WHEEL_PYTHON=$TOOLS/wheel/bin/python PYTHONPATH=$TARGET/wheel
+    install_once cloudpickle "$TORCH_PYTHON" -m pip install --target "$TOOLS/cloudpickle" cloudpickle
+    export WHEEL_PYTHON=$TOOLS/wheel/bin/python PYTHONPATH=$TARGET/wheel:$TOOLS/cloudpickle
     step "building the wheel"
     PATH=$TOOLS/wheel/bin:$PATH CARGO_TARGET_DIR=$TARGET \
         MATURIN_PEP517_ARGS="--locked --profile dev --compression-method stored" \

@@ -251,25 +251,34 @@ impl Communicator for NcclCommunicator {
     }
 
     fn enqueue(&mut self, call: &DeviceCall<'_>) -> io::Result<()> {
+        self.enqueue_group(std::slice::from_ref(call)).map(drop)
+    }
+
+    fn enqueue_group(&mut self, calls: &[DeviceCall<'_>]) -> io::Result<usize> {
         let (rank, size, context) = (self.rank(), self.size(), self.context);
+        let stream = calls.first().ok_or(io::ErrorKind::InvalidInput)?.stream();
         self.begin(|live| {
-            call.check(rank, size).map_err(io::Error::other)?;
-            if !supports(call.operation(), call.data_type(), call.reduction()) {
-                return Err(io::Error::other("NCCL has no such reduction"));
-            }
-            let (shape, (output, input)) = (Shape::on_device(call, rank, size), call.buffers());
-            let addresses = match shape.operation {
-                rallier_core::Operation::Barrier => live.stage.addresses(),
-                _ => (
-                    output.start + shape.output_offset as u64,
-                    input.unwrap_or(output).start + shape.input_offset as u64,
-                ),
+            let describe = |call: &DeviceCall<'_>| {
+                call.check(rank, size).map_err(io::Error::other)?;
+                if !supports(call.operation(), call.data_type(), call.reduction()) {
+                    return Err(io::Error::other("NCCL has no such reduction"));
+                }
+                let (shape, (output, input)) = (Shape::on_device(call, rank, size), call.buffers());
+                let addresses = match shape.operation {
+                    rallier_core::Operation::Barrier => live.stage.addresses(),
+                    _ => (
+                        output.start + shape.output_offset as u64,
+                        input.unwrap_or(output).start + shape.input_offset as u64,
+                    ),
+                };
+                Ok((shape.or_barrier(), addresses))
             };
-            let event = live.follow(context, call.stream())?;
-            live.comm
-                .launch(&shape.or_barrier(), addresses, live.stream.lend())?;
-            Ok(Activity::Enqueuing(call.stream(), event))
-        })
+            let group: Vec<_> = calls.iter().map(describe).collect::<io::Result<_>>()?;
+            let event = live.follow(context, stream)?;
+            live.comm.launch(&group, live.stream.lend())?;
+            Ok(Activity::Enqueuing(stream, event))
+        })?;
+        Ok(calls.len())
     }
 
     fn unfinished(&mut self) -> io::Result<usize> {

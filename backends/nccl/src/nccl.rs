@@ -186,15 +186,17 @@ impl Comm {
         Ok(ready)
     }
 
-    /// Begins to put the call on `stream`. The addresses must be those of device memory that holds
-    /// the blocks of `shape` until the stream has passed the call.
-    pub fn launch(&self, shape: &Shape, addresses: (u64, u64), stream: Stream) -> io::Result<()> {
+    /// Begins to put the calls on `stream`, as one group. Each one's addresses must be those of device
+    /// memory that holds its blocks until the stream has passed it.
+    pub fn launch(&self, calls: &[(Shape, (u64, u64))], stream: Stream) -> io::Result<()> {
         let (library, comm, _issuing) = (self.library, self.handle()?, issuing());
         // SAFETY: the communicator is live, the caller answers for the addresses, and the group is
         // ended on this thread whatever happens within it.
         unsafe {
             call!(library, ncclGroupStart())?;
-            let issued = issue(library, shape, addresses, comm, stream.handle() as _);
+            let issued = calls.iter().try_for_each(|(shape, addresses)| {
+                issue(library, shape, *addresses, comm, stream.handle() as _)
+            });
             issued.and(call!(library, ncclGroupEnd()))
         }
     }

@@ -67,7 +67,7 @@ impl Staged {
                 }
                 stage.upload(stage.areas(bytes).1, stream)?;
                 let piece = shape.piece(&self.piece).or_barrier();
-                comm.launch(&piece, stage.addresses(), stream.lend())?;
+                comm.launch(&[(piece, stage.addresses())], stream.lend())?;
                 self.phase = Phase::Issuing;
             }
             // Until NCCL has issued its work, nothing else may go on the stream.

@@ -198,4 +198,15 @@ pub struct RallierCollectives {
             error: *mut RallierError,
         ) -> isize,
     >,
+    /// Begins to put the first of `count` calls on their stream together, and returns how many: one
+    /// at least. They have one stream and do not overlap, and `unfinished` counts them as one call.
+    /// If this is null, the host enqueues them one by one.
+    pub enqueue_group: Option<
+        unsafe extern "C" fn(
+            communicator: *mut c_void,
+            calls: *const *const RallierCall,
+            count: usize,
+            error: *mut RallierError,
+        ) -> isize,
+    >,
 }

@@ -37,6 +37,7 @@ impl Exports {
             keeps_rules: Some(keeps_rules::<B>),
             is_capturing: Some(is_capturing),
             copy: backend.can_copy().then_some(copy),
+            enqueue_group: Some(enqueue_group),
         }));
         self
     }
@@ -221,6 +222,25 @@ unsafe extern "C" fn enqueue(
         on(held, error, |held| {
             let call = (*call).device_call(held.communicator.size())?;
             held.communicator.enqueue(&call).map(|()| 0)
+        })
+    }
+}
+
+unsafe extern "C" fn enqueue_group(
+    held: *mut c_void,
+    calls: *const *const RallierCall,
+    count: usize,
+    error: *mut RallierError,
+) -> isize {
+    // SAFETY: the host's promise.
+    unsafe {
+        on(held, error, |held| {
+            let (calls, ranks) = (
+                std::slice::from_raw_parts(calls, count),
+                held.communicator.size(),
+            );
+            let calls = calls.iter().map(|&call| (*call).device_call(ranks));
+            (held.communicator).enqueue_group(&calls.collect::<std::io::Result<Vec<_>>>()?)
         })
     }
 }

@@ -229,6 +229,20 @@ impl Communicator for PluginCommunicator {
         attempt!(self.enqueue(&RallierCall::on_device(call))).map(drop)
     }
 
+    fn enqueue_group(&mut self, calls: &[DeviceCall<'_>]) -> io::Result<usize> {
+        let first = calls.first().ok_or(io::ErrorKind::InvalidInput)?;
+        if self.plugin.table.enqueue_group.is_none() {
+            return self.enqueue(first).map(|()| 1);
+        }
+        (calls
+            .iter()
+            .try_for_each(|call| call.check(self.rank(), self.size())))
+        .map_err(io::Error::other)?;
+        let calls = Vec::from_iter(calls.iter().map(RallierCall::on_device));
+        let pointers = Vec::from_iter(calls.iter().map(std::ptr::from_ref));
+        attempt!(self.enqueue_group(pointers.as_ptr(), pointers.len()))
+    }
+
     fn unfinished(&mut self) -> io::Result<usize> {
         attempt!(self.unfinished())
     }

@@ -152,12 +152,28 @@ class Calls(Backend):
             # What they share would be reduced twice, so each is reduced from a copy, at once.
             self.gang.wait_for_earlier_calls()
             copies = [each.detach().clone() for each in tensors]
+            self._reduce_many(False, copies, op, timeout)
             for tensor, copy in zip(tensors, copies, strict=True):
-                self._reduce(_ALL_REDUCE, False, copy, op, 0, timeout)
                 _replace(tensor, copy)
             return _work(opts, [], tensors)
-        handles = [self._reduce(_ALL_REDUCE, later, each, op, 0, timeout) for each in tensors]
-        return _work(opts, handles, tensors)
+        return _work(opts, self._reduce_many(later, tensors, op, timeout), tensors)
+
+    def _reduce_many(
+        self, later: bool, tensors: Tensors, op: int, timeout: float | None
+    ) -> list[Handle | None]:
+        """One call for each dtype, and one for each tensor that must be converted first."""
+        converted = []
+        by_dtype: dict[torch.dtype, list[_native.Memory]] = {}
+        for each in tensors:
+            if each.is_sparse or _is_narrow_float(each):
+                converted.append(each)
+            else:
+                by_dtype.setdefault(each.dtype, []).append(tensor_memory(each))
+        handles = [self._reduce(_ALL_REDUCE, later, each, op, 0, timeout) for each in converted]
+        return handles + [
+            self.gang.collective_on_lists(_ALL_REDUCE, later, memories, [], op, 0, timeout)
+            for memories in by_dtype.values()
+        ]
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work | None:
         handle = self._reduce(

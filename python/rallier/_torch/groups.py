@@ -74,7 +74,7 @@ def _store_for(root: _native.Gang) -> dist.Store:
         return dist.HashStore()
     host = os.getenv("MASTER_ADDR") or socket.gethostname()
     server = None if root.rank else dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
-    _, address = root.broadcast_object((True, f"{host} {server and server.port}".encode()), 0, None)
+    _, address = root.broadcast_object((True, f"{host} {server and server.port}".encode()), 0)
     host, port = address.decode().split()
     return server or dist.TCPStore(host, int(port))
 

@@ -4,11 +4,11 @@ use super::{EAGER_BYTES, Gang};
 use crate::blocking::poll_for_a_slice;
 use crate::errors::{exception, refuse};
 use crate::handle::Handle;
-use crate::progress::{Call, Task, duration, lock};
+use crate::progress::{Call, Outcome, Task, duration, lock};
 use crate::racing::Shape;
-use crate::request::{Arrays, Collective, Request};
+use crate::request::{Arrays, Collective, Message, Request, SharedState};
 use pyo3::prelude::*;
-use rallier::{Received, ReduceOp};
+use rallier::{Operation, Received, ReduceOp, Sequence};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -66,6 +66,41 @@ impl Gang {
             .map_err(|_| refuse("the call gave nothing"))
     }
 
+    /// Runs a collective on objects, in its turn. `begin` gives it the options that it is given.
+    pub(super) fn on_objects<T: Send + 'static, F: Future<Output = rallier::Result<T>> + Send>(
+        &self,
+        py: Python<'_>,
+        (operation, root): (&'static str, usize),
+        (label, timeout): (Option<u64>, Option<f64>),
+        begin: impl FnOnce(rallier::Gang, CallOptions) -> F + Send + 'static,
+    ) -> PyResult<T> {
+        let shape = label.is_none().then(|| Shape::new(operation, root));
+        let timeout = self.timeout_or_default(timeout)?;
+        self.in_turn(py, shape, move |gang| {
+            begin(gang, CallOptions { label, timeout })
+        })
+    }
+
+    /// Starts a message. With no `timeout` of its own, its time counts only while it is waited for.
+    pub(super) fn start_watched<F: Future<Output = Outcome> + Send + 'static>(
+        &self,
+        py: Python<'_>,
+        (what, tag): (Message, u64),
+        timeout: Option<f64>,
+        begin: impl FnOnce(rallier::Gang, Duration, SharedState) -> PyResult<F>,
+    ) -> PyResult<Handle> {
+        let (gang, state) = (self.get(py)?, SharedState::default());
+        let kind = Kind {
+            is_receive: matches!(what, Message::Recv { .. }),
+            ..Kind::of(&gang)
+        };
+        let own = timeout.map(duration).transpose()?;
+        let call = begin(gang, own.unwrap_or(Duration::MAX), state.clone())?;
+        let task = self.start(py, self.queue.noting_failure(call), kind, true)?;
+        let limit = own.is_none().then(|| (*lock(&self.timeout), what, tag));
+        Ok(Handle::of_message(task, state, limit))
+    }
+
     pub(super) fn submit(
         &self,
         py: Python<'_>,
@@ -77,7 +112,7 @@ impl Gang {
         if let Some(first) = arrays.0.iter().chain(&arrays.1).next()
             && collective.operation.reduces()
         {
-            collective.op = reduction_for(first.get().kind, collective.op)?;
+            collective.op = reduction_for(first.get().kind, collective.op, collective.operation)?;
         }
         let request = Request::new(arrays, self.timeout_or_default(timeout)?)?;
         let (shape, kind) = (request.shape(&collective), Kind::of(&gang));
@@ -90,6 +125,17 @@ impl Gang {
             true => Ok(Some(Handle::new(self.start(py, call, kind, eager)?))),
             false => self.finish(py, call, kind).map(|_| None),
         }
+    }
+}
+
+pub(super) struct CallOptions {
+    label: Option<u64>,
+    timeout: Duration,
+}
+
+impl CallOptions {
+    pub(super) fn apply<F>(self, call: Sequence<'_, F>) -> Sequence<'_, F> {
+        (self.label.into_iter()).fold(call.timeout(self.timeout), Sequence::label)
     }
 }
 
@@ -109,10 +155,12 @@ impl Kind {
 }
 
 /// The reduction that gives `op`'s meaning on items of this [`Memory::kind`].
-fn reduction_for(kind: char, op: ReduceOp) -> PyResult<ReduceOp> {
+fn reduction_for(kind: char, op: ReduceOp, operation: Operation) -> PyResult<ReduceOp> {
     use ReduceOp::*;
     match (kind, op) {
         ('b', Sum | Max) => Ok(Max),
+        // The others would give rank 0 a byte of all ones.
+        ('b', Product | Min | BitAnd) if operation == Operation::ExclusiveScan => Ok(Product),
         ('b', Product | Min) => Ok(Min),
         ('b', Mean) => Err(refuse("booleans have no mean: convert them to numbers")),
         ('c', Sum | Mean) => Ok(op),

@@ -10,9 +10,10 @@ use rallier_core::fingerprint::Signature;
 use rallier_core::{Call, DeviceCall};
 
 impl Turn<'_> {
-    /// With `native`, the backend's reductions need not keep the library's rules.
-    pub async fn enqueue(&mut self, call: &DeviceCall<'_>, native: bool) -> Result<()> {
-        let (gang, operation) = (self.gang, self.operation);
+    /// Enqueues `calls` as one. They differ only in their buffers, and the first one's signature
+    /// stands for all. With `native`, the backend's reductions need not keep the library's rules.
+    pub async fn enqueue(&mut self, calls: &[DeviceCall<'_>], native: bool) -> Result<()> {
+        let (gang, operation, call) = (self.gang, self.operation, &calls[0]);
         self.first().await?;
         let delegate = gang.delegate.get();
         let Some(delegate) = delegate.filter(|delegate| delegate.device != Device::Cpu) else {
@@ -20,8 +21,15 @@ impl Turn<'_> {
             return Err(invalid(operation, message));
         };
         process::refuse_if_forked(operation)?;
-        let signature = call.signature(gang.rank(), gang.size());
+        let signature = (calls
+            .iter()
+            .try_for_each(|each| each.check(gang.rank(), gang.size())))
+        .and_then(|()| call.signature(gang.rank(), gang.size()));
         let signature = signature.map_err(|problem| invalid(operation, problem.to_string()))?;
+        if calls.len() > 1 && overlap(calls) {
+            let message = "two of the buffers overlap, and what they share would be reduced twice";
+            return Err(invalid(operation, message));
+        }
         if delegate.with(|communicator| communicator.is_capturing(call.stream())) == Some(true) {
             let message = "its stream is capturing a CUDA graph, and the ranks could not check the \
                            call at each replay: make the call between graphs";
@@ -30,16 +38,28 @@ impl Turn<'_> {
         let timeout = self.timeout().unwrap_or(gang.options.timeout);
         let kind = (call.operation(), call.data_type(), call.reduction());
         if let Some(obstacle) = delegate.obstacle(signature, kind, native) {
-            return self.reduce_on_host(delegate, call, obstacle, timeout).await;
+            for call in calls {
+                self.reduce_on_host(delegate, call, obstacle, timeout)
+                    .await?;
+            }
+            return Ok(());
         }
         if let Runner::Offload(offload) = &mut lock(&gang.runners).runner {
             offload.proposal = Some(Proposal::new(self.marked(signature), call.counts()));
         }
         self.run(Call::barrier()).await?;
-        {
-            let mut state = lock(&delegate.state);
-            state.enqueued += 1;
-            state.with(|communicator| communicator.enqueue(call));
+        let mut rest = calls;
+        loop {
+            let taken = {
+                let mut state = lock(&delegate.state);
+                state.enqueued += 1;
+                state.with(|communicator| communicator.enqueue_group(rest))
+            };
+            rest = &rest[taken.map_or(rest.len(), |taken| taken.clamp(1, rest.len()))..];
+            if rest.is_empty() {
+                break;
+            }
+            self.ready(delegate, timeout).await?;
         }
         if delegate.issue(timeout) {
             // The watchdog has had nothing to do, and is asleep.
@@ -58,4 +78,11 @@ impl Turn<'_> {
             ..signature
         }
     }
+}
+
+fn overlap(calls: &[DeviceCall<'_>]) -> bool {
+    let mut outputs = Vec::from_iter(calls.iter().map(|call| call.buffers().0));
+    outputs.retain(|output| !output.is_empty());
+    outputs.sort_unstable_by_key(|output| output.start);
+    outputs.windows(2).any(|pair| pair[1].start < pair[0].end)
 }

@@ -55,7 +55,8 @@ impl Turn<'_> {
         let buffers = (&mut *result, (!in_place).then_some(&*given));
         let on_host = Call::from_parts(kind, call.root().unwrap_or(0), buffers, call.counts());
         let on_host = on_host.expect("it has the form of the call on the device");
-        let on_host = on_host.reproducible(gang.options.reproducible);
+        let (purpose, detail) = call.purpose();
+        let on_host = (on_host.serving(purpose, detail)).reproducible(gang.options.reproducible);
         self.run(on_host).await?;
         let block = output.len() / gang.size();
         let written = match call.operation() {

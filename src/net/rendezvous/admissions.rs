@@ -63,6 +63,15 @@ impl Admissions {
         })
     }
 
+    /// Those of a job that no other process can find.
+    pub(super) fn closed(roster: &Arc<Roster>) -> Arc<Self> {
+        Arc::new(Self {
+            job: JobId::default(),
+            roster: roster.clone(),
+            state: Mutex::default(),
+        })
+    }
+
     /// Has newcomers come to this rank. A failure only keeps them out, so it is a warning.
     pub async fn lead(self: &Arc<Self>, rendezvous: &Arc<Rendezvous>) {
         let contact = &self.roster.own().contact;

@@ -9,12 +9,14 @@
 mod admissions;
 mod client;
 mod listener;
+mod local;
 mod newcomer;
 mod server;
 mod visit;
 
 pub(crate) use admissions::{Admissions, Newcomer};
 use listener::MeetingListener;
+pub(crate) use local::join_locally;
 pub(crate) use newcomer::Admitted;
 pub(crate) use visit::{Admission, Location, VISITOR, Visit, Welcome};
 

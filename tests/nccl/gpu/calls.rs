@@ -100,6 +100,29 @@ fn slices_longer_than_the_stage_are_right_in_a_sub_gang_with_priority() {
 
 #[test]
 #[ignore = "needs GPUs, or tests/run nccl"]
+fn many_buffers_are_each_reduced_on_the_device_or_through_the_host() {
+    job().run(async |gang| {
+        let (size, stream) = (gang.size() as f32, stream_for(gang));
+        let on = gang.on(stream);
+        for (op, wanted) in [
+            (ReduceOp::Sum, size * (size + 1.0) / 2.0),
+            (ReduceOp::Max, size),
+        ] {
+            let own = gang.rank() as f32 + 1.0;
+            let buffers = [5, 0, 100_000].map(|count| upload(&vec![own; count], stream));
+            let twice = on.all_reduce_many(&[buffers[0]; 2], op).await.unwrap_err();
+            assert!(twice.message().contains("overlap"), "{twice}");
+            on.all_reduce_many::<f32>(&[], op).await.unwrap();
+            on.all_reduce_many(&buffers, op).await.unwrap();
+            for buffer in buffers {
+                assert!(download(buffer, stream) == vec![wanted; buffer.len()]);
+            }
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs GPUs, or tests/run nccl"]
 fn overlapping_buffers_are_refused_and_the_gang_goes_on() {
     job().run(async |gang| {
         let buffer = upload(&vec![0f32; gang.size()], stream_for(gang));

@@ -11,6 +11,8 @@
 #include "arithmetic.h"
 #include "wire.h"
 
+#define MOST_CALLS 256
+
 typedef enum { BROADCAST, REDUCE, ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, SEND, RECV } Kind;
 
 // What the ranks must agree on. For a message, `root` is the peer.
@@ -27,7 +29,7 @@ typedef struct {
   ncclComm_t comm;
   cudaStream_t stream;
   int count;
-  Call calls[4 * MOST_RANKS];
+  Call calls[MOST_CALLS];
 } Launch;
 
 // It is never freed, so that any use after its end is seen.
@@ -49,6 +51,11 @@ struct ncclComm {
 static __thread int group_depth;
 static __thread Launch *group;
 static const char *_Atomic last_error = "";
+
+static atomic_int groups;
+
+// How many groups with some work in them this process has ended.
+int standInGroups(void) { return groups; }
 
 static void require_ready(ncclComm_t comm) {
   REQUIRE(comm && !comm->is_gone && !comm->is_finalizing, "the communicator must be live");
@@ -221,8 +228,8 @@ static void run_launch(void *given) {
   }
   comm->wires.is_kernel = true;
   // The messages of a group go together, each behind its length.
-  Transfer transfers[8 * MOST_RANKS];
-  uint64_t lengths[4 * MOST_RANKS];
+  Transfer transfers[2 * MOST_CALLS];
+  uint64_t lengths[MOST_CALLS];
   int count = 0;
   for (int index = 0; index < launch->count; index++) {
     Call *call = &launch->calls[index];
@@ -264,6 +271,7 @@ ncclResult_t ncclGroupEnd(void) {
   REQUIRE(group_depth > 0, "a group must have been started on this thread");
   if (--group_depth > 0 || !group) return ncclSuccess;
   ncclComm_t comm = group->comm;
+  groups++;
   if (comm->is_blocking) {
     comm->unfinished++;
     enqueue(group->stream, run_launch, group);
@@ -289,7 +297,7 @@ static ncclResult_t add(Terms terms, const void *input, int inputs, void *output
           "buffers may overlap only as the in-place form has it");
   ncclGroupStart();
   if (!group) *(group = malloc(sizeof *group)) = (Launch){comm, stream};
-  REQUIRE(group->comm == comm && group->stream == stream && group->count < 4 * MOST_RANKS,
+  REQUIRE(group->comm == comm && group->stream == stream && group->count < MOST_CALLS,
           "this stand-in's groups have one communicator and one stream");
   group->calls[group->count++] = (Call){terms, from, to};
   return ncclGroupEnd();
