@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ._native import backends
     from ._options import Options
     from ._pending import Pending, Received
+    from ._shared import zeros
     from ._spawn import spawn
     from ._torch import replace_gloo
 
@@ -34,13 +35,14 @@ __all__ = [
     "replace_gloo",
     "setup_parallel_gangs",
     "spawn",
+    "zeros",
 ]
 
 
 def __getattr__(name: str) -> object:
     # Every `import torch` imports this package, and must neither wait for it nor fail with it.
     if name in __all__ or name == "__version__":
-        for part in ("_torch", "_errors", "_options", "_gang", "_meshes", "_native", "_spawn"):
+        for part in ("_torch", "_errors", "_options", "_gang", "_meshes", "_native", "_spawn", "_shared"):
             module = importlib.import_module(f"{__name__}.{part}")
             if hasattr(module, name):
                 return globals().setdefault(name, getattr(module, name))

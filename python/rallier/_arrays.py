@@ -26,10 +26,11 @@ def _check_tensor_type(tensor: Any) -> None:
         raise ValueError("a quantized tensor's scale would not travel with it: call dequantize()")
     _plain_classes.add(kind)
     _elements[dtype] = ElementType(str(dtype).removeprefix("torch."), dtype.itemsize)
+    _native.note_plain(tensor, _elements[dtype], is_tensor=True)
 
 
 def tensor_memory(tensor: Any) -> Memory:
-    """DLPack would take longer than a small collective, and refuses tensors with gradients."""
+    """`__dlpack__` would take longer than a small collective, and refuses tensors with gradients."""
     element = _elements.get(dtype := tensor.dtype)
     if element is None or type(tensor) not in _plain_classes:
         if hasattr(tensor, "trigger_wait"):
@@ -70,10 +71,14 @@ def memory(array: object) -> Memory:
     # A single date would lend its bytes as if they were numbers.
     if getattr(dtype, "kind", None) not in ("m", "M"):
         try:
-            return Memory.of(array)
+            found = Memory.of(array)
         except (TypeError, BufferError):
             if not hasattr(array, "__array__"):
                 raise
+        else:
+            if type(array) is getattr(sys.modules.get("numpy"), "ndarray", None):
+                _native.note_plain(array, found.element, is_tensor=False)
+            return found
     return _through_numpy(array)
 
 

@@ -47,6 +47,7 @@ class ReduceOp(enum.StrEnum):
 
 
 _REDUCTION = {name.lower(): code for name, code in REDUCTION.items()}
+_SUM, _FIRST = _REDUCTION["sum"], 0
 
 
 class Store(Protocol):
@@ -218,24 +219,21 @@ class Gang:
         label: int | None,
         timeout: float | None,
         op: str = "sum",
-        root: int = 0,
-        counts: tuple[Counts, Counts] = (None, None),
+        root: int = _FIRST,
+        counts: tuple[Counts, Counts] | None = None,
     ) -> MaybePending:
-        wanted, sent = (
-            None if given is None else [natural(count, "a count", 56) for count in given]
-            for given in counts
-        )
+        # The usual arguments take no call of a helper, which a small collective would notice.
         handle = self._native.collective(
             OPERATION[name],
             async_op,
-            None if output is None else memory(output),
-            None if input is None else memory(input),
-            _reduction(op),
-            natural(root, "the root"),
+            output,
+            input,
+            _SUM if op == "sum" else _reduction(op),
+            root if root is _FIRST else natural(root, "the root"),
             timeout,
-            (wanted, sent),
+            (None, None) if counts is None else (_counts(counts[0]), _counts(counts[1])),
             algorithm,
-            _label(label),
+            None if label is None else _label(label),
         )
         return None if handle is None else Pending(handle)
 
@@ -738,6 +736,10 @@ def _reduction(op: str) -> int:
     if reduction is None:
         raise ValueError(f"{op!r} is no reduction; these are: {', '.join(ReduceOp)}")
     return reduction
+
+
+def _counts(counts: Counts) -> Counts:
+    return None if counts is None else [natural(count, "a count", 56) for count in counts]
 
 
 def _received(received: tuple[int, int] | None, tag: int) -> Received:

@@ -100,6 +100,12 @@ impl Buffer {
     }
 }
 
+/// Lets the peers on this host write the output of `call`, if it lies in shared memory.
+pub fn lend(call: rallier::Pending<'_>) -> rallier::Pending<'_> {
+    // SAFETY: no call from Python is leaked. Each ends or is dropped before its array is released.
+    unsafe { call.lend() }
+}
+
 /// Calls `each` with the address of every run of the array, and that run's place in `packed`.
 fn visit(array: &Memory, packed: &mut [u8], each: impl Fn(*mut u8, &mut [u8]) + Copy) {
     let (start, packed) = (array.address as *mut u8, &mut packed[..array.bytes]);

@@ -9,8 +9,9 @@ use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyMemoryView};
-use std::ffi::c_void;
+use pyo3::types::{IntoPyDict, PyMemoryView, PyType};
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 
 pub fn describe(array: &Bound<'_, PyAny>) -> PyResult<Memory> {
     match PyMemoryView::from(array) {
@@ -88,6 +89,22 @@ fn from_buffer(view: &Bound<'_, PyAny>) -> PyResult<Memory> {
     Ok(memory(view, address, element, axes, writable))
 }
 
+/// The address and the bytes of a contiguous array, and whether it is writable.
+pub fn dense_buffer(array: &Bound<'_, PyAny>) -> Option<(usize, usize, bool)> {
+    let mut view = MaybeUninit::uninit();
+    // SAFETY: the GIL is held, and the view is read and released only if it was filled.
+    unsafe {
+        if ffi::PyObject_GetBuffer(array.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_SIMPLE) != 0 {
+            ffi::PyErr_Clear();
+            return None;
+        }
+        let view = view.assume_init_mut();
+        let found = (view.buf as usize, view.len as usize, view.readonly == 0);
+        ffi::PyBuffer_Release(view);
+        Some(found)
+    }
+}
+
 /// Such as `>f4` or `<U3`, or a record's fields and padding.
 fn numpy_name(dtype: &Bound<'_, PyAny>) -> PyResult<String> {
     let is_record = dtype.getattr_opt("names")?.is_some_and(|it| !it.is_none());
@@ -115,6 +132,55 @@ struct Versioned {
     manager: [*mut c_void; 2],
     flags: u64,
     tensor: Tensor,
+}
+
+#[repr(C)]
+struct ExchangeTable {
+    version: [u32; 2],
+    others: [*mut c_void; 4],
+    view: Option<ExchangeApi>,
+}
+
+/// The function of DLPack's C exchange interface that describes a tensor, and makes no capsule.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct ExchangeApi(unsafe extern "C" fn(*mut ffi::PyObject, *mut Tensor) -> c_int);
+
+impl ExchangeApi {
+    pub fn of(class: &Bound<'_, PyType>) -> Option<Self> {
+        let capsule = class.getattr("__dlpack_c_exchange_api__").ok()?;
+        let name = c"dlpack_exchange_api".as_ptr();
+        // SAFETY: the GIL is held. A capsule of that name holds a table that starts with its version.
+        unsafe {
+            let is_valid = ffi::PyCapsule_IsValid(capsule.as_ptr(), name) != 0;
+            let table = is_valid.then(|| ffi::PyCapsule_GetPointer(capsule.as_ptr(), name))?;
+            let table = table.cast::<ExchangeTable>();
+            ((*table).version[0] == 1).then(|| (*table).view)?
+        }
+    }
+
+    /// The address and the elements of a contiguous CPU tensor of the class that gave this.
+    pub fn dense_tensor(self, tensor: &Bound<'_, PyAny>) -> Option<(usize, usize)> {
+        let mut view = MaybeUninit::uninit();
+        // SAFETY: the GIL is held. A view that was filled lasts until Python code runs again, and
+        // has a length for each dimension, and a stride if it has any.
+        unsafe {
+            if self.0(tensor.as_ptr(), view.as_mut_ptr()) != 0 {
+                ffi::PyErr_Clear();
+                return None;
+            }
+            let (view, mut count) = (view.assume_init(), 1i64);
+            for axis in (0..view.dimensions.max(0) as usize).rev() {
+                let length = *view.shape.add(axis);
+                if length != 1 && !view.strides.is_null() && *view.strides.add(axis) != count {
+                    return None;
+                }
+                count = count.checked_mul(length)?;
+            }
+            let address = view.data as usize + view.byte_offset as usize;
+            (view.device[0] == CPU).then_some((address, count as usize))
+        }
+    }
 }
 
 /// By DLPack's type codes, from 0 and from 7.

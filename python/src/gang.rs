@@ -6,6 +6,7 @@ use crate::blocking::call;
 use crate::element::ElementType;
 use crate::errors::{exception, refuse};
 use crate::handle::Handle;
+use crate::known::memory_of;
 use crate::memory::Memory;
 use crate::progress::{duration, end_tasks, lock};
 use crate::queue::Queue;
@@ -187,8 +188,8 @@ impl Gang {
         py: Python<'_>,
         operation: usize,
         asynchronous: bool,
-        output: Option<Py<Memory>>,
-        input: Option<Py<Memory>>,
+        output: Option<&Bound<'_, PyAny>>,
+        input: Option<&Bound<'_, PyAny>>,
         op: usize,
         root: usize,
         timeout: Option<f64>,
@@ -201,8 +202,9 @@ impl Gang {
             counts,
             ..collective(operation, op, root, label)?
         };
+        let [output, input] = [output, input].map(|array| array.map(memory_of).transpose());
         let gang = self.get(py)?;
-        let arrays = collective.arrays(&gang, output, input);
+        let arrays = collective.arrays(&gang, output?, input?);
         self.submit(py, gang, (collective, arrays), asynchronous, timeout)
     }
 

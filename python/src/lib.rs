@@ -8,6 +8,7 @@ mod foreign;
 mod gang;
 mod handle;
 mod interrupt;
+mod known;
 mod memory;
 mod notifier;
 mod params;
@@ -16,6 +17,7 @@ mod progress;
 mod queue;
 mod racing;
 mod request;
+mod shared;
 mod store;
 
 use pyo3::prelude::*;
@@ -45,6 +47,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Memory>()?;
     module.add_class::<notifier::Notifier>()?;
     module.add_class::<params::Client>()?;
+    module.add_class::<shared::SharedMemory>()?;
+    module.add_function(wrap_pyfunction!(known::note_plain, module)?)?;
     module.add_class::<handle::Handle>()?;
     module.add_class::<pipeline::OnnxModel>()?;
     module.add_function(wrap_pyfunction!(pipeline::plan_table, module)?)?;

@@ -85,6 +85,11 @@ impl Memory {
         Ok(memory)
     }
 
+    #[getter]
+    fn element(&self) -> ElementType {
+        self.element.clone()
+    }
+
     /// Its lowest address, and the one past its highest.
     fn span(&self) -> (usize, usize) {
         (self.extent().start, self.extent().end)

@@ -1,6 +1,6 @@
 //! One call on a gang, with the buffers that it owns.
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, lend};
 use crate::element::ElementType;
 use crate::errors::refuse;
 use crate::memory::Memory;
@@ -147,7 +147,9 @@ impl Request {
                 .await?;
         } else {
             let (output, input) = (outputs.first_mut(), inputs.first_mut());
+            let is_written = output.is_some();
             let pending = typed!(data_type, T => call.begin::<T>(&gang, output, input));
+            let pending = if is_written { lend(pending) } else { pending };
             call.configure(pending, settings).await?;
         }
         outputs.iter_mut().for_each(Buffer::write_back);

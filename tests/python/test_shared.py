@@ -52,6 +52,7 @@ def test_zeros_are_ordinary_arrays_and_tensors(gang):
 
 @gang_of(1)
 def test_memory_lasts_as_long_as_a_view_and_a_child_has_its_own(gang):
+    torch.set_num_threads(1)  # OpenMP hangs in a child once its threads have run
     view = rallier.zeros(100_000, torch.float32)[50_000:]
     gc.collect()
     view += 1

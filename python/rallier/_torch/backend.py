@@ -1,10 +1,11 @@
 """A gang as a c10d backend: its state, and the groups that are made from it.
 
 What is not here or in `Calls`, PyTorch's base class refuses under this backend's name: coalescing
-by device, shrinking, reconfiguring, windows, allocation, timing and hooks.
+by device, shrinking, reconfiguring, windows, timing and hooks.
 """
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from datetime import timedelta
@@ -17,6 +18,7 @@ from torch._C._distributed_c10d import ErrorType
 from .. import _exit, _native  # noqa: F401 - importing it registers its hook
 from .._errors import GangError
 from .._options import Options
+from .._shared import zeros
 from .calls import Calls
 from .lazy_views import refuse_as_outputs
 from .names import name_our_groups
@@ -24,6 +26,17 @@ from .work import complete_the_wrapper
 
 # PyTorch's debugging wrapper keeps only the C++ half of a backend alive.
 _wrapped: set["Backend"] = set()
+
+
+# Before, PyTorch cannot call `allocate_tensor` in Python, and DDP fails if it is promised.
+_CAN_ALLOCATE = torch.__version__ >= "2.16"
+
+
+@functools.cache
+def _offer_buckets_to_ddp() -> None:
+    """DDP reads this variable for every backend, and those of accelerators would obey it too."""
+    if _CAN_ALLOCATE and torch.accelerator.device_count() == 0:
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
 
 
 class _Table:
@@ -95,6 +108,7 @@ class Backend(Calls):
         complete_the_wrapper()
         refuse_as_outputs(backend_of)
         name_our_groups(backend_of)
+        _offer_buckets_to_ddp()
 
     def __repr__(self) -> str:
         return f"<rallier backend: rank {self.rank()} of {self.size()}>"
@@ -105,6 +119,15 @@ class Backend(Calls):
     @property
     def options(self) -> Any:
         return self._options
+
+    def supports_tensor_alloc(self, device: object) -> bool:
+        return _CAN_ALLOCATE
+
+    def allocate_tensor(self, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """DDP's buckets and FSDP2's buffers, which the ranks of a host then need not copy."""
+        if torch.device(device).type == "cpu":
+            return zeros(size, dtype)
+        return torch.empty(size, dtype=dtype, device=device)
 
     def set_timeout(self, timeout: timedelta) -> None:
         self.gang.timeout = timeout.total_seconds()
