@@ -100,10 +100,11 @@ pub enum Reach {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Capabilities {
-    /// [`Link::peek`] lends bytes where the peer wrote them, at no cost of a copy. If the backend
-    /// reaches only its own host, long calls then pass it by, and go through the library's own
-    /// shared memory.
+    /// [`Link::peek`] lends bytes where the peer wrote them, at no cost of a copy.
     pub lends_in_place: bool,
+    /// Collectives within a host may pass this backend by, and go through the library's own shared
+    /// memory. Without it, every byte takes the backend's links.
+    pub allows_segment: bool,
     /// A link may hold what it has accepted until [`Link::try_flush`] is called.
     pub needs_flush: bool,
     /// The cost of a link between two ranks of one host.
@@ -117,6 +118,7 @@ impl Default for Capabilities {
     fn default() -> Self {
         Self {
             lends_in_place: false,
+            allows_segment: false,
             needs_flush: false,
             local_cost: LinkCost::new(3_000.0, 0.25, 2_000.0),
             remote_cost: LinkCost::new(5_000.0, 0.8, 20_000.0),

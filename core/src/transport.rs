@@ -62,11 +62,11 @@ pub trait Transport {
         Topology::default()
     }
 
-    /// Whether the ranks of this host have a [segment](crate::host) of memory, through which
-    /// long calls then go. It must never change, and they must all give the same answer.
+    /// How many ranks share a [segment](crate::host) of memory with this one, itself included, or
+    /// zero. Calls among them then go through it. It must never change, and they must all agree.
     #[cfg(feature = "std")]
-    fn has_segment(&self) -> bool {
-        false
+    fn segment_ranks(&self) -> usize {
+        0
     }
 
     /// Advances `call` on the host's segment, with an [`Exchange`](crate::host::Exchange).

@@ -88,6 +88,9 @@
 // `peek` lends bytes where the peer wrote them, at no cost of a copy.
 #define RALLIER_TRANSPORT_LENDS_IN_PLACE 1
 
+// A flag: collectives within a host may go through the library's own shared memory instead.
+#define RALLIER_TRANSPORT_ALLOWS_SEGMENT 2
+
 // Why a call failed. The host lends one to each call that can fail, with `code` 0 and `text`
 // empty. The plugin fills it in only when it returns a negative status.
 typedef struct {

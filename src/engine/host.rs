@@ -10,7 +10,7 @@ use crate::sys::limits::Limit;
 use futures::future::{BoxFuture, FutureExt};
 use rallier_core::host::board::DOORBELL;
 use rallier_core::host::{
-    At, Board, Buffers, Exchange, HostCall, HostMemory, Merge, Offer, Wait, copy_raw,
+    At, Board, Buffers, Exchange, HostCall, HostMemory, LEAST_BYTES, Merge, Offer, Wait, copy_raw,
 };
 use rallier_core::{Error, LinkError, Stores};
 use std::io;
@@ -79,6 +79,11 @@ impl Host {
     }
 
     #[inline]
+    pub fn size(&self) -> usize {
+        self.ranks.ranks.len()
+    }
+
+    #[inline(always)]
     pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
@@ -86,35 +91,45 @@ impl Host {
         table: &Arc<LinkTable>,
         waiting: &mut Waiting,
     ) -> Poll<Result<(), Error>> {
-        let segment = match &self.segment {
-            Some(segment) => segment,
-            None => {
-                let segment = ready!(self.poll_join(cx, table, waiting))?;
-                self.segment.insert(Arc::new(segment))
+        loop {
+            if let (Some(segment), true) = (&self.segment, self.joined >= self.size()) {
+                let mut memory = Memory {
+                    segment,
+                    ranks: &self.ranks.ranks,
+                    state: &mut self.state,
+                    table,
+                    waiting,
+                };
+                return self.exchange.poll(&mut memory, call, cx);
             }
-        };
-        let mut memory = Memory {
-            segment,
-            ranks: &self.ranks.ranks,
-            state: &mut self.state,
-            table,
-            waiting,
-        };
-        while let Some(&rank) = self.ranks.ranks.get(self.joined) {
-            let wait = Wait {
-                peer: self.joined,
-                word: DOORBELL,
-                least: 1,
-            };
-            if wait.is_over(&**segment) {
-                self.joined += 1;
-                memory.waiting.reset();
-            } else {
-                ready!(memory.poll_wait(cx, wait, false))
-                    .map_err(|cause| Error::link(rank, cause))?;
-            }
+            ready!(self.poll_start(cx, table, waiting))?;
         }
-        self.exchange.poll(&mut memory, call, cx)
+    }
+
+    /// Joins the segment, or waits for the next rank that has yet to.
+    #[cold]
+    fn poll_start(
+        &mut self,
+        cx: &mut Context<'_>,
+        table: &Arc<LinkTable>,
+        waiting: &mut Waiting,
+    ) -> Poll<Result<(), Error>> {
+        let Some(segment) = &self.segment else {
+            self.segment = Some(Arc::new(ready!(self.poll_join(cx, table, waiting))?));
+            return Poll::Ready(Ok(()));
+        };
+        let (peer, rank) = (self.joined, self.ranks.ranks[self.joined]);
+        let wait = Wait {
+            peer,
+            word: DOORBELL,
+            least: 1,
+        };
+        if wait.is_over(&**segment) {
+            self.joined += 1;
+            waiting.reset();
+            return Poll::Ready(Ok(()));
+        }
+        poll_wait(segment, waiting, cx, wait, rank).map_err(|cause| Error::link(rank, cause))
     }
 
     #[cold]
@@ -191,11 +206,12 @@ impl Raw {
     }
 
     /// Where the `len` bytes at `at` start. It panics unless they are all there.
-    #[inline]
+    #[inline(always)]
     fn find(&self, segment: &Segment, peers: &[PeerMemory], at: At, len: usize) -> *mut u8 {
         let (buffer, at) = match at {
             At::Peer(peer, at) => return peers[peer].at(at, len),
             At::Slot(rank, at) => return segment.slots(rank, at, len),
+            At::Header(rank, at) => return segment.header(rank, at, len),
             At::Output(at) => (self.output, at),
             At::Input(at) => (self.input.cast_mut(), at),
         };
@@ -212,7 +228,7 @@ impl Board for Memory<'_> {
 
     #[inline]
     fn size(&self) -> usize {
-        self.ranks.len()
+        self.segment.size()
     }
 
     #[inline]
@@ -249,6 +265,11 @@ impl HostMemory for Memory<'_> {
         Segment::SLOT_BYTES
     }
 
+    #[inline]
+    fn short_bytes(&self) -> usize {
+        LEAST_BYTES
+    }
+
     fn gang_rank(&self, peer: usize) -> usize {
         self.ranks[peer]
     }
@@ -276,11 +297,11 @@ impl HostMemory for Memory<'_> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn copy(&mut self, buffers: &mut Buffers<'_>, into: At, from: At, len: usize, streamed: bool) {
         let (raw, is_staging) = (Raw::new(buffers), matches!(into, At::Slot(..)));
-        let [into, from] =
-            [into, from].map(|at| raw.find(self.segment, &self.state.peers, at, len));
+        let into = raw.find(self.segment, &self.state.peers, into, len);
+        let from = raw.find(self.segment, &self.state.peers, from, len);
         // SAFETY: both ranges were checked, and an exchange writes no input and makes no copy that
         // overlaps. What it stages is its own buffer, into a slot that no peer is using.
         unsafe {
@@ -294,7 +315,7 @@ impl HostMemory for Memory<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn merge(
         &mut self,
         buffers: &mut Buffers<'_>,
@@ -304,17 +325,24 @@ impl HostMemory for Memory<'_> {
         len: usize,
     ) {
         let (raw, state) = (Raw::new(buffers), &mut *self.state);
-        let find = |&at: &At| raw.find(self.segment, &state.peers, at, len);
-        state.into.0.clear();
-        state.into.0.extend(into.iter().map(find));
-        state.from.0.clear();
-        state
-            .from
-            .0
-            .extend(from.iter().map(|at| find(at).cast_const()));
+        let (segment, peers) = (&**self.segment, &state.peers[..]);
+        let (one, two);
+        let (into, from): (&[_], &[_]) = if let (&[into], &[first, second]) = (into, from) {
+            one = [raw.find(segment, peers, into, len)];
+            let first = raw.find(segment, peers, first, len).cast_const();
+            two = [first, raw.find(segment, peers, second, len)];
+            (&one, &two)
+        } else {
+            let find = |&at: &At| raw.find(segment, peers, at, len);
+            state.into.0.clear();
+            state.into.0.extend(into.iter().map(find));
+            state.from.0.clear();
+            (state.from.0).extend(from.iter().map(|at| find(at).cast_const()));
+            (&state.into.0, &state.from.0)
+        };
         // SAFETY: every range was checked. Each is the same slice of another buffer or slot, or
         // the very same bytes.
-        unsafe { merge.run(&state.into.0, &state.from.0, len) }
+        unsafe { merge.run(into, from, len) }
     }
 
     #[inline]
@@ -324,19 +352,29 @@ impl HostMemory for Memory<'_> {
         wait: Wait,
         moved: bool,
     ) -> Poll<Result<(), LinkError>> {
-        let (segment, waiting) = (&**self.segment, &mut *self.waiting);
         if moved {
-            waiting.reset();
+            self.waiting.reset();
         }
-        if waiting.waiter.spin(|| wait.is_over(segment)) {
-            return Poll::Ready(Ok(()));
-        } else if waiting.waiter.give_way(cx) {
-            return Poll::Pending;
-        }
-        waiting.arm(cx);
-        match segment.listen(cx) && wait.may_sleep(segment) {
-            true => waiting.sleep(Some(self.ranks[wait.peer])),
-            false => Poll::Ready(Ok(())),
-        }
+        poll_wait(self.segment, self.waiting, cx, wait, self.ranks[wait.peer])
+    }
+}
+
+/// `rank` is that of the awaited peer in the gang.
+fn poll_wait(
+    segment: &Segment,
+    waiting: &mut Waiting,
+    cx: &mut Context<'_>,
+    wait: Wait,
+    rank: usize,
+) -> Poll<Result<(), LinkError>> {
+    if waiting.waiter.spin(|| wait.is_over(segment)) {
+        return Poll::Ready(Ok(()));
+    } else if waiting.waiter.give_way(cx) {
+        return Poll::Pending;
+    }
+    waiting.arm(cx);
+    match segment.listen(cx) && wait.may_sleep(segment) {
+        true => waiting.sleep(Some(rank)),
+        false => Poll::Ready(Ok(())),
     }
 }

@@ -247,11 +247,11 @@ impl Transport for Links {
     }
 
     #[inline]
-    fn has_segment(&self) -> bool {
-        self.host.is_some()
+    fn segment_ranks(&self) -> usize {
+        self.host.as_ref().map_or(0, |host| host.size())
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_segment(
         &mut self,
         cx: &mut Context<'_>,

@@ -30,6 +30,7 @@ pub(crate) fn offer(backend: &dyn Backend) -> Offer {
     Offer {
         name: backend.name().into(),
         lends_in_place: capabilities.lends_in_place,
+        allows_segment: capabilities.allows_segment,
         local_cost: fields(capabilities.local_cost),
         remote_cost: (backend.reach() != Reach::Host).then(|| fields(capabilities.remote_cost)),
     }

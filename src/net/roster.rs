@@ -34,6 +34,7 @@ pub(crate) struct Member {
 pub(crate) struct Offer {
     pub name: String,
     pub lends_in_place: bool,
+    pub allows_segment: bool,
     /// The fields of a `LinkCost`: within a host, and between hosts if it reaches that far.
     pub local_cost: [f32; 3],
     pub remote_cost: Option<[f32; 3]>,

@@ -2,7 +2,7 @@
 
 use crate::helpers::*;
 use crate::support::Job;
-use rallier::{ErrorKind, Gang, block_on};
+use rallier::{Algorithm, ErrorKind, Gang, ReduceOp, block_on};
 use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
 use std::fs::File;
 
@@ -22,15 +22,24 @@ fn allow_no_thread() {
 
 fn use_all_descriptors() -> Vec<File> {
     lower(Resource::Nofile, 200);
-    Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()))
+    let free = || std::iter::from_fn(|| File::open("/dev/null").ok());
+    let mut held = Vec::from_iter(free());
+    // A thread that has just opened a link may still have a socket to close.
+    pause(300);
+    held.extend(free());
+    held
 }
 
-/// A short call opens links, and a long one the host's segment, which takes no thread.
-const SHORT: usize = 100;
-const LONG: usize = 100_000;
+/// A named algorithm opens links. Other calls on shm join the host's segment, which takes no thread.
+const LINKS: Option<Algorithm> = Some(Algorithm::Ring);
 
 /// Rank `culprit` of three does `exhaust`, and then dials its peers or else is dialled.
-fn check<T>(count: usize, (culprit, dials): (usize, bool), words: &str, exhaust: impl Fn() -> T) {
+fn check<T>(
+    algorithm: Option<Algorithm>,
+    (culprit, dials): (usize, bool),
+    words: &str,
+    exhaust: impl Fn() -> T,
+) {
     Job::new(3).env(HEARTBEAT, 600).run_owned(async |gang| {
         // Messages have links of their own, over which the others hear that it has run out.
         let hear_from_culprit = async || match gang.rank() == culprit {
@@ -47,7 +56,17 @@ fn check<T>(count: usize, (culprit, dials): (usize, bool), words: &str, exhaust:
         if (gang.rank() == culprit) != dials {
             pause(500);
         }
-        let error = sum_until_failure(&gang, count).await;
+        let mut values = [0; 100];
+        let error = loop {
+            let call = gang.all_reduce(&mut values, ReduceOp::Sum);
+            if let Err(error) = algorithm
+                .into_iter()
+                .fold(call, rallier::Pending::algorithm)
+                .await
+            {
+                break error;
+            }
+        };
         assert_blames(&error, ErrorKind::Io, &[culprit]);
         assert_says(&error, &[words]);
     });
@@ -56,15 +75,15 @@ fn check<T>(count: usize, (culprit, dials): (usize, bool), words: &str, exhaust:
 #[test]
 fn a_rank_with_no_thread_for_a_link_is_blamed() {
     for who in [(0, true), (2, false)] {
-        check(SHORT, who, "ulimit -u", allow_no_thread);
+        check(LINKS, who, "ulimit -u", allow_no_thread);
     }
 }
 
 #[test]
 fn a_rank_with_no_descriptor_for_a_link_is_blamed() {
-    for count in [SHORT, LONG] {
+    for algorithm in [LINKS, None] {
         for who in [(0, false), (2, true)] {
-            check(count, who, "ulimit -n", use_all_descriptors);
+            check(algorithm, who, "ulimit -n", use_all_descriptors);
         }
     }
 }

@@ -34,7 +34,7 @@ impl Backend for Shm {
 
     fn capabilities(&self) -> Capabilities {
         let mut capabilities = Capabilities::default();
-        capabilities.lends_in_place = true;
+        (capabilities.lends_in_place, capabilities.allows_segment) = (true, true);
         capabilities.local_cost = LinkCost::new(60.0, 0.08, 120.0);
         capabilities
     }

@@ -80,13 +80,19 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
     #[inline(always)]
     fn prepare(&mut self, call: &Call<'_>) -> Result<Signature, Error> {
         let asked = call.request(call.checked_count(self.rank(), self.size())?);
-        let kind = asked.kind & !Signature::ALGORITHM;
-        self.short_steps.clear();
         #[cfg(feature = "std")]
         if segment::takes(&self.transport, call, asked) {
-            let kind = kind | Signature::ON_SEGMENT;
+            let kind = asked.kind & !Signature::ALGORITHM | Signature::ON_SEGMENT;
             return Ok(Signature { kind, ..asked });
         }
+        self.plan_on_links(call, asked)
+    }
+
+    #[inline(never)]
+    fn plan_on_links(&mut self, call: &Call<'_>, asked: Signature) -> Result<Signature, Error> {
+        let kind = asked.kind & !Signature::ALGORITHM;
+        self.short_steps.clear();
+        self.progress.restart();
         let (transport, scratch) = (&self.transport, self.scratch.as_mut().len());
         let choose = |count| {
             choose(
@@ -119,6 +125,20 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
 
     #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
+        #[cfg(feature = "std")]
+        if self.fingerprint.signature.is_on_segment() {
+            let mut call = crate::host::HostCall::whole(call, self.size(), &self.fingerprint);
+            return self.transport.poll_segment(cx, &mut call);
+        }
+        self.advance_on_links(cx, call)
+    }
+
+    #[inline(never)]
+    fn advance_on_links(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &mut Call<'_>,
+    ) -> Poll<Result<(), Error>> {
         let steps = self.short_steps.get();
         if !steps.is_empty() && self.progress.may_take_fast_path() {
             let memory = Memory::new(call, self.scratch.as_mut(), self.transport.size(), false);
@@ -139,11 +159,6 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
 
     #[inline(never)]
     fn transfer(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
-        #[cfg(feature = "std")]
-        if self.fingerprint.signature.is_on_segment() {
-            let mut call = crate::host::HostCall::whole(call, self.size(), &self.fingerprint);
-            return self.transport.poll_segment(cx, &mut call);
-        }
         let (count, plan) = (self.fingerprint.signature.count, self.plan);
         let shape = shape(call, &self.transport, count as usize);
         // The hosts are borrowed from the transport, so each step that needs them asks again.
@@ -233,7 +248,6 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
             return Err(Error::Poisoned);
         }
         self.fingerprint.signature = self.prepare(call)?;
-        self.progress.restart();
         self.state = State::Running;
         call.started = Some(self.fingerprint.sequence);
         Ok(())

@@ -3,29 +3,29 @@
 use super::transfer::Transfer;
 use crate::Operation::*;
 use crate::fingerprint::Signature;
-use crate::host::LEAST_BYTES;
+use crate::host::{LEAST_BYTES, MAX_SHORT_RANKS};
 use crate::schedule::Shape;
 use crate::{Call, Error, Transport};
 use core::task::{Context, Poll, ready};
 
 /// Whether all of `call` does. That follows from its signature, so all ranks decide alike.
-#[inline]
+#[inline(always)]
 pub(super) fn takes(transport: &impl Transport, call: &Call<'_>, asked: Signature) -> bool {
-    let blocks = match (call.operation, asked.kind & Signature::UNEVEN != 0) {
-        (Broadcast | Reduce | AllReduce, _) => 1,
-        (Gather | Scatter | AllGather | ReduceScatter, true) => 1,
-        (Gather | Scatter | AllGather | ReduceScatter | AllToAll, false) => transport.size(),
-        // No rank knows how long the others' blocks are.
-        (AllToAll, true) => return is_whole_gang(transport, call),
-        _ => return false,
-    };
-    (asked.count as usize).saturating_mul(blocks * call.element_size()) >= LEAST_BYTES
-        && is_whole_gang(transport, call)
+    let size = transport.size();
+    call.algorithm.is_none()
+        && !matches!(call.operation, Scan | ExclusiveScan | AllReduceWith)
+        && transport.segment_ranks() == size
+        && (size <= MAX_SHORT_RANKS || is_long(call, asked, size))
 }
 
-#[inline]
-fn is_whole_gang(transport: &impl Transport, call: &Call<'_>) -> bool {
-    call.algorithm.is_none() && transport.has_segment() && transport.topology().lends_in_place
+fn is_long(call: &Call<'_>, asked: Signature, size: usize) -> bool {
+    let blocks = match (call.operation, asked.kind & Signature::UNEVEN != 0) {
+        // No rank knows how long the others' blocks are.
+        (AllToAll, true) => return true,
+        (Gather | Scatter | AllGather | ReduceScatter | AllToAll, false) => size,
+        _ => 1,
+    };
+    (asked.count as usize).saturating_mul(blocks * call.element_size()) >= LEAST_BYTES
 }
 
 impl<T: Transport> Transfer<'_, T> {
@@ -38,7 +38,7 @@ impl<T: Transport> Transfer<'_, T> {
         let schedule = self.schedule.on(Shape { hosts, ..shape });
         let is_long = |len: usize| len << self.memory.shift >= LEAST_BYTES;
         let Some(phase) = (schedule.host_phase(self.progress.step))
-            .filter(|phase| is_long(phase.from.len) && self.transport.has_segment())
+            .filter(|phase| is_long(phase.from.len) && self.transport.segment_ranks() > 0)
         else {
             return Poll::Ready(Ok(false));
         };

@@ -22,10 +22,19 @@ const SLEEPERS: usize = 320;
 pub const DOORBELL: usize = 352;
 
 /// The cache line that heads the slot of `pass`: one more than the pass once it is staged, then
-/// the fingerprint, then the offer.
+/// the fingerprint, then the offer or a short call's payload.
 #[inline]
 pub(super) fn header(pass: u64) -> usize {
     pass as usize % SLOTS * 16
+}
+
+/// The most bytes of such a payload.
+pub const HEADER_PAYLOAD: usize = 88;
+
+/// The word at which it starts, in the header of `slot`.
+#[inline]
+pub fn header_payload(slot: usize) -> usize {
+    header(slot as u64) + 16 - HEADER_PAYLOAD / 8
 }
 
 /// Where the blocks of an uneven all_to_all that starts with `pass` are described.
@@ -53,10 +62,17 @@ pub trait Board {
 
     /// Publishes a counter, and wakes those who wait for this rank. The fence pairs with that in
     /// [`Wait::may_sleep`]: they see our news, or we see their request.
-    #[inline]
+    #[inline(always)]
     fn post(&self, word: usize, value: u64) {
         self.store(word, value, Release);
         self.fence(Ordering::SeqCst);
+        if self.size() > 64 || self.load(self.rank(), SLEEPERS, Relaxed) != 0 {
+            self.wake_sleepers();
+        }
+    }
+
+    #[cold]
+    fn wake_sleepers(&self) {
         for index in 0..self.size().div_ceil(64) {
             if self.load(self.rank(), SLEEPERS + index, Relaxed) != 0 {
                 let bits = self.take(SLEEPERS + index);

@@ -25,8 +25,10 @@ use core::task::{Context, Poll};
 pub const MAX_HOST_RANKS: usize = 256;
 /// How many slots a rank has.
 pub const SLOTS: usize = 8;
-/// A call whose largest buffer is shorter is faster over the links.
-pub(crate) const LEAST_BYTES: usize = 8 << 10;
+/// Among more ranks, a short call takes the links, since a tree wakes fewer of them.
+pub(crate) const MAX_SHORT_RANKS: usize = 16;
+/// A call that moves less is short.
+pub const LEAST_BYTES: usize = 8 << 10;
 
 /// A call, or the part of one that stays within a host. Ranks are counted within the host.
 pub struct HostCall<'a> {
@@ -46,7 +48,7 @@ pub struct HostCall<'a> {
 
 impl<'a> HostCall<'a> {
     /// All of a checked `call`, in a gang of `size` on one host.
-    #[inline]
+    #[inline(always)]
     pub fn whole(call: &'a mut Call<'_>, size: usize, fingerprint: &'a Fingerprint) -> Self {
         let element = call.element_size();
         Self {
@@ -101,6 +103,8 @@ pub enum At {
     Peer(usize, usize),
     /// In this rank's slots, which lie one after the other.
     Slot(usize, usize),
+    /// The same, for the few bytes that lie beside a slot's header, which saves a cache miss.
+    Header(usize, usize),
 }
 
 /// The whole pages of a buffer that peers can map.
@@ -116,6 +120,9 @@ pub struct Offer {
 pub trait HostMemory: Board {
     /// The bytes of a slot: at least 64 for each rank.
     fn slot_bytes(&self) -> usize;
+
+    /// A call in which a rank reads less than this is short. It is at most a slot.
+    fn short_bytes(&self) -> usize;
 
     /// The rank in the gang of the host's rank `peer`.
     fn gang_rank(&self, peer: usize) -> usize;

@@ -43,7 +43,10 @@ pub(super) struct Moves {
     pub window: usize,
     /// The longest block that this rank knows of.
     pub longest: usize,
-    from: Vec<At>,
+    /// Whether both of two ranks reduce every window whole, which moves no more bytes than slices
+    /// do, and saves a wait. It is so unless one has offered pages.
+    pub is_unsliced: bool,
+    pub from: Vec<At>,
     into: Vec<At>,
 }
 
@@ -62,7 +65,7 @@ pub(super) fn is_sliced(operation: Operation) -> bool {
 
 /// Whether each peer reads a block of its own.
 #[inline]
-fn has_blocks(operation: Operation) -> bool {
+pub(super) fn has_blocks(operation: Operation) -> bool {
     matches!(operation, ReduceScatter | AllToAll | Scatter)
 }
 
@@ -167,6 +170,9 @@ impl Moves {
     #[inline]
     fn slice(&self, rank: usize, pass: Pass) -> Range<usize> {
         let window = self.window(&self.peers[self.rank].block, pass);
+        if self.is_unsliced {
+            return window;
+        }
         let each = (window.len() / LINE).div_ceil(self.peers.len()) * LINE;
         let edge = |rank: usize| match rank == self.peers.len() {
             true => window.end,
@@ -281,7 +287,8 @@ impl Moves {
     /// Whether `rank` takes some of the result of `worker` from its slot.
     #[inline]
     pub fn collects(&self, call: &HostCall<'_>, rank: usize, worker: usize, pass: Pass) -> bool {
-        Self::wants_result(call, rank)
+        !self.is_unsliced
+            && Self::wants_result(call, rank)
             && !covers(self.peers[rank].writable(), &self.slice(worker, pass))
     }
 
@@ -381,7 +388,7 @@ impl Moves {
                     (wanted, _) => is_collected |= wanted,
                 }
             }
-            if is_collected {
+            if is_collected && !self.is_unsliced {
                 let slot = self.staged(call, self.rank, self.rank, at, pass);
                 self.into.push(slot);
             }

@@ -11,8 +11,8 @@ const CACHED_LANES: usize = 256;
 const ELEMENT: usize = 8;
 const WIDE: usize = 16;
 
-/// Merges the whole blocks of so many bytes, and returns how many bytes those are.
-pub type Blocks = unsafe fn(&[*mut u8], &[*const u8], usize, u32) -> usize;
+/// [`Merge::run`] for one reduction, given its divisor.
+pub type Fused = unsafe fn(&[*mut u8], &[*const u8], usize, u32);
 
 /// A reduction in rank order, with 16-bit floats summed in f32.
 #[derive(Clone, Copy, Debug)]
@@ -34,24 +34,27 @@ impl Merge {
     pub unsafe fn run(self, into: &[*mut u8], from: &[*const u8], len: usize) {
         // SAFETY: the caller's promise is passed on, and the table suits this processor.
         unsafe {
-            let merge = self.kernel.0.merge;
-            let done = merge.map_or(0, |blocks| blocks(into, from, len, self.divisor));
-            if done < len {
-                self.run_through_copies(into, from, done, len);
+            match self.kernel.0.merge {
+                Some(merge) => merge(into, from, len, self.divisor),
+                // Clearing the room for long blocks would take longer than a short call.
+                None if len <= LANES * self.element => {
+                    self.run_through_copies::<LANES>(into, from, len)
+                }
+                None => self.run_through_copies::<CACHED_LANES>(into, from, len),
             }
         }
     }
 
-    unsafe fn run_through_copies(
+    unsafe fn run_through_copies<const LANES: usize>(
         self,
         into: &[*mut u8],
         from: &[*const u8],
-        at: usize,
         end: usize,
     ) {
-        let (mut block, mut wide) = ([0; CACHED_LANES * ELEMENT], [0; CACHED_LANES * WIDE]);
-        for at in (at..end).step_by(CACHED_LANES * self.element) {
-            let lanes = CACHED_LANES.min((end - at) / self.element);
+        let (mut block, mut wide) = ([[0; ELEMENT]; LANES], [[0; WIDE]; LANES]);
+        let (block, wide) = (block.as_flattened_mut(), wide.as_flattened_mut());
+        for at in (0..end).step_by(LANES * self.element) {
+            let lanes = LANES.min((end - at) / self.element);
             let block = &mut block[..lanes * self.element];
             let wide = &mut wide[..lanes * self.kernel.wide_size()];
             for (folded, from) in (0..).zip(from) {
@@ -68,32 +71,46 @@ impl Merge {
     }
 }
 
-/// See [`Blocks`], and [`Merge::run`] for what the caller promises.
+/// See [`Fused`], and [`Merge::run`] for what the caller promises.
 #[inline(always)]
-pub unsafe fn blocks<R: Reduction>(
+pub unsafe fn fused<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, divisor: u32) {
+    let whole = len - len % (LANES * R::MERGED.unwrap_or(1));
+    // SAFETY: the caller's promise is passed on, for each part.
+    unsafe {
+        if whole > 0 {
+            blocks::<R, LANES>(into, from, 0..whole, divisor);
+        }
+        blocks::<R, 1>(into, from, whole..len, divisor);
+    }
+}
+
+/// `range` holds whole blocks.
+#[inline(always)]
+unsafe fn blocks<R: Reduction, const LANES: usize>(
     into: &[*mut u8],
     from: &[*const u8],
-    len: usize,
+    range: core::ops::Range<usize>,
     divisor: u32,
-) -> usize {
+) {
     let bytes = LANES * R::MERGED.unwrap_or(1);
-    let end = len - len % bytes;
-    // SAFETY: both are given only the starts of blocks that end within `len`.
+    let starts = (0..range.len() / bytes).map(|block| range.start + block * bytes);
+    // SAFETY: both are given only the starts of blocks that end within `range`.
     let (load, store) = unsafe {
         (
             #[inline(always)]
             |from: *const u8, at: usize| {
-                let mut block = [0; LANES * ELEMENT];
-                (from.add(at)).copy_to_nonoverlapping(block.as_mut_ptr(), bytes);
+                let mut block = [[0u8; ELEMENT]; LANES];
+                (from.add(at)).copy_to_nonoverlapping(block.as_mut_ptr().cast(), bytes);
                 block
             },
             #[inline(always)]
-            |into: *mut u8, at: usize, block: &[u8; LANES * ELEMENT]| {
+            |into: *mut u8, at: usize, block: &[u8]| {
                 into.add(at).copy_from_nonoverlapping(block.as_ptr(), bytes);
             },
         )
     };
-    let mut result = [0; LANES * ELEMENT];
+    let result = &mut [[0; ELEMENT]; LANES];
+    let result = &mut result.as_flattened_mut()[..bytes];
     if let (&[first, second], &[one] | &[one, _], 2) = (from, into, divisor) {
         // Storing twice in one place is cheaper than a loop for each number of targets.
         let other = into[into.len() - 1];
@@ -101,30 +118,37 @@ pub unsafe fn blocks<R: Reduction>(
             result: 1,
             ..Scale::default()
         };
-        for at in (0..end).step_by(bytes) {
+        for at in starts {
             let (first, second) = (load(first, at), load(second, at));
-            let (first, second) = (&first[..bytes], &second[..bytes]);
-            R::combine(&mut result[..bytes], Some(first), second, halves);
-            store(one, at, &result);
-            store(other, at, &result);
+            let (first, second) = (
+                &first.as_flattened()[..bytes],
+                &second.as_flattened()[..bytes],
+            );
+            R::combine(result, Some(first), second, halves);
+            store(one, at, result);
+            store(other, at, result);
         }
-        return end;
+        return;
     }
     let Some((&first, others)) = from.split_first() else {
-        return end;
+        return;
     };
-    for at in (0..end).step_by(bytes) {
-        let wide = &mut [0; LANES * WIDE][..LANES * size_of::<R::Wide>()];
-        R::fold(wide, &load(first, at)[..bytes], 0);
+    for at in starts {
+        let wide = &mut [[0; WIDE]; LANES];
+        let wide = &mut wide.as_flattened_mut()[..LANES * size_of::<R::Wide>()];
+        R::fold(wide, &load(first, at).as_flattened()[..bytes], 0);
         for (before, &from) in others.iter().enumerate() {
-            R::fold(wide, &load(from, at)[..bytes], u32::from(before as u16) + 1);
+            R::fold(
+                wide,
+                &load(from, at).as_flattened()[..bytes],
+                u32::from(before as u16) + 1,
+            );
         }
-        R::narrow(&mut result[..bytes], wide, divisor);
+        R::narrow(result, wide, divisor);
         for &into in into {
-            store(into, at, &result);
+            store(into, at, result);
         }
     }
-    end
 }
 
 /// Copies `len` bytes, past the cache if `streamed`.

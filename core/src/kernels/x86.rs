@@ -1,4 +1,4 @@
-//! The reductions compiled for AVX2 and F16C, and the non-temporal copy.
+//! The reductions compiled for AVX2, F16C and AVX-512, and the non-temporal copy.
 
 use core::arch::x86_64::*;
 
@@ -11,6 +11,9 @@ use super::reductions::Reduction;
 use super::tables::Table;
 
 cpufeatures::new!(avx2_and_f16c, "avx2", "f16c");
+// The first processors with AVX-512 slow down for it. They lack VBMI2.
+#[cfg(feature = "std")]
+cpufeatures::new!(avx512, "avx512f", "avx512bw", "avx512vl", "avx512vbmi2");
 
 #[inline]
 pub fn has_avx2_and_f16c() -> bool {
@@ -54,9 +57,21 @@ fn narrow<R: Reduction>(into: &mut [u8], wide: &[u8], ranks: u32) {
 
 #[cfg(feature = "std")]
 #[target_feature(enable = "avx2,f16c")]
-unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) -> usize {
+unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
+    // SAFETY: the caller's promise is passed on, and the wider code runs only where it can.
+    unsafe {
+        match len >= 256 && avx512::get() {
+            true => merge_wide::<R>(into, from, len, of),
+            false => super::merge::fused::<R>(into, from, len, of),
+        }
+    }
+}
+
+#[cfg(feature = "std")]
+#[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512vl")]
+unsafe fn merge_wide<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
     // SAFETY: the caller's promise is passed on.
-    unsafe { super::merge::blocks::<R>(into, from, len, of) }
+    unsafe { super::merge::fused::<R>(into, from, len, of) }
 }
 
 /// `f16`, converted by F16C. Only a [`table`] may name it.

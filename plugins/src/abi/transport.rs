@@ -20,6 +20,8 @@ pub const RALLIER_LINK_HIGH_PRIORITY: u64 = 2;
 
 /// `peek` lends bytes where the peer wrote them, at no cost of a copy.
 pub const RALLIER_TRANSPORT_LENDS_IN_PLACE: u32 = 1;
+/// A flag: collectives within a host may go through the library's own shared memory instead.
+pub const RALLIER_TRANSPORT_ALLOWS_SEGMENT: u32 = 2;
 
 /// The cost of a link in nanoseconds, by which the host chooses algorithms. A message of `m` bytes
 /// takes `per_message + m * per_byte + delay`. All zeros stand for the cost of a plain socket.

@@ -37,7 +37,8 @@ impl Exports {
                 Reach::Host => RALLIER_REACH_HOST,
                 _ => RALLIER_REACH_NETWORK,
             },
-            flags: u32::from(capabilities.lends_in_place) * RALLIER_TRANSPORT_LENDS_IN_PLACE,
+            flags: u32::from(capabilities.lends_in_place) * RALLIER_TRANSPORT_LENDS_IN_PLACE
+                + u32::from(capabilities.allows_segment) * RALLIER_TRANSPORT_ALLOWS_SEGMENT,
             context: std::ptr::from_mut(backend).cast(),
             probe: Some(probe::<B>),
             open: Some(open::<B>),

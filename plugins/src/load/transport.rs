@@ -69,6 +69,7 @@ impl Backend for Transport {
         };
         let (table, mut own) = (&self.table, Capabilities::default());
         own.lends_in_place = table.flags & RALLIER_TRANSPORT_LENDS_IN_PLACE != 0;
+        own.allows_segment = table.flags & RALLIER_TRANSPORT_ALLOWS_SEGMENT != 0;
         own.needs_flush = table.try_flush.is_some();
         own.local_cost = cost(table.local_cost, own.local_cost);
         own.remote_cost = cost(table.remote_cost, own.remote_cost);

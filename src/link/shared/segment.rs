@@ -6,7 +6,7 @@ use crate::health::Members;
 use crate::net::Offer;
 use crate::sys::mapping::{self, Mapping};
 use crate::sys::{process::Private, random::random};
-use rallier_core::host::board::{DOORBELL, WITHDRAWN, WORDS};
+use rallier_core::host::board::{DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header_payload};
 use rallier_core::host::{Board, MAX_HOST_RANKS, SLOTS};
 use smol::Async;
 use std::io;
@@ -29,7 +29,7 @@ pub(crate) struct HostRanks {
 }
 
 impl HostRanks {
-    /// None unless there are several, and all prefer the same backend of shared memory.
+    /// None unless there are several, and all prefer the same backend, which allows it.
     pub fn of(gang: &Members) -> Option<Self> {
         let own = gang.member(gang.rank)?;
         let is_near = |&rank: &usize| {
@@ -39,7 +39,7 @@ impl HostRanks {
         let ranks: Vec<_> = (0..gang.size()).filter(is_near).collect();
         let first = |rank| gang.member(rank)?.backends.first();
         let name = &own.backends.first()?.name;
-        let shares = |it: &Offer| it.lends_in_place && it.remote_cost.is_none() && it.name == *name;
+        let shares = |it: &Offer| it.allows_segment && it.name == *name;
         let all_share = ranks.iter().all(|&rank| first(rank).is_some_and(shares));
         let own = ranks.binary_search(&gang.rank).ok()?;
         (all_share && (2..=MAX_HOST_RANKS).contains(&ranks.len())).then_some(Self { ranks, own })
@@ -92,7 +92,7 @@ impl Segment {
     fn word(&self, rank: usize, word: usize) -> &AtomicU64 {
         assert!(rank < self.size && word < WORDS);
         // SAFETY: the word is aligned and inside the mapping, which outlives the reference. All
-        // ranks touch the boards only atomically.
+        // ranks touch it only atomically, unless it is a payload, which has a slot to itself.
         unsafe { AtomicU64::from_ptr(self.memory.start().add(rank * RANK_BYTES + word * 8).cast()) }
     }
 
@@ -101,6 +101,14 @@ impl Segment {
     pub fn slots(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
         assert!(rank < self.size && at.saturating_add(len) <= SLOTS * Self::SLOT_BYTES);
         (self.memory.start()).wrapping_add(rank * RANK_BYTES + BOARD_BYTES + at)
+    }
+
+    /// The same, for the bytes that lie beside the slot's header.
+    #[inline]
+    pub fn header(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
+        let (slot, at) = (at / Self::SLOT_BYTES, at % Self::SLOT_BYTES);
+        assert!(rank < self.size && at.saturating_add(len) <= HEADER_PAYLOAD);
+        (self.memory.start()).wrapping_add(rank * RANK_BYTES + header_payload(slot) * 8 + at)
     }
 
     /// Tells the peers that what they read of the loan `number` from now on does not count.

@@ -209,7 +209,9 @@ impl<'a, S: Scheduler> Memory<'a, S> {
         let (area, offset, may_write) = match at {
             At::Output(at) => (own.buffers[OUTPUT].clone(), at, true),
             At::Input(at) => (own.buffers[INPUT].clone(), at, false),
-            At::Slot(rank, at) => (rank * slots..(rank + 1) * slots, at, rank == self.rank()),
+            At::Slot(rank, at) | At::Header(rank, at) => {
+                (rank * slots..(rank + 1) * slots, at, rank == self.rank())
+            }
             At::Peer(rank, at) => {
                 let theirs = &machine.calls[rank][self.call];
                 ensure!(
@@ -270,6 +272,10 @@ impl<S: Scheduler> Board for Memory<'_, S> {
 impl<S: Scheduler> HostMemory for Memory<'_, S> {
     fn slot_bytes(&self) -> usize {
         self.machine().slot_bytes
+    }
+
+    fn short_bytes(&self) -> usize {
+        self.slot_bytes() / 2
     }
 
     fn gang_rank(&self, peer: usize) -> usize {

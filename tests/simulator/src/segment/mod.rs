@@ -67,7 +67,7 @@ impl Scenario {
         );
         let fault = (u.choose_index(size)?, u.int_in_range(0..=60)?);
         let mut programs = vec![Vec::new(); size];
-        for _ in 0..u.int_in_range(1..=5)? {
+        for _ in 0..*u.choose(&[1, 2, 3, 5, 12])? {
             let (case, are_alike) = (case(u, size, slot_bytes)?, u.arbitrary()?);
             let mut place = placement(u)?;
             for program in &mut programs {
@@ -169,9 +169,11 @@ fn case(u: &mut Unstructured, size: usize, slot_bytes: usize) -> arbitrary::Resu
     (case.data_type, case.root) = (*u.choose(DataType::ALL)?, u.choose_index(size)?);
     (case.reproducible, case.seed) = (true, u.arbitrary::<u8>()?.into());
     case.op = *u.choose(&ReduceOp::ALL[..if case.data_type.is_float() { 5 } else { 8 }])?;
-    // Some calls use every slot more than once.
+    // Some calls are short, and some use every slot more than once.
     let blocks = if case.has_blocks() { size } else { 1 };
-    let longest = *u.choose(&[1, 2, 12])? * slot_bytes / blocks / case.data_type.size();
+    let longest = *u.choose(&[1, 2 * size, 4 * size, 24 * size])? * slot_bytes
+        / (2 * size * blocks)
+        / case.data_type.size();
     case.count = u.int_in_range(0..=longest)?;
     let rows = if case.operation == AllToAll { size } else { 1 };
     case.layout = match (case.operation, u.choose_index(3)?) {

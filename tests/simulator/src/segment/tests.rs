@@ -111,14 +111,16 @@ fn no_order_of_two_ranks_races_or_sleeps_for_ever() {
         place(Some(1), false),
         place(None, false),
     );
-    for (operation, placements) in [
-        (Operation::AllReduce, [lent, lent]),
-        (Operation::AllReduce, [lent, ordinary]),
-        (Operation::Broadcast, [plain, lent]),
+    for (operation, count, placements) in [
+        (Operation::AllReduce, 2, [lent, ordinary]),
+        (Operation::AllReduce, 16, [ordinary, ordinary]),
+        (Operation::AllReduce, 16, [lent, lent]),
+        (Operation::AllReduce, 16, [lent, ordinary]),
+        (Operation::Broadcast, 16, [plain, lent]),
     ] {
         let case = Case {
             data_type: DataType::F64,
-            ..Case::new(operation, 2, 16)
+            ..Case::new(operation, 2, count)
         };
         let scenario = Scenario {
             slot_bytes: 128,

@@ -9,6 +9,8 @@
 //! them says so if it takes them back. Any other might have leaked its future and changed them, so
 //! it must confirm from a later poll.
 
+mod short;
+
 use super::board::{self, CONFIRMED, FINISHED, WITHDRAWN, WORKED, Wait};
 use super::moves::{Moves, Pass, is_sliced, reads};
 use super::{At, HostCall, HostMemory, Offer, SLOTS};
@@ -37,6 +39,8 @@ pub struct Exchange {
     turn: usize,
     moved: bool,
     run: Option<Run>,
+    /// If a short call has staged, the ranks before this one have been met.
+    short_met: Option<usize>,
 }
 
 #[derive(Default)]
@@ -89,8 +93,21 @@ fn mismatch(memory: &impl HostMemory, peer: usize, ours: [u64; 4], theirs: [u64;
 
 impl Exchange {
     /// Advances `call`, which is the same at every poll until it is done.
-    #[inline]
+    #[inline(always)]
     pub fn poll(
+        &mut self,
+        memory: &mut impl HostMemory,
+        call: &mut HostCall<'_>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Error>> {
+        match short::staged_bytes(memory, call) {
+            Some(staged) => self.poll_short(memory, call, staged, cx),
+            None => self.poll_long(memory, call, cx),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_long(
         &mut self,
         memory: &mut impl HostMemory,
         call: &mut HostCall<'_>,
@@ -157,6 +174,8 @@ impl Exchange {
         } else {
             0..0
         };
+        let is_pair = call.operation == Operation::AllReduce && memory.size() == 2;
+        moves.is_unsliced = is_pair && own.offered.is_empty();
         self.moved = true;
         Run {
             position,
@@ -265,7 +284,7 @@ impl Exchange {
     }
 
     /// Waits until `peer` has staged `pass`, and checks that it did so for this call.
-    #[inline]
+    #[inline(always)]
     fn check(memory: &impl HostMemory, call: &HostCall<'_>, peer: usize, pass: u64) -> Step {
         let header = board::header(pass);
         reach(memory, peer, header, pass + 1)?;
@@ -323,6 +342,7 @@ impl Exchange {
             return Err(corrupt(memory));
         }
         (known.offered, known.lent) = (start..end, position & 1 == 1);
+        self.moves.is_unsliced &= start == end;
         let offer = Offer {
             position: position & !1,
             range: start..end,
