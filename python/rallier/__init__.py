@@ -42,7 +42,16 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Every `import torch` imports this package, and must neither wait for it nor fail with it.
     if name in __all__ or name == "__version__":
-        for part in ("_torch", "_errors", "_options", "_gang", "_meshes", "_native", "_spawn", "_shared"):
+        for part in (
+            "_torch",
+            "_errors",
+            "_options",
+            "_gang",
+            "_meshes",
+            "_native",
+            "_spawn",
+            "_shared",
+        ):
             module = importlib.import_module(f"{__name__}.{part}")
             if hasattr(module, name):
                 return globals().setdefault(name, getattr(module, name))
