@@ -9,12 +9,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&kind, data)) = data.split_first() else {
         return;
     };
-    let trouble = [
-        Trouble::None,
-        Trouble::None,
-        Trouble::Fault,
-        Trouble::Mismatch,
-    ][usize::from(kind % 4)];
+    let trouble = Trouble::from(kind);
     if kind & 4 != 0 {
         let scenario = rallier_simulator::segment::Scenario::from_bytes(data, trouble);
         return assert_eq!(scenario.simulate(), Ok(()), "{scenario:?}");

@@ -6,11 +6,12 @@ use std::cell::RefCell;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
 use rallier_core::link::{Backend, Link, LinkOptions, Reach};
 use rallier_core::memory::{MemoryNetwork, raw::NoopRawMutex};
-use rallier_core::{Interest, LinkError, Topology, Transport};
+use rallier_core::{Interest, LinkError, Transport};
 use rallier_plugin::abi::{RallierError, RallierHost, RallierPlugin};
 use rallier_plugin::{Exported, Exports, Plugin};
 use rallier_simulator::{Scenario, Trouble};
@@ -83,7 +84,6 @@ fn mesh(backend: &dyn Backend) -> Mesh {
 struct Links<'a> {
     rank: usize,
     links: &'a mut [Option<Box<dyn Link>>],
-    topology: Topology<'a>,
 }
 
 impl Links<'_> {
@@ -117,39 +117,25 @@ impl Transport for Links<'_> {
         self.to(peer).try_recv(into)
     }
 
-    fn poll_wait(&mut self, _: &mut Context<'_>, _: Interest) -> Poll<Result<(), LinkError>> {
+    fn poll_wait(&mut self, cx: &mut Context<'_>, _: Interest) -> Poll<Result<(), LinkError>> {
+        cx.waker().wake_by_ref();
         Poll::Pending
     }
 
     fn abort(&mut self) {
         panic!("a call failed at rank {}", self.rank);
     }
-
-    fn topology(&self) -> Topology<'_> {
-        self.topology
-    }
 }
 
-/// Polls the ranks in turn until all have finished. The fuzzer's own time limit catches a hang.
 fn check(name: &str, scenario: &Scenario, transports: impl Iterator<Item = impl Transport>) {
-    let endings = vec![RefCell::new(Vec::new()); scenario.cluster.size];
-    let start = |(transport, endings)| Box::pin(scenario.play(transport, endings));
-    let mut tasks: Vec<_> = transports.zip(&endings).map(start).collect();
-    while !tasks.is_empty() {
-        tasks.retain_mut(|task| {
-            task.as_mut()
-                .poll(&mut Context::from_waker(Waker::noop()))
-                .is_pending()
-        });
-    }
-    if let Err(problem) = scenario.judge(&Vec::from_iter(endings.iter().map(RefCell::take))) {
+    if let Err(problem) = scenario.run_over(transports, Duration::ZERO) {
         panic!("over {name}: {problem}\n{scenario:?}");
     }
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let scenario = Scenario::from_bytes(data, Trouble::None, MOST_RANKS);
-    let (size, topology) = (scenario.cluster.size, scenario.cluster.topology());
+    let size = scenario.cluster.size;
 
     let mut storage = vec![0; scenario.conditions.capacity.min(1 << 16) * size * (size - 1)];
     let network = MemoryNetwork::<NoopRawMutex>::new(size, &mut storage).unwrap();
@@ -171,7 +157,6 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
                 ranks.map(|(rank, links)| Links {
                     rank,
                     links: &mut links[..size],
-                    topology,
                 }),
             );
         }

@@ -37,6 +37,16 @@ use crate::topology::Hosts;
 use crate::{Algorithm, Operation};
 use team::Team;
 
+macro_rules! sources {
+    ($($file:ident)*) => { &[$(include_str!(concat!(stringify!($file), ".rs"))),*] };
+}
+
+/// The files that state a cost, for the symbolic check.
+pub const SOURCES: &[&str] = sources!(
+    bruck circulant direct dissemination doubling naive own_reduction pipeline rank_order ring scan
+    scatter_gather tree
+);
+
 /// One rank's view of a call, without its data.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]

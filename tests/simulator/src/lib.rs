@@ -4,6 +4,7 @@
 //! - [`symbolic`] runs the schedules on formulas in place of numbers.
 //! - [`network`] runs the production driver over simulated links, on virtual time.
 //! - A [`Scenario`] is calls, links and a fault, made from a seed or by a fuzzer, and judged.
+//!   [`Scenario::run_over`] runs it over a transport of your own.
 //! - [`segment`] does both for calls through the memory that the ranks of a host share.
 //! - [`timing`] compares the algorithms, and the cost model's choice among them.
 
@@ -20,4 +21,4 @@ mod values;
 pub use self::buffers::Buffers;
 pub use self::case::{Case, Layout};
 pub use self::cluster::Cluster;
-pub use self::scenario::{Scenario, Trouble};
+pub use self::scenario::{Ending, Scenario, Trouble};

@@ -12,15 +12,33 @@ const SCRATCH_SIZES: &[usize] = &[MIN_SCRATCH, 17, 40, 100, 256, 1000, 4096, 1 <
 impl Scenario {
     /// The scenario that `seed` stands for. Its remainder by 3 picks the kind of trouble.
     pub fn from_seed(seed: u64) -> Self {
+        Self::from_seed_on(seed, 33)
+    }
+
+    /// [`from_seed`](Self::from_seed), on at most `most_ranks`, which is two or more.
+    pub fn from_seed_on(seed: u64, most_ranks: usize) -> Self {
         let mut bytes = [0; 2048];
         fastrand::Rng::with_seed(seed).fill(&mut bytes);
         let trouble = [Trouble::None, Trouble::Fault, Trouble::Mismatch][(seed % 3) as usize];
-        Self::from_bytes(&bytes, trouble, 33)
+        Self::from_bytes(&bytes, trouble, most_ranks)
+    }
+
+    /// The scenario that a fuzzer's input stands for. Its first byte picks the kind of trouble.
+    pub fn from_fuzzer(data: &[u8], most_ranks: usize) -> Self {
+        let (kind, data) = data.split_first().unwrap_or((&0, data));
+        Self::from_bytes(data, Trouble::from(*kind), most_ranks)
     }
 
     /// A scenario on at most `most_ranks`, small enough to run in milliseconds.
     pub fn from_bytes(bytes: &[u8], trouble: Trouble, most_ranks: usize) -> Self {
         generate(&mut Unstructured::new(bytes), trouble, most_ranks).expect("no choice is empty")
+    }
+}
+
+impl From<u8> for Trouble {
+    /// Half of all bytes stand for none.
+    fn from(byte: u8) -> Self {
+        [Self::None, Self::None, Self::Fault, Self::Mismatch][usize::from(byte % 4)]
     }
 }
 

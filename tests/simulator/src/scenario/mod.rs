@@ -1,6 +1,7 @@
 //! A few calls over awkward links, perhaps with something wrong, and the judgement of the result.
 
 mod generate;
+mod own_transport;
 #[cfg(test)]
 mod tests;
 

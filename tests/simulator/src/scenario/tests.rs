@@ -1,6 +1,10 @@
 use std::collections::HashSet;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
+use rallier_core::memory::{MemoryNetwork, raw::NoopRawMutex};
 use rallier_core::{Algorithm, DataType, Error, LinkCost, LinkError, Operation, ReduceOp};
+use rallier_core::{Interest, Transport};
 
 use super::{Ending, Outcome, Program, Scenario};
 use crate::network::{Conditions, Fault};
@@ -174,4 +178,68 @@ fn outputs_that_bypass_the_cache_are_right() {
     let mut scenario = plain(2, 64, conditions, vec![case]);
     scenario.cluster.shared_memory = true;
     assert_eq!(errors(&scenario.simulate().unwrap()).count(), 0);
+}
+
+/// The in-memory transport, with a fault of its own once it has sent 100 bytes.
+struct Faulty<T>(T, &'static str, usize);
+
+impl<T: Transport> Transport for Faulty<T> {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn try_send(&mut self, peer: usize, head: &[u8], body: &[u8]) -> Result<usize, LinkError> {
+        let mut body = body.to_vec();
+        if self.1 == "flips" && self.2 > 100 && !body.is_empty() {
+            body[0] ^= 0x40;
+        }
+        (self.0.try_send(peer, head, &body)).inspect(|count| self.2 += count)
+    }
+
+    fn peek(&mut self, peer: usize, wanted: usize) -> Result<&[u8], LinkError> {
+        self.0.peek(peer, wanted)
+    }
+
+    fn consume(&mut self, peer: usize, count: usize) {
+        self.0.consume(peer, count);
+    }
+
+    fn poll_wait(&mut self, cx: &mut Context, interest: Interest) -> Poll<Result<(), LinkError>> {
+        let later = cx.waker().clone();
+        match self.1 {
+            "never wakes" if self.2 > 100 => return Poll::Pending,
+            "wakes from a thread" => drop(std::thread::spawn(|| later.wake())),
+            _ => return self.0.poll_wait(cx, interest),
+        }
+        Poll::Pending
+    }
+}
+
+#[test]
+fn the_faults_of_an_own_transport_are_found() {
+    let calls = vec![Case::new(Operation::AllReduce, 3, 200)];
+    let scenario = plain(3, 256, Conditions::IDEAL, calls);
+    for (fault, size, patience, problem) in [
+        ("none", 3, 0, None),
+        ("wakes from a thread", 3, 60, None),
+        ("none", 2, 0, Some("needs ranks 0 to 2")),
+        ("flips", 3, 0, Some("ends Case")),
+        ("never wakes", 3, 0, Some("a wake-up was lost")),
+    ] {
+        let mut storage = [0; 600];
+        let network = MemoryNetwork::<NoopRawMutex>::new(size, &mut storage).unwrap();
+        let transports = (0..size).map(|rank| Faulty(network.transport(rank).unwrap(), fault, 0));
+        match (
+            scenario.run_over(transports, Duration::from_secs(patience)),
+            problem,
+        ) {
+            (Ok(_), None) => {}
+            (Err(found), Some(problem)) if found.contains(problem) => {}
+            (verdict, _) => panic!("{fault}: {verdict:?}"),
+        }
+    }
 }

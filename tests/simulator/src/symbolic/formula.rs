@@ -3,29 +3,8 @@
 use std::iter::Peekable;
 use std::str::Chars;
 
+use rallier_core::testing::SOURCES;
 use rallier_core::{Algorithm, Operation};
-
-macro_rules! sources {
-    ($($file:literal),*) => {
-        [$(include_str!(concat!("../../../../core/src/schedule/", $file, ".rs"))),*]
-    };
-}
-
-const SOURCES: &[&str] = &sources![
-    "bruck",
-    "circulant",
-    "direct",
-    "dissemination",
-    "doubling",
-    "naive",
-    "own_reduction",
-    "pipeline",
-    "rank_order",
-    "ring",
-    "scan",
-    "scatter_gather",
-    "tree"
-];
 
 /// A cost such as `(p−1)(a + mb/p)`.
 #[derive(Clone, Copy, Debug)]
