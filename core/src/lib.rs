@@ -48,7 +48,11 @@ pub mod log;
 #[cfg(feature = "memory")]
 pub mod memory;
 mod names;
+#[cfg(any(feature = "memory", feature = "serial"))]
+mod ring;
 mod schedule;
+#[cfg(feature = "serial")]
+pub mod serial;
 #[cfg(feature = "std")]
 mod stores;
 mod topology;

@@ -23,6 +23,7 @@ use embassy_sync::waitqueue::WakerRegistration;
 use heapless::Vec;
 
 use self::raw::RawMutex;
+use crate::ring::Ring;
 use crate::{Interest, LinkCost, LinkError, Topology, Transport};
 
 /// The most ranks that a [`MemoryNetwork`] joins.
@@ -45,12 +46,6 @@ struct Streams<'s> {
     capacity: usize,
     rings: Vec<Ring, { MAX_RANKS * (MAX_RANKS - 1) }>,
     ranks: Vec<RankState, MAX_RANKS>,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Ring {
-    start: u16,
-    len: u16,
 }
 
 #[derive(Default)]
@@ -118,12 +113,7 @@ impl Streams<'_> {
 
     fn write(&mut self, from: usize, to: usize, bytes: &[u8]) -> usize {
         let (ring, space) = self.ring(from, to);
-        let count = bytes.len().min(space.len() - usize::from(ring.len));
-        let end = (usize::from(ring.start) + usize::from(ring.len)) % space.len();
-        let (before_wrap, wrapped) = bytes[..count].split_at(count.min(space.len() - end));
-        space[end..][..before_wrap.len()].copy_from_slice(before_wrap);
-        space[..wrapped.len()].copy_from_slice(wrapped);
-        ring.len += count as u16;
+        let count = ring.push(space, bytes);
         if count > 0 {
             self.ranks[to].waker.wake();
         }
@@ -134,20 +124,15 @@ impl Streams<'_> {
     fn read(&mut self, from: usize, to: usize, into: &mut [u8]) -> Result<usize, LinkError> {
         let ended = self.has_ended(from, to);
         let (ring, space) = self.ring(from, to);
-        if ring.len == 0 && ended {
+        if ring.len() == 0 && ended {
             return Err(LinkError::Closed);
         }
-        let arrived = &space[ring.start.into()..];
-        let count = into.len().min(arrived.len()).min(ring.len.into());
-        into[..count].copy_from_slice(&arrived[..count]);
-        Ok(count)
+        Ok(ring.copy(space, 0, into))
     }
 
     fn discard(&mut self, from: usize, to: usize, count: usize) {
         let (ring, space) = self.ring(from, to);
-        let count = count.min(ring.len.into());
-        ring.start = ((usize::from(ring.start) + count) % space.len()) as u16;
-        ring.len -= count as u16;
+        ring.discard(space, count);
         if count > 0 {
             self.ranks[from].waker.wake();
         }
@@ -219,8 +204,7 @@ impl<M: RawMutex> Transport for MemoryTransport<'_, '_, M> {
         self.network.with(|streams| {
             let full = streams.capacity;
             let mut is_ready = |from, to, blocked_at: usize| {
-                streams.has_ended(from, to)
-                    || usize::from(streams.ring(from, to).0.len) != blocked_at
+                streams.has_ended(from, to) || streams.ring(from, to).0.len() != blocked_at
             };
             if interest.send.is_some_and(|peer| is_ready(rank, peer, full))
                 || interest.recv.is_some_and(|peer| is_ready(peer, rank, 0))

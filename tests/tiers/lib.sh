@@ -124,6 +124,16 @@ need_linters() {
     need_pip lint 'ruff==0.17.*' 'mypy==2.5.*'
 }
 
+# need_rust_target TARGET core|std: lets cargo build for TARGET. Where rustup cannot add it, cargo
+# builds that library from source.
+need_rust_target() {
+    [[ -d $(rustc --print target-libdir --target "$1") ]] || rustup target add "$1" 2>/dev/null || {
+        need_conda rust-src --no-deps "rust-src=$(rustc --version | cut -d ' ' -f 2)"
+        export RUSTC_BOOTSTRAP=1 CARGO_UNSTABLE_BUILD_STD=$2
+        export __CARGO_TESTS_ONLY_SRC_ROOT=$TOOLS/rust-src/lib/rustlib/src/rust/library
+    }
+}
+
 # need_mpi openmpi|mpich: that MPI, with mpirun and mpicc in $TOOLS/NAME/bin.
 need_mpi() {
     need_conda "$1" "$1=5"

@@ -14,6 +14,8 @@ mod cluster;
 pub mod network;
 mod scenario;
 pub mod segment;
+#[cfg(feature = "serial")]
+pub mod serial;
 pub mod symbolic;
 pub mod timing;
 mod values;
