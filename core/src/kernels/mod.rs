@@ -8,6 +8,8 @@
 mod format;
 #[cfg(feature = "std")]
 mod merge;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+mod neon;
 mod number;
 pub(crate) mod own;
 mod reductions;
@@ -60,6 +62,10 @@ impl Kernel {
         let tables = T::tables()[op as usize].as_ref()?;
         #[cfg(target_arch = "x86_64")]
         if x86::has_avx2_and_f16c() {
+            return Some(Self(&tables.vector));
+        }
+        #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+        if cfg!(target_endian = "little") {
             return Some(Self(&tables.vector));
         }
         Some(Self(&tables.portable))

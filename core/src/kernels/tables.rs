@@ -1,13 +1,17 @@
 //! One static array of tables per element type, so that a linker drops the types nobody names.
 
+#[cfg(target_arch = "x86_64")]
+use half::bf16 as VectorBf16;
 use half::{bf16, f16};
 
 use super::Scale;
 use super::format::Widened;
+#[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+use super::neon::{Bf16 as VectorBf16, F16 as VectorF16};
 use super::number::HalfBits;
 use super::reductions::{FloatMean, IntegerMean, Plain, Reduction};
 #[cfg(target_arch = "x86_64")]
-use super::x86;
+use super::x86::{self, F16c as VectorF16};
 use crate::ReduceOp;
 
 type Combine = unsafe fn(&mut [u8], Option<&[u8]>, &[u8], Scale);
@@ -27,7 +31,10 @@ pub struct Table {
 /// One reduction, for each instruction set.
 pub struct Tables {
     pub(super) portable: Table,
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(any(
+        target_arch = "x86_64",
+        all(target_arch = "aarch64", target_feature = "neon")
+    ))]
     pub(super) vector: Table,
 }
 
@@ -62,6 +69,8 @@ macro_rules! tables {
             portable: portable::<$portable>(),
             #[cfg(target_arch = "x86_64")]
             vector: x86::table::<$vector>(),
+            #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
+            vector: portable::<$vector>(),
         })
     };
     ($op:ident on $format:ty) => {
@@ -124,7 +133,7 @@ integer!(U8: u8, u8);
 integer!(U16: u16, u16);
 integer!(U32: u32, u32);
 integer!(U64: u64, u64);
-float!(F16: f16, x86::F16c, HalfBits<{ f16::INFINITY.to_bits() }>);
-float!(BF16: bf16, bf16, HalfBits<{ bf16::INFINITY.to_bits() }>);
+float!(F16: f16, VectorF16, HalfBits<{ f16::INFINITY.to_bits() }>);
+float!(BF16: bf16, VectorBf16, HalfBits<{ bf16::INFINITY.to_bits() }>);
 float!(F32: f32, f32, f32);
 float!(F64: f64, f64, f64);
