@@ -402,7 +402,7 @@ impl<'a> Call<'a> {
     }
 
     /// Checks the arguments, and returns the signature's count.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn checked_count(&self, rank: usize, size: usize) -> Result<usize, Problem> {
         self.checked_count_of(rank, size, self.output.len(), self.input.len())
     }
@@ -516,7 +516,7 @@ impl<'a> Call<'a> {
 
     /// The signature as the caller asked for it: the algorithm's bits are all ones if it is left
     /// to the model.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn request(&self, count: usize) -> Signature {
         let mut kind = self.operation as u32
             | (self.data_type as u32) << 4

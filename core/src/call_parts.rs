@@ -7,6 +7,7 @@ use core::task::{Context, Poll};
 /// For code that passes calls on to another [`Collective`].
 impl<'a> Call<'a> {
     /// Checks the arguments, and returns what the ranks must agree on.
+    #[inline(always)]
     pub fn signature(&self, rank: usize, size: usize) -> Result<Signature, Error> {
         Ok(self.request(self.checked_count(rank, size)?))
     }

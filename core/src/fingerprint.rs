@@ -100,9 +100,10 @@ impl Signature {
     }
 
     /// All of it in one number.
+    #[inline]
     pub fn digest(self) -> u32 {
-        let small = u64::from(self.kind) << 32 | u64::from(self.root);
-        mix(mix(self.detail, small), self.count)
+        let kind = (u64::from(self.kind) << 32 | u64::from(self.detail)).wrapping_mul(ODD);
+        mix(self.root.into(), kind.rotate_left(32) ^ self.count)
     }
 
     /// The algorithm that runs the call.
@@ -251,10 +252,11 @@ impl Fingerprint {
     }
 }
 
+const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// Adds `value` to a digest. It guards against mistakes, not against attackers.
 #[inline]
 pub fn mix(digest: u32, value: u64) -> u32 {
-    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
     let spread = (value ^ u64::from(digest).wrapping_add(1).wrapping_mul(ODD)).wrapping_mul(ODD);
     ((spread ^ spread >> 29).wrapping_mul(ODD) >> 32) as u32
 }

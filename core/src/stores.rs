@@ -4,7 +4,7 @@
 //! as on most AMD processors, taking each line back from the reader costs more than going through
 //! memory. A virtual machine hides which holds, and moves its cores, so both ways are timed.
 
-use crate::stream_copy;
+use crate::kernels::{cached_copy, stream_copy};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
@@ -46,10 +46,10 @@ impl Stores {
     fn copy_long(&mut self, into: &mut [u8], from: &[u8]) {
         self.copies = (self.copies + 1) % PERIOD;
         match self.copies {
-            LAST => self.cached_cost = cost(<[u8]>::copy_from_slice, into, from),
+            LAST => self.cached_cost = cost(cached_copy, into, from),
             0 => self.judge(cost(stream_copy, into, from) + DELAY / from.len() as f32),
             _ if self.streamed => stream_copy(into, from),
-            _ => into.copy_from_slice(from),
+            _ => cached_copy(into, from),
         }
     }
 

@@ -5,7 +5,7 @@
 
 use super::waiting::Waiting;
 use crate::link::LinkTable;
-use crate::link::shared::{self, HostRanks, PeerMemory, Segment, arena};
+use crate::link::shared::{self, HostRanks, PeerMemory, Segment, arena, fits};
 use crate::sys::limits::Limit;
 use futures::future::{BoxFuture, FutureExt};
 use rallier_core::host::board::DOORBELL;
@@ -95,7 +95,7 @@ impl Host {
             if let (Some(segment), true) = (&self.segment, self.joined >= self.size()) {
                 let mut memory = Memory {
                     segment,
-                    ranks: &self.ranks.ranks,
+                    host: &self.ranks,
                     state: &mut self.state,
                     table,
                     waiting,
@@ -184,9 +184,9 @@ impl State {
 
 struct Memory<'a> {
     segment: &'a Arc<Segment>,
-    ranks: &'a [usize],
+    host: &'a HostRanks,
     state: &'a mut State,
-    table: &'a LinkTable,
+    table: &'a Arc<LinkTable>,
     waiting: &'a mut Waiting,
 }
 
@@ -215,7 +215,7 @@ impl Raw {
             At::Output(at) => (self.output, at),
             At::Input(at) => (self.input.cast_mut(), at),
         };
-        assert!(at.saturating_add(len) <= buffer.len());
+        assert!(fits(at, len, buffer.len()));
         buffer.cast::<u8>().wrapping_add(at)
     }
 }
@@ -239,6 +239,21 @@ impl Board for Memory<'_> {
     #[inline]
     fn store(&self, word: usize, value: u64, order: Ordering) {
         self.segment.store(word, value, order);
+    }
+
+    #[inline(always)]
+    fn load_all<const N: usize>(&self, rank: usize, word: usize) -> [u64; N] {
+        self.segment.load_all(rank, word)
+    }
+
+    #[inline(always)]
+    fn store_all<const N: usize>(&self, word: usize, values: [u64; N]) {
+        self.segment.store_all(word, values);
+    }
+
+    #[inline]
+    fn own(&self, word: usize) -> u64 {
+        self.segment.own(word)
     }
 
     fn take(&self, word: usize) -> u64 {
@@ -271,7 +286,7 @@ impl HostMemory for Memory<'_> {
     }
 
     fn gang_rank(&self, peer: usize) -> usize {
-        self.ranks[peer]
+        self.host.ranks[peer]
     }
 
     #[inline]
@@ -291,10 +306,15 @@ impl HostMemory for Memory<'_> {
         peer: usize,
         offer: &Offer,
     ) -> Poll<Result<(), LinkError>> {
-        let (table, rank) = (self.table, self.ranks[peer]);
+        let (table, rank) = (&**self.table, self.host.ranks[peer]);
         self.state.poll_io(cx, rank, self.waiting, |state, cx| {
             state.peers[peer].poll_map(cx, (table, rank), offer.position, offer.range.len())
         })
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, pass: u64, len: usize) {
+        self.segment.prefetch(pass, len);
     }
 
     #[inline(always)]
@@ -345,7 +365,7 @@ impl HostMemory for Memory<'_> {
         unsafe { merge.run(into, from, len) }
     }
 
-    #[inline]
+    #[inline(never)]
     fn poll_wait(
         &mut self,
         cx: &mut Context<'_>,
@@ -355,11 +375,18 @@ impl HostMemory for Memory<'_> {
         if moved {
             self.waiting.reset();
         }
-        poll_wait(self.segment, self.waiting, cx, wait, self.ranks[wait.peer])
+        poll_wait(
+            self.segment,
+            self.waiting,
+            cx,
+            wait,
+            self.host.ranks[wait.peer],
+        )
     }
 }
 
 /// `rank` is that of the awaited peer in the gang.
+#[inline(always)]
 fn poll_wait(
     segment: &Segment,
     waiting: &mut Waiting,
@@ -369,7 +396,19 @@ fn poll_wait(
 ) -> Poll<Result<(), LinkError>> {
     if waiting.waiter.spin(|| wait.is_over(segment)) {
         return Poll::Ready(Ok(()));
-    } else if waiting.waiter.give_way(cx) {
+    }
+    poll_sleep(segment, waiting, cx, wait, rank)
+}
+
+#[cold]
+fn poll_sleep(
+    segment: &Segment,
+    waiting: &mut Waiting,
+    cx: &mut Context<'_>,
+    wait: Wait,
+    rank: usize,
+) -> Poll<Result<(), LinkError>> {
+    if waiting.waiter.give_way(cx) {
         return Poll::Pending;
     }
     waiting.arm(cx);

@@ -61,10 +61,12 @@ impl Engine {
         }
     }
 
+    #[inline]
     pub fn rank(&self) -> usize {
         self.health.members.rank
     }
 
+    #[inline]
     pub fn size(&self) -> usize {
         self.health.members.size()
     }

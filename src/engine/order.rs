@@ -75,10 +75,15 @@ impl Order {
         if self.serving.load(Relaxed) == ticket {
             self.serving.store(ticket + 1, SeqCst);
             if self.has_later(ticket) {
-                let next = lock(&self.state).queued.remove(&(ticket + 1));
-                next.into_iter().for_each(Waker::wake);
+                self.wake(ticket + 1);
             }
         }
+    }
+
+    #[inline(never)]
+    fn wake(&self, ticket: u64) {
+        let next = lock(&self.state).queued.remove(&ticket);
+        next.into_iter().for_each(Waker::wake);
     }
 
     /// Has `waker` woken when `ticket` is served, when the gang fails, and while nobody polls the

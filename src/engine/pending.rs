@@ -8,7 +8,7 @@ use crate::health::{FaultReport, GangHealth, Suspicion};
 use crate::runtime::{Sleeper, clock};
 use crate::sys::{lock, process};
 use crate::{Algorithm, Result};
-use rallier_core::fingerprint::Purpose;
+use rallier_core::fingerprint::{Purpose, Signature};
 use rallier_core::{Call, Collective, Error as CoreError, LinkError, Operation};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -25,13 +25,17 @@ pub struct Pending<'a> {
 }
 
 impl<'a> Pending<'a> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(gang: &'a Engine, call: Call<'a>) -> Self {
         let call = call.reproducible(gang.options.reproducible);
+        let run = Run {
+            asked: call.signature(gang.rank(), gang.size()).ok(),
+            ..Run::default()
+        };
         Self {
             turn: Turn::take(gang, call.name()),
             call,
-            run: Run::default(),
+            run,
         }
     }
 
@@ -85,6 +89,7 @@ impl<'a> Pending<'a> {
     }
 
     fn changed(mut self, change: impl FnOnce(Call<'a>) -> Call<'a>) -> Self {
+        self.run.asked = None;
         self.call = change(std::mem::replace(&mut self.call, Call::barrier()));
         self
     }
@@ -106,7 +111,9 @@ impl Future for Pending<'_> {
 pub(crate) struct Run {
     phase: Phase,
     pub timeout: Option<Duration>,
-    fault: Option<(Box<FaultReport>, Box<Sleeper>)>,
+    /// The call's signature, if that is known already.
+    asked: Option<Signature>,
+    fault: Option<Box<(Box<FaultReport>, Sleeper)>>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -179,7 +186,7 @@ impl Run {
                 return outcome;
             }
         }
-        if let Some((fault, sleeper)) = &mut self.fault {
+        if let Some((fault, sleeper)) = self.fault.as_deref_mut() {
             sleeper.arm(&health.failure.news, clock::TICK, cx);
             if fault.check(health) {
                 return Poll::Ready(Err(health.error(operation)));
@@ -250,7 +257,7 @@ impl Run {
             if gang.options.monitored && call.operation() != Operation::Barrier {
                 ready!(self.guard(call, gang, real, guard, cx))?;
             }
-            real.start(gang, call, self.timeout)?;
+            real.start(gang, call, self.asked, self.timeout)?;
             self.phase = Phase::Running;
         }
         real.poll(gang, call, cx)
@@ -268,7 +275,7 @@ impl Run {
         if self.phase == Phase::New {
             call.check(real.driver.rank(), real.driver.size())?;
             *guard = Call::barrier().serving(Purpose::MonitoredBarrier, 0);
-            real.start(gang, guard, self.timeout)?;
+            real.start(gang, guard, None, self.timeout)?;
             self.phase = Phase::Guarding;
         }
         real.poll(gang, guard, cx)
@@ -312,7 +319,7 @@ impl Run {
             }
             _ => return Err(gang.error(operation)),
         };
-        self.fault = Some((fault, Box::default()));
+        self.fault = Some(Box::new((fault, Sleeper::default())));
         Ok(())
     }
 }

@@ -197,7 +197,7 @@ impl<'a> Turn<'a> {
 
     /// Lets the next call run. A call that is not first ends only with the gang, or with an
     /// error that has waited for its turn.
-    #[inline]
+    #[inline(always)]
     pub fn finish<T>(&mut self, outcome: Result<T>) -> Result<T> {
         self.place.is_open = false;
         if outcome.is_err() {

@@ -16,7 +16,7 @@ const LIST_BUFFER_BYTES: usize = 1 << 20;
 /// A call that only moves data takes any [`Pod`] type. The members compare its name, without the
 /// module paths, and its size.
 impl Gang {
-    #[inline]
+    #[inline(always)]
     pub(super) fn call<'a>(&'a self, call: Call<'a>) -> Pending<'a> {
         Pending::new(self.engine(), call)
     }

@@ -1,7 +1,7 @@
 //! The bytes behind a step's spans, and the work on them.
 
 use crate::kernels::own::OwnReduction;
-use crate::kernels::{Kernel, stream_copy};
+use crate::kernels::{Kernel, cached_copy, stream_copy};
 use crate::schedule::{Action, Buffer, Span, Work};
 use crate::{Call, DataType, ReduceOp};
 use core::ops::Range;
@@ -197,6 +197,6 @@ fn copy(streamed: bool, into: &mut [u8], from: &[u8]) {
     if streamed {
         stream_copy(into, from)
     } else {
-        into.copy_from_slice(from)
+        cached_copy(into, from)
     }
 }

@@ -76,10 +76,30 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         self.fingerprint.signature
     }
 
-    /// Checks and plans `call`, and returns what the ranks must agree on.
+    /// [`start`](Collective::start), given the call's [`signature`](Call::signature) for this rank
+    /// and size. Where the call is made, the compiler can work out most of that.
     #[inline(always)]
-    fn prepare(&mut self, call: &Call<'_>) -> Result<Signature, Error> {
-        let asked = call.request(call.checked_count(self.rank(), self.size())?);
+    pub fn start_checked(&mut self, call: &mut Call<'_>, asked: Signature) -> Result<(), Error> {
+        self.require_idle()?;
+        self.fingerprint.signature = self.prepare(call, asked)?;
+        self.state = State::Running;
+        call.started = Some(self.fingerprint.sequence);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn require_idle(&mut self) -> Result<(), Error> {
+        if self.state != State::Idle {
+            // A call that is still running was leaked.
+            self.cancel();
+            return Err(Error::Poisoned);
+        }
+        Ok(())
+    }
+
+    /// Plans `call`, and returns what the ranks must agree on.
+    #[inline(always)]
+    fn prepare(&mut self, call: &Call<'_>, asked: Signature) -> Result<Signature, Error> {
         #[cfg(feature = "std")]
         if segment::takes(&self.transport, call, asked) {
             let kind = asked.kind & !Signature::ALGORITHM | Signature::ON_SEGMENT;
@@ -240,17 +260,9 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
         self.transport.size()
     }
 
-    #[inline(always)]
     fn start(&mut self, call: &mut Call<'_>) -> Result<(), Error> {
-        if self.state != State::Idle {
-            // A call that is still running was leaked.
-            self.cancel();
-            return Err(Error::Poisoned);
-        }
-        self.fingerprint.signature = self.prepare(call)?;
-        self.state = State::Running;
-        call.started = Some(self.fingerprint.sequence);
-        Ok(())
+        self.require_idle()?;
+        self.start_checked(call, call.signature(self.rank(), self.size())?)
     }
 
     #[inline(always)]
@@ -261,14 +273,13 @@ impl<T: Transport, S: AsMut<[u8]>> Collective for Driver<T, S> {
         if self.state == State::Idle || call.started != Some(self.fingerprint.sequence) {
             return Poll::Ready(Err(Problem::NotStarted.into()));
         }
-        let outcome = ready!(self.advance(cx, call));
-        if outcome.is_ok() {
-            self.fingerprint.advance(self.signature().digest());
-            self.state = State::Idle;
-        } else {
+        if let Err(error) = ready!(self.advance(cx, call)) {
             self.cancel();
+            return Poll::Ready(Err(error));
         }
-        Poll::Ready(outcome)
+        self.fingerprint.advance(self.signature().digest());
+        self.state = State::Idle;
+        Poll::Ready(Ok(()))
     }
 
     fn cancel(&mut self) {

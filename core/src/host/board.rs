@@ -24,7 +24,7 @@ pub const DOORBELL: usize = 352;
 /// The cache line that heads the slot of `pass`: one more than the pass once it is staged, then
 /// the fingerprint, then the offer or a short call's payload.
 #[inline]
-pub(super) fn header(pass: u64) -> usize {
+pub fn header(pass: u64) -> usize {
     pass as usize % SLOTS * 16
 }
 
@@ -60,13 +60,30 @@ pub trait Board {
     /// Ends the sleep of `peer`, or its next one.
     fn wake(&self, peer: usize);
 
+    /// Relaxed loads of neighbouring words.
+    fn load_all<const N: usize>(&self, rank: usize, word: usize) -> [u64; N] {
+        core::array::from_fn(|index| self.load(rank, word + index, Relaxed))
+    }
+
+    /// Relaxed stores to neighbouring words.
+    fn store_all<const N: usize>(&self, word: usize, values: [u64; N]) {
+        for (word, value) in (word..).zip(values) {
+            self.store(word, value, Relaxed);
+        }
+    }
+
+    /// Reads a word of this rank's own board, with no ordering.
+    fn own(&self, word: usize) -> u64 {
+        self.load(self.rank(), word, Relaxed)
+    }
+
     /// Publishes a counter, and wakes those who wait for this rank. The fence pairs with that in
     /// [`Wait::may_sleep`]: they see our news, or we see their request.
     #[inline(always)]
     fn post(&self, word: usize, value: u64) {
         self.store(word, value, Release);
         self.fence(Ordering::SeqCst);
-        if self.size() > 64 || self.load(self.rank(), SLEEPERS, Relaxed) != 0 {
+        if self.size() > 64 || self.own(SLEEPERS) != 0 {
             self.wake_sleepers();
         }
     }
@@ -74,7 +91,7 @@ pub trait Board {
     #[cold]
     fn wake_sleepers(&self) {
         for index in 0..self.size().div_ceil(64) {
-            if self.load(self.rank(), SLEEPERS + index, Relaxed) != 0 {
+            if self.own(SLEEPERS + index) != 0 {
                 let bits = self.take(SLEEPERS + index);
                 (64 * index..self.size().min(64 * index + 64))
                     .filter(|peer| bits >> (peer % 64) & 1 == 1)

@@ -78,6 +78,11 @@ impl<'a> HostCall<'a> {
         self.merge.is_none() || at & (self.element - 1) == 0
     }
 
+    #[inline]
+    fn has_counts(&self) -> bool {
+        self.output_counts.is_some() || self.input_counts.is_some()
+    }
+
     /// Only then do the blocks' lengths differ from rank to rank.
     #[inline]
     fn is_uneven_all_to_all(&self) -> bool {
@@ -142,6 +147,9 @@ pub trait HostMemory: Board {
         peer: usize,
         offer: &Offer,
     ) -> Poll<Result<(), LinkError>>;
+
+    /// A hint that this rank may soon stage `len` bytes for `pass`.
+    fn prefetch(&self, _pass: u64, _len: usize) {}
 
     /// Copies `len` bytes, past the cache if `streamed`.
     fn copy(&mut self, buffers: &mut Buffers<'_>, into: At, from: At, len: usize, streamed: bool);

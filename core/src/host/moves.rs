@@ -1,10 +1,10 @@
 //! Which bytes a rank moves in each pass of a call. Lengths and positions count bytes.
 //!
-//! A pass takes the next *window* of the buffer, or of each block, and has three phases:
+//! A pass takes the next *window* of the buffer, or of each block or slice, and has three phases:
 //!
 //! 1. *Stage.* A rank copies into its slot what peers will read of it, unless that is offered.
 //! 2. *Work.* A rank reads what it needs of every peer. In an all_reduce and a reduce that is its
-//!    own slice of the window. It writes the result into the lent pages of those who want it, and
+//!    own slice of the buffer. It writes the result into the lent pages of those who want it, and
 //!    into its slot if some are not lent. A broadcast's root writes its slice into lent pages too.
 //! 3. *Collect.* A rank copies from the slots the results that were not written for it.
 
@@ -41,10 +41,10 @@ pub(super) struct Moves {
     pub source: Range<usize>,
     pub source_is_input: bool,
     pub window: usize,
-    /// The longest block that this rank knows of.
+    /// The longest block or slice that this rank knows of.
     pub longest: usize,
-    /// Whether both of two ranks reduce every window whole, which moves no more bytes than slices
-    /// do, and saves a wait. It is so unless one has offered pages.
+    /// Whether both of two ranks reduce both slices, which moves no more bytes than one each
+    /// does, and saves a wait. It is so unless one has offered pages.
     pub is_unsliced: bool,
     pub from: Vec<At>,
     into: Vec<At>,
@@ -72,9 +72,14 @@ pub(super) fn has_blocks(operation: Operation) -> bool {
 /// Whether `reader` reads the source of `owner`.
 #[inline]
 pub(super) fn reads(call: &HostCall<'_>, reader: usize, owner: usize) -> bool {
-    match call.operation {
-        Broadcast | Scatter => owner == call.root,
-        Gather => reader == call.root,
+    reads_in(call.operation, call.root, reader, owner)
+}
+
+#[inline(always)]
+pub(super) fn reads_in(operation: Operation, root: usize, reader: usize, owner: usize) -> bool {
+    match operation {
+        Broadcast | Scatter => owner == root,
+        Gather => reader == root,
         _ => true,
     }
 }
@@ -143,6 +148,10 @@ impl Moves {
         let window = match call.operation {
             Broadcast => (call.bytes / PIECES).max(LEAST_PIECE).min(slot_bytes),
             operation if has_blocks(operation) => slot_bytes / (size - 1),
+            operation if is_sliced(operation) => {
+                self.longest = call.bytes.div_ceil(size).next_multiple_of(LINE);
+                slot_bytes / size
+            }
             _ => slot_bytes,
         };
         self.window = window - window % LINE;
@@ -166,19 +175,18 @@ impl Moves {
         start..(start + self.window).min(block.end)
     }
 
-    /// The part of the window that `rank` looks after. Slices start on cache lines of their own.
+    /// The window of the slice of `rank`. Slices start on cache lines of their own, and are not
+    /// interleaved, since a core's prefetcher would take the lines that another is writing.
     #[inline]
     fn slice(&self, rank: usize, pass: Pass) -> Range<usize> {
-        let window = self.window(&self.peers[self.rank].block, pass);
-        if self.is_unsliced {
-            return window;
-        }
-        let each = (window.len() / LINE).div_ceil(self.peers.len()) * LINE;
-        let edge = |rank: usize| match rank == self.peers.len() {
-            true => window.end,
-            false => (window.start + rank * each).min(window.end),
-        };
-        edge(rank)..edge(rank + 1)
+        let edge = |rank: usize| (rank * self.longest).min(self.peers[self.rank].block.end);
+        self.window(&(edge(rank)..edge(rank + 1)), pass)
+    }
+
+    /// Those for whom this rank stages. In an unsliced call the peer reads this rank's slice too.
+    #[inline]
+    fn readers(&self) -> impl Iterator<Item = usize> + use<> {
+        (self.rank + 1..self.peers.len()).chain(0..self.rank + usize::from(self.is_unsliced))
     }
 
     /// What this rank reads of `owner`.
@@ -200,9 +208,10 @@ impl Moves {
         offset: usize,
         pass: Pass,
     ) -> At {
-        let before = match has_blocks(call.operation) {
-            true => reader - usize::from(reader > owner),
-            false => 0,
+        let (before, offset) = match call.operation {
+            operation if has_blocks(operation) => (reader - usize::from(reader > owner), offset),
+            operation if is_sliced(operation) => (reader, offset - reader * self.longest),
+            _ => (0, offset),
         };
         At::Slot(
             owner,
@@ -210,16 +219,23 @@ impl Moves {
         )
     }
 
-    /// Where this rank finds byte `at` of the source of `owner`.
+    /// Where this rank finds byte `at` of the source of `owner`, in the part for `reader`.
     #[inline]
-    fn locate(&self, call: &HostCall<'_>, owner: usize, at: usize, pass: Pass) -> At {
+    fn locate(
+        &self,
+        call: &HostCall<'_>,
+        owner: usize,
+        reader: usize,
+        at: usize,
+        pass: Pass,
+    ) -> At {
         let peer = &self.peers[owner];
         if owner == self.rank {
             self.own(at)
         } else if peer.offered.contains(&at) {
             At::Peer(owner, at - peer.offered.start)
         } else {
-            self.staged(call, owner, self.rank, at - peer.block.start, pass)
+            self.staged(call, owner, reader, at - peer.block.start, pass)
         }
     }
 
@@ -247,12 +263,12 @@ impl Moves {
     #[inline]
     pub fn stages(&self, call: &HostCall<'_>, pass: Pass) -> bool {
         let offered = &self.peers[self.rank].offered;
-        (self.others()).any(|reader| !covers(offered, &self.given(call, reader, pass).0))
+        (self.readers()).any(|reader| !covers(offered, &self.given(call, reader, pass).0))
     }
 
     #[inline]
     pub fn stage(&self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
-        for reader in self.others() {
+        for reader in self.readers() {
             let (piece, block) = self.given(call, reader, pass);
             let [before, _, after] = split(piece, &self.peers[self.rank].offered);
             for part in [before, after].into_iter().filter(|part| !part.is_empty()) {
@@ -275,8 +291,9 @@ impl Moves {
     /// Whether the work reads the slot of `owner`.
     #[inline]
     pub fn needs_staged(&self, call: &HostCall<'_>, owner: usize, pass: Pass) -> bool {
-        reads(call, self.rank, owner)
-            && !covers(&self.peers[owner].offered, &self.piece(call, owner, pass))
+        self.is_unsliced
+            || reads(call, self.rank, owner)
+                && !covers(&self.peers[owner].offered, &self.piece(call, owner, pass))
     }
 
     #[inline]
@@ -295,7 +312,15 @@ impl Moves {
     #[inline]
     pub fn work(&mut self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
         match call.operation {
-            AllReduce | Reduce | ReduceScatter => self.reduce(memory, call, pass),
+            AllReduce if self.is_unsliced => {
+                for worker in 0..2 {
+                    self.reduce(memory, call, worker, self.slice(worker, pass), pass);
+                }
+            }
+            AllReduce | Reduce | ReduceScatter => {
+                let piece = self.piece(call, self.rank, pass);
+                self.reduce(memory, call, self.rank, piece, pass);
+            }
             Broadcast => self.broadcast(memory, call, pass),
             _ => {
                 for owner in [self.rank].into_iter().chain(self.others()) {
@@ -325,7 +350,7 @@ impl Moves {
         for part in split(range, &peer.offered) {
             if !part.is_empty() {
                 let into = At::Output(peer.target + part.start - peer.block.start);
-                let from = self.locate(call, owner, part.start, pass);
+                let from = self.locate(call, owner, self.rank, part.start, pass);
                 memory.copy(&mut call.buffers, into, from, part.len(), streamed);
             }
         }
@@ -334,13 +359,14 @@ impl Moves {
     /// A root that has offered its buffer must wait for the readers, so it does its share.
     #[inline]
     fn broadcast(&self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
+        let window = self.piece(call, call.root, pass);
         let share = match self.peers[call.root].offered.is_empty() {
             true => 0..0,
-            false => self.slice(call.root, pass),
+            false => window.start..window.start + window.len() / self.peers.len() / LINE * LINE,
         };
         let written = |rank: usize| split(share.clone(), self.peers[rank].writable())[1].clone();
         if self.rank != call.root {
-            let [before, _, after] = split(self.piece(call, call.root, pass), &written(self.rank));
+            let [before, _, after] = split(window, &written(self.rank));
             self.fetch(memory, call, call.root, before, pass);
             return self.fetch(memory, call, call.root, after, pass);
         }
@@ -359,17 +385,24 @@ impl Moves {
         }
     }
 
+    /// Reduces a range of the block or slice of `worker`.
     #[inline]
-    fn reduce(&mut self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
+    fn reduce(
+        &mut self,
+        memory: &mut impl HostMemory,
+        call: &mut HostCall<'_>,
+        worker: usize,
+        Range { start: mut at, end }: Range<usize>,
+        pass: Pass,
+    ) {
         let Some(merge) = call.merge else { return };
-        let Range { start: mut at, end } = self.piece(call, self.rank, pass);
         while at < end {
             // As far as every rank's bytes stay in one place.
             let (mut until, mut is_collected) = (end, false);
             self.from.clear();
             self.into.clear();
             for (rank, peer) in self.peers.iter().enumerate() {
-                let from = self.locate(call, rank, at, pass);
+                let from = self.locate(call, rank, worker, at, pass);
                 self.from.push(from);
                 if rank == self.rank {
                     if Self::wants_result(call, rank) || call.operation == ReduceScatter {

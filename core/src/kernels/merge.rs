@@ -45,6 +45,7 @@ impl Merge {
         }
     }
 
+    #[inline(never)]
     unsafe fn run_through_copies<const LANES: usize>(
         self,
         into: &[*mut u8],
@@ -82,6 +83,14 @@ pub unsafe fn fused<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usi
         }
         blocks::<R, 1>(into, from, whole..len, divisor);
     }
+}
+
+/// The same for a few elements of two ranks, where setting up [`fused`] would take longer.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub unsafe fn few<R: Reduction>(into: *mut u8, from: [*const u8; 2], len: usize) {
+    // SAFETY: the caller's promise is passed on.
+    unsafe { blocks::<R, 1>(&[into], &from, 0..len, 2) }
 }
 
 /// `range` holds whole blocks.
@@ -147,23 +156,6 @@ unsafe fn blocks<R: Reduction, const LANES: usize>(
         R::narrow(result, wide, divisor);
         for &into in into {
             store(into, at, result);
-        }
-    }
-}
-
-/// Copies `len` bytes, past the cache if `streamed`.
-///
-/// # Safety
-///
-/// As for [`core::ptr::copy_nonoverlapping`].
-#[inline]
-pub unsafe fn copy_raw(into: *mut u8, from: *const u8, len: usize, streamed: bool) {
-    // SAFETY: the caller's promise is passed on.
-    unsafe {
-        match streamed {
-            #[cfg(target_arch = "x86_64")]
-            true => super::x86::stream_raw(into, from, len),
-            _ => into.copy_from_nonoverlapping(from, len),
         }
     }
 }

@@ -5,6 +5,7 @@
 
 #![allow(unsafe_code)]
 
+mod copy;
 mod format;
 #[cfg(feature = "std")]
 mod merge;
@@ -22,18 +23,13 @@ mod x86;
 use half::{bf16, f16};
 
 #[cfg(feature = "std")]
-pub use self::merge::{Merge, copy_raw};
+pub use self::copy::copy_raw;
+pub use self::copy::{cached_copy, stream_copy};
+#[cfg(feature = "std")]
+pub use self::merge::Merge;
 use self::tables::Table;
 pub(crate) use self::tables::{Reducible, TablesByOp};
-#[cfg(target_arch = "x86_64")]
-pub use self::x86::stream_copy;
 use crate::{DataType, Element, ReduceOp};
-
-/// Copies `from` to `into`, which is as long.
-#[cfg(not(target_arch = "x86_64"))]
-pub fn stream_copy(into: &mut [u8], from: &[u8]) {
-    into.copy_from_slice(from);
-}
 
 /// The exponents of one combination in a float `Mean`. Other reductions ignore it.
 ///

@@ -58,6 +58,21 @@ fn narrow<R: Reduction>(into: &mut [u8], wide: &[u8], ranks: u32) {
 #[cfg(feature = "std")]
 #[target_feature(enable = "avx2,f16c")]
 unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
+    // SAFETY: the caller's promise is passed on.
+    unsafe {
+        match (into, from, of) {
+            (&[into], &[first, second], 2) if len <= 16 => {
+                super::merge::few::<R>(into, [first, second], len)
+            }
+            _ => merge_any::<R>(into, from, len, of),
+        }
+    }
+}
+
+#[cfg(feature = "std")]
+#[inline(never)]
+#[target_feature(enable = "avx2,f16c")]
+unsafe fn merge_any<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
     // SAFETY: the caller's promise is passed on, and the wider code runs only where it can.
     unsafe {
         match len >= 256 && avx512::get() {
@@ -68,6 +83,7 @@ unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, 
 }
 
 #[cfg(feature = "std")]
+#[inline(never)]
 #[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512vl")]
 unsafe fn merge_wide<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
     // SAFETY: the caller's promise is passed on.
@@ -110,11 +126,25 @@ impl FloatFormat for F16c {
     const GREATEST: f32 = <f16 as FloatFormat>::GREATEST;
 }
 
-/// Copies `from` to `into`, which is as long, without pulling `into` through the cache.
-pub fn stream_copy(into: &mut [u8], from: &[u8]) {
-    assert_eq!(into.len(), from.len());
-    // SAFETY: these are two slices of that length.
-    unsafe { stream_raw(into.as_mut_ptr(), from.as_ptr(), from.len()) }
+/// glibc copies more than this with `rep movsb`.
+const VECTOR_COPY: usize = 2048;
+
+/// On Zen 3 that instruction runs ten times slower if the target lies just above the source within
+/// a page, as a large `Vec` does beside memory that is aligned.
+#[inline(always)]
+pub fn stalls_memcpy(into: *mut u8, from: *const u8, len: usize) -> bool {
+    len > VECTOR_COPY && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096))
+}
+
+/// # Safety
+///
+/// As for [`core::ptr::copy_nonoverlapping`].
+#[inline(never)]
+pub unsafe fn copy_in_pieces(into: *mut u8, from: *const u8, len: usize) {
+    for at in (0..len).step_by(VECTOR_COPY) {
+        // SAFETY: the piece lies within `len`.
+        unsafe { (into.add(at)).copy_from_nonoverlapping(from.add(at), VECTOR_COPY.min(len - at)) };
+    }
 }
 
 /// # Safety

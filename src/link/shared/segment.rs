@@ -6,7 +6,9 @@ use crate::health::Members;
 use crate::net::Offer;
 use crate::sys::mapping::{self, Mapping};
 use crate::sys::{process::Private, random::random};
-use rallier_core::host::board::{DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header_payload};
+use rallier_core::host::board::{
+    DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header, header_payload,
+};
 use rallier_core::host::{Board, MAX_HOST_RANKS, SLOTS};
 use smol::Async;
 use std::io;
@@ -18,6 +20,8 @@ use std::task::Context;
 
 const BOARD_BYTES: usize = WORDS * 8;
 const RANK_BYTES: usize = BOARD_BYTES + SLOTS * Segment::SLOT_BYTES;
+
+const MOST_PREFETCHED: usize = 2048;
 
 /// The members of a gang on this host.
 #[derive(Clone)]
@@ -48,6 +52,8 @@ impl HostRanks {
 
 pub(crate) struct Segment {
     memory: Mapping,
+    /// Where this rank's part starts.
+    own: usize,
     rank: usize,
     size: usize,
     _private: Private,
@@ -57,6 +63,21 @@ pub(crate) struct Segment {
 
 fn address(doorbell: u64) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name([*b"rallier-", doorbell.to_le_bytes()].as_flattened())
+}
+
+/// Whether `len` bytes from `at` lie within `room`.
+#[inline(always)]
+pub(crate) fn fits(at: usize, len: usize, room: usize) -> bool {
+    len <= room && at <= room - len
+}
+
+#[inline(always)]
+fn prefetch_for_write(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is a hint, which never faults. The intrinsic would fetch only for reading.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
 }
 
 impl Segment {
@@ -79,6 +100,7 @@ impl Segment {
         let doorbell = Async::new(UnixDatagram::bind_addr(&address(number)?)?)?;
         let segment = Self {
             memory: Mapping::shared(file, 0, size * RANK_BYTES)?.not_inherited()?,
+            own: rank * RANK_BYTES,
             rank,
             size,
             _private: Private::new(doorbell.as_fd()),
@@ -88,18 +110,32 @@ impl Segment {
         Ok(segment)
     }
 
-    #[inline]
-    fn word(&self, rank: usize, word: usize) -> &AtomicU64 {
-        assert!(rank < self.size && word < WORDS);
-        // SAFETY: the word is aligned and inside the mapping, which outlives the reference. All
-        // ranks touch it only atomically, unless it is a payload, which has a slot to itself.
-        unsafe { AtomicU64::from_ptr(self.memory.start().add(rank * RANK_BYTES + word * 8).cast()) }
+    /// `N` words of the board of `rank`, or of this rank's.
+    #[inline(always)]
+    fn words<const N: usize>(&self, rank: Option<usize>, word: usize) -> &[AtomicU64; N] {
+        assert!(rank.is_none_or(|rank| rank < self.size) && word <= WORDS - N);
+        let board = rank.map_or(self.own, |rank| rank * RANK_BYTES);
+        // SAFETY: the words are aligned and inside the mapping, which outlives the reference. All
+        // ranks touch them only atomically, unless they are a payload, which has a slot to itself.
+        unsafe { &*self.memory.start().add(board + word * 8).cast() }
+    }
+
+    /// Starts to take back the lines in which `pass` stages `len` bytes. Peers have read them, so
+    /// writing one would wait for their cores.
+    #[inline(always)]
+    pub fn prefetch(&self, pass: u64, len: usize) {
+        let own = self.memory.start().wrapping_add(self.own);
+        prefetch_for_write(own.wrapping_add(header(pass) * 8));
+        if (HEADER_PAYLOAD + 1..=MOST_PREFETCHED).contains(&len) {
+            let slot = own.wrapping_add(BOARD_BYTES + pass as usize % SLOTS * Self::SLOT_BYTES);
+            (0..len.div_ceil(64)).for_each(|line| prefetch_for_write(slot.wrapping_add(64 * line)));
+        }
     }
 
     /// Where `len` bytes start, `at` bytes into the slots of `rank`.
     #[inline]
     pub fn slots(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
-        assert!(rank < self.size && at.saturating_add(len) <= SLOTS * Self::SLOT_BYTES);
+        assert!(rank < self.size && fits(at, len, SLOTS * Self::SLOT_BYTES));
         (self.memory.start()).wrapping_add(rank * RANK_BYTES + BOARD_BYTES + at)
     }
 
@@ -107,7 +143,7 @@ impl Segment {
     #[inline]
     pub fn header(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
         let (slot, at) = (at / Self::SLOT_BYTES, at % Self::SLOT_BYTES);
-        assert!(rank < self.size && at.saturating_add(len) <= HEADER_PAYLOAD);
+        assert!(rank < self.size && fits(at, len, HEADER_PAYLOAD));
         (self.memory.start()).wrapping_add(rank * RANK_BYTES + header_payload(slot) * 8 + at)
     }
 
@@ -137,20 +173,38 @@ impl Board for Segment {
 
     #[inline]
     fn load(&self, rank: usize, word: usize, order: Ordering) -> u64 {
-        self.word(rank, word).load(order)
+        self.words::<1>(Some(rank), word)[0].load(order)
+    }
+
+    #[inline(always)]
+    fn load_all<const N: usize>(&self, rank: usize, word: usize) -> [u64; N] {
+        let words = self.words::<N>(Some(rank), word);
+        std::array::from_fn(|index| words[index].load(Ordering::Relaxed))
+    }
+
+    #[inline(always)]
+    fn store_all<const N: usize>(&self, word: usize, values: [u64; N]) {
+        for (word, value) in self.words::<N>(None, word).iter().zip(values) {
+            word.store(value, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
+    fn own(&self, word: usize) -> u64 {
+        self.words::<1>(None, word)[0].load(Ordering::Relaxed)
     }
 
     #[inline]
     fn store(&self, word: usize, value: u64, order: Ordering) {
-        self.word(self.rank, word).store(value, order);
+        self.words::<1>(None, word)[0].store(value, order);
     }
 
     fn take(&self, word: usize) -> u64 {
-        self.word(self.rank, word).swap(0, Ordering::Acquire)
+        self.words::<1>(None, word)[0].swap(0, Ordering::Acquire)
     }
 
     fn fetch_or(&self, rank: usize, word: usize, bits: u64) {
-        self.word(rank, word).fetch_or(bits, Ordering::Release);
+        self.words::<1>(Some(rank), word)[0].fetch_or(bits, Ordering::Release);
     }
 
     #[inline]

@@ -39,8 +39,9 @@ pub struct Exchange {
     turn: usize,
     moved: bool,
     run: Option<Run>,
-    /// If a short call has staged, the ranks before this one have been met.
-    short_met: Option<usize>,
+    /// Whether the running call is short and has staged, and the peer that one last waited for.
+    has_staged: bool,
+    awaited: usize,
 }
 
 #[derive(Default)]
@@ -84,28 +85,22 @@ fn lost(memory: &impl HostMemory, peer: usize, cause: LinkError) -> Error {
     Error::link(memory.gang_rank(peer), cause)
 }
 
+/// `bytes` is the length of the block that this rank expects, if the peer says one.
 #[cold]
-fn mismatch(memory: &impl HostMemory, peer: usize, ours: [u64; 4], theirs: [u64; 4]) -> Stop {
+fn mismatch(
+    memory: &impl HostMemory,
+    peer: usize,
+    ours: &Fingerprint,
+    bytes: usize,
+    theirs: [u64; 4],
+) -> Error {
     let decode = |words: [u64; 4]| Fingerprint::decode(bytemuck::cast(words.map(u64::to_le)));
-    let (peer, ours, theirs) = (memory.gang_rank(peer), decode(ours), decode(theirs));
-    Stop::Failed(Error::Mismatch(Mismatch { peer, ours, theirs }))
+    let (peer, ours) = (memory.gang_rank(peer), decode(ours.words(bytes)));
+    let theirs = decode(theirs);
+    Error::Mismatch(Mismatch { peer, ours, theirs })
 }
 
 impl Exchange {
-    /// Advances `call`, which is the same at every poll until it is done.
-    #[inline(always)]
-    pub fn poll(
-        &mut self,
-        memory: &mut impl HostMemory,
-        call: &mut HostCall<'_>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        match short::staged_bytes(memory, call) {
-            Some(staged) => self.poll_short(memory, call, staged, cx),
-            None => self.poll_long(memory, call, cx),
-        }
-    }
-
     #[inline(never)]
     fn poll_long(
         &mut self,
@@ -129,7 +124,7 @@ impl Exchange {
         outcome
     }
 
-    #[inline]
+    #[inline(always)]
     fn wait(
         &mut self,
         memory: &mut impl HostMemory,
@@ -257,10 +252,9 @@ impl Exchange {
             if pass.number == 0 {
                 self.open(run, memory, call);
             }
-            for (index, word) in call.fingerprint.words(0).into_iter().enumerate() {
-                memory.store(header + FINGERPRINT + index, word, Relaxed);
-            }
+            memory.store_all(header + FINGERPRINT, call.fingerprint.words(0));
             memory.post(header, overall + 1);
+            memory.prefetch(overall + 1, 0);
         }
         run.staged += 1;
         Ok(())
@@ -278,9 +272,7 @@ impl Exchange {
         let own = &peers[memory.rank()];
         let (start, end) = (own.offered.start as u64, own.offered.end as u64);
         let offer = [run.position | u64::from(own.lent), start, end];
-        for (index, word) in offer.into_iter().enumerate() {
-            memory.store(board::header(self.first) + OFFER + index, word, Relaxed);
-        }
+        memory.store_all(board::header(self.first) + OFFER, offer);
     }
 
     /// Waits until `peer` has staged `pass`, and checks that it did so for this call.
@@ -288,11 +280,13 @@ impl Exchange {
     fn check(memory: &impl HostMemory, call: &HostCall<'_>, peer: usize, pass: u64) -> Step {
         let header = board::header(pass);
         reach(memory, peer, header, pass + 1)?;
-        let word = |index| memory.load(peer, header + FINGERPRINT + index, Relaxed);
-        let (ours, theirs) = (call.fingerprint.words(0), [0, 1, 2, 3].map(word));
-        match ours == theirs {
+        let (ours, theirs) = (
+            call.fingerprint,
+            memory.load_all(peer, header + FINGERPRINT),
+        );
+        match ours.words(0) == theirs {
             true => Ok(()),
-            false => Err(mismatch(memory, peer, ours, theirs)),
+            false => Err(Stop::Failed(mismatch(memory, peer, ours, 0, theirs))),
         }
     }
 
@@ -325,19 +319,15 @@ impl Exchange {
             if start > end || end > isize::MAX as usize || longest < end - start {
                 return Err(corrupt(memory));
             } else if end - start != known.block.len() {
-                let print = |bytes| call.fingerprint.words(bytes);
-                return Err(mismatch(
-                    memory,
-                    peer,
-                    print(known.block.len()),
-                    print(end - start),
-                ));
+                let (ours, bytes) = (call.fingerprint, known.block.len());
+                let error = mismatch(memory, peer, ours, bytes, ours.words(end - start));
+                return Err(Stop::Failed(error));
             }
             known.block = start..end;
             run.passes = run.passes.max(longest.div_ceil(self.moves.window));
         }
-        let word = |index| memory.load(peer, header + OFFER + index, Relaxed);
-        let (position, start, end) = (word(0), word(1) as usize, word(2) as usize);
+        let [position, start, end] = memory.load_all(peer, header + OFFER);
+        let (start, end) = (start as usize, end as usize);
         if start > end || !call.is_aligned(start | end) {
             return Err(corrupt(memory));
         }

@@ -1,0 +1,55 @@
+//! Copies of payload, through the cache or past it.
+
+/// Copies `from` to `into`, which is as long.
+#[inline]
+pub fn cached_copy(into: &mut [u8], from: &[u8]) {
+    copy(into, from, false);
+}
+
+/// The same, without pulling `into` through the cache where the processor allows that.
+#[inline]
+pub fn stream_copy(into: &mut [u8], from: &[u8]) {
+    copy(into, from, true);
+}
+
+#[inline(always)]
+fn copy(into: &mut [u8], from: &[u8], streamed: bool) {
+    assert_eq!(into.len(), from.len());
+    // SAFETY: these are two slices of that length.
+    unsafe { copy_raw(into.as_mut_ptr(), from.as_ptr(), from.len(), streamed) }
+}
+
+/// Copies `len` bytes, past the cache if `streamed`.
+///
+/// # Safety
+///
+/// As for [`core::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn copy_raw(into: *mut u8, from: *const u8, len: usize, streamed: bool) {
+    // SAFETY: the caller's promise is passed on.
+    unsafe {
+        match streamed {
+            #[cfg(target_arch = "x86_64")]
+            true => super::x86::stream_raw(into, from, len),
+            #[cfg(target_arch = "x86_64")]
+            _ if super::x86::stalls_memcpy(into, from, len) => {
+                super::x86::copy_in_pieces(into, from, len)
+            }
+            _ => into.copy_from_nonoverlapping(from, len),
+        }
+    }
+}
+
+#[test]
+fn every_distance_copies_every_byte() {
+    let from: [u8; 5000] = core::array::from_fn(|at| (at % 251 + 1) as u8);
+    for skip in 0..4096 {
+        for copy in [cached_copy, stream_copy] {
+            let mut into = [0; 10_000];
+            copy(&mut into[skip..][..from.len()], &from);
+            let (before, rest) = into.split_at(skip);
+            let (copied, after) = rest.split_at(from.len());
+            assert!(copied == from && before.last() < Some(&1) && after[0] == 0);
+        }
+    }
+}
