@@ -157,6 +157,19 @@ impl Moves {
         self.window = window - window % LINE;
     }
 
+    /// A root that has offered pages stages little, so short passes would gain its readers nothing.
+    /// Returns the passes of such a broadcast.
+    #[inline]
+    pub fn widen(&mut self, slot_bytes: usize) -> usize {
+        self.window = slot_bytes - slot_bytes % LINE;
+        self.passes()
+    }
+
+    #[inline]
+    pub fn passes(&self) -> usize {
+        self.longest.div_ceil(self.window).max(1)
+    }
+
     /// This rank's block in the output of an all_gather.
     #[inline]
     pub fn own_block(&self) -> Range<usize> {
@@ -362,7 +375,11 @@ impl Moves {
         let window = self.piece(call, call.root, pass);
         let share = match self.peers[call.root].offered.is_empty() {
             true => 0..0,
-            false => window.start..window.start + window.len() / self.peers.len() / LINE * LINE,
+            false => {
+                let each = call.bytes.div_ceil(self.peers.len()).next_multiple_of(LINE);
+                let slice = call.root * each..(call.root + 1) * each;
+                split(window.clone(), &slice)[1].clone()
+            }
         };
         let written = |rank: usize| split(share.clone(), self.peers[rank].writable())[1].clone();
         if self.rank != call.root {

@@ -171,10 +171,14 @@ impl Exchange {
         };
         let is_pair = call.operation == Operation::AllReduce && memory.size() == 2;
         moves.is_unsliced = is_pair && own.offered.is_empty();
+        let is_offering_root = call.root == rank && !moves.peers[rank].offered.is_empty();
         self.moved = true;
         Run {
             position,
-            passes: moves.longest.div_ceil(moves.window).max(1),
+            passes: match call.operation {
+                Operation::Broadcast if is_offering_root => moves.widen(memory.slot_bytes()),
+                _ => moves.passes(),
+            },
             ..Run::default()
         }
     }
@@ -333,6 +337,9 @@ impl Exchange {
         }
         (known.offered, known.lent) = (start..end, position & 1 == 1);
         self.moves.is_unsliced &= start == end;
+        if call.operation == Operation::Broadcast && peer == call.root && start < end {
+            run.passes = self.moves.widen(memory.slot_bytes());
+        }
         let offer = Offer {
             position: position & !1,
             range: start..end,
