@@ -55,6 +55,8 @@ def __getattr__(name: str) -> object:
             module = importlib.import_module(f"{__name__}.{part}")
             if hasattr(module, name):
                 return globals().setdefault(name, getattr(module, name))
+    if name == "elastic":
+        return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -10,6 +10,7 @@ import operator
 import os
 import pickle
 import sys
+import weakref
 from array import array as Numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, TypeVar, overload
@@ -91,6 +92,9 @@ class Gang:
         """Use `from_env`, `fake` or `from_process_group` instead."""
         self._native, self._root, self.origin = native, root, None
         self._group: ProcessGroup | None = None
+        self._descendants: weakref.WeakSet[Gang] = weakref.WeakSet()
+        if root is not None:
+            root._descendants.add(self)
 
     @classmethod
     def from_env(

@@ -11,7 +11,7 @@ use crate::memory::Memory;
 use crate::progress::{duration, end_tasks, lock};
 use crate::queue::Queue;
 use crate::racing::Shape;
-use crate::request::{Arrays, Collective, Counts, LIST_TAG, Message, Request, receive_bytes};
+use crate::request::{Arrays, Collective, Counts, Message, Request, receive_bytes};
 use crate::store::PythonStore;
 use pyo3::prelude::*;
 use rallier::{Error, ErrorKind, GangOptions, Operation, ReduceOp};
@@ -38,7 +38,7 @@ pub struct Gang {
     timeout: Mutex<Duration>,
     /// How many collectives on arrays have been called, finished or not.
     started: AtomicU64,
-    /// How often `create_gang_among` has made a gang of each list of ranks.
+    /// How often `regroup` has made a gang of each list of ranks.
     subgangs: Mutex<HashMap<Vec<usize>, u64>>,
     #[pyo3(get)]
     rank: usize,
@@ -386,19 +386,14 @@ impl Gang {
     }
 
     /// Only the listed ranks call this.
-    fn create_gang_among(
-        &self,
-        py: Python<'_>,
-        ranks: Vec<usize>,
-        given: Options,
-    ) -> PyResult<Self> {
+    fn regroup(&self, py: Python<'_>, ranks: Vec<usize>, given: Options) -> PyResult<Self> {
         let (gang, options) = (self.get(py)?, options(given)?);
         let mut made = lock(&self.subgangs);
         let count = made.entry(ranks.clone()).or_default();
         *count += 1;
-        let tag = LIST_TAG + *count;
+        let tag = *count;
         drop(made);
-        call(py, gang.create_gang_among(&ranks, tag, options)).map(Self::from)
+        call(py, gang.regroup(&ranks, tag, options)).map(Self::from)
     }
 
     fn split(&self, py: Python<'_>, colour: Option<u64>, key: i64) -> PyResult<Option<Self>> {
@@ -439,6 +434,12 @@ impl Gang {
         self.in_turn(py, Some(Shape::new("grow", ())), |gang| async move {
             Ok(gang.grow().await?.map(Self::from))
         })
+    }
+
+    fn has_failed(&self) -> bool {
+        lock(&self.gang)
+            .as_ref()
+            .is_none_or(rallier::Gang::has_failed)
     }
 
     fn first_newcomer(&self, py: Python<'_>) -> PyResult<usize> {

@@ -5,7 +5,7 @@ use super::{Gang, GangOptions, check_place, invalid};
 use crate::engine::Options;
 use crate::engine::Trace;
 use crate::env::{JobId, Place, Settings, parse_address};
-use crate::health::{GangHealth, Members};
+use crate::health::{GangHealth, Members, changes};
 use crate::link::collective::{self, Choice};
 use crate::link::{Backend, Connector, offer, select};
 use crate::net::rendezvous::{Admitted, Joined, Meeting, Rendezvous, join_locally};
@@ -438,9 +438,10 @@ impl Plan {
             let members = Members::new(terms.id, rank.count(), job_ranks, Some(roster));
             let members = members.crowding(&terms.crowding);
             let gang = self.start(joined, members, terms.options, trace)?;
-            let delegate = self.delegate.clone();
-            if gang.confirm_growth(terms.founders, delegate).await == Ok(true) {
+            if changes::confirm_growth(&gang).await == Ok(true) {
                 gang.health().note_joined();
+                gang.finish_growth(terms.founders, self.delegate.clone())
+                    .await;
                 return Ok(gang);
             }
             attempts += 1;

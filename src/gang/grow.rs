@@ -1,13 +1,12 @@
 //! A larger gang, from a working one and the newcomers that wait.
 //!
-//! The members learn of the newcomers over the old gang. Then all pass two barriers in the new
-//! one. A rank that fails the first knows that nobody passes the second, and goes back to the old
-//! gang. One that passes the second goes on in the new gang. One that fails between them cannot
-//! know which the others did, and asks them through the vote that a shrink begins with.
+//! The members learn of the newcomers over the old gang. Then all confirm the new one, by the steps
+//! in `health::changes`.
 
 use super::{Builder, Gang};
 use crate::engine::{Options, Turn};
 use crate::health::Members;
+use crate::health::changes::{self, GROWTH_BARRIERS};
 use crate::link::collective::Choice;
 use crate::net::rendezvous::{Admission, Admissions, Newcomer, Rendezvous, Welcome};
 use crate::net::{Crowding, Member, decode, frame};
@@ -21,9 +20,6 @@ use serde::{Deserialize, Serialize};
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-
-/// How many barriers a grown gang begins with.
-const BARRIERS: u64 = 2;
 
 /// What a gang needs in order to grow, and to say how it did.
 #[derive(Default)]
@@ -52,12 +48,6 @@ pub(super) struct Terms {
     pub founders: usize,
     pub options: Options,
     pub crowding: Crowding,
-}
-
-impl Growth {
-    pub fn opening_calls(&self) -> u64 {
-        self.founders.get().map_or(0, |_| BARRIERS)
-    }
 }
 
 impl Gang {
@@ -173,23 +163,13 @@ impl Gang {
         turn.run(Call::barrier().serving(Purpose::Grow, 0)).await?;
         next.welcome(newcomers, &old.crowding).await;
 
+        if !changes::grow(self, &next).await? {
+            return Ok(None);
+        }
         let delegate = self.engine().delegate.get();
         let delegate = delegate.map(|old| (old.backend.clone(), Some(old.device)));
-        match next.confirm_growth(self.size(), delegate).await {
-            Ok(true) => return Ok(Some(next)),
-            Ok(false) if self.health().failure.has_failed() => {}
-            Ok(false) => {
-                self.health().forget_errors();
-                return Ok(None);
-            }
-            // The others may go on in the new gang, so this one must not.
-            Err(error) => {
-                let members = error.culprits().iter().filter(|&&rank| rank < self.size());
-                self.health()
-                    .retire(error.clone().blaming(members.copied()));
-            }
-        }
-        Err(self.health().error("grow"))
+        next.finish_growth(self.size(), delegate).await;
+        Ok(Some(next))
     }
 
     /// Tells `newcomers`, who are the last of this gang, that they are.
@@ -221,47 +201,16 @@ impl Gang {
         join_all(newcomers.into_iter().zip(ranks).map(tell)).await;
     }
 
-    /// Whether its members go on in this new gang, or else go back to where they were. After an
-    /// error this rank may do neither.
-    pub(super) async fn confirm_growth(
-        &self,
-        founders: usize,
-        delegate: Option<Choice>,
-    ) -> Result<bool> {
-        let barriers = self.engine().sequence("grow", None, async |mut turn| {
-            let mut outcome = Ok(());
-            for _ in 0..BARRIERS {
-                if outcome.is_ok() {
-                    outcome = turn.run(Call::barrier().serving(Purpose::Grow, 0)).await;
-                }
-            }
-            turn.finish(outcome)
-        });
-        // Every member is in this call already, so only heartbeats should end it.
-        let limit = self.health().heartbeat_timeout().saturating_mul(2);
-        let _ = barriers.timeout(limit.min(self.timeout())).await;
-        let passed = self.health().recorder.completed();
-        if passed == 0 {
-            return Ok(false);
-        }
-        if passed < BARRIERS {
-            let (fewest, most) = self.health().vote(0).await?.known_calls;
-            if most < BARRIERS {
-                // Ranks out of reach may have passed. A shrink shows that they are too few to go on.
-                if fewest > 0 {
-                    self.survivors().await?;
-                }
-                return Ok(false);
-            }
-        }
+    /// Readies this gang, which its members have confirmed.
+    pub(super) async fn finish_growth(&self, founders: usize, delegate: Option<Choice>) {
         let _ = self.0.growth.founders.set(founders);
+        self.0.opening_barriers.store(GROWTH_BARRIERS, Relaxed);
         self.expect_newcomers().await;
         if let Some(choice) = delegate {
             let (backend, device) = self.0.growth.delegate.get_or_init(|| choice).clone();
             // A failure fails the gang, and shows in its next call.
             let _ = self.engine().delegate_to("grow", backend, device).await;
         }
-        Ok(true)
     }
 }
 

@@ -41,7 +41,7 @@ use crate::{Device, Result};
 use rallier_core::fingerprint::Purpose;
 use rallier_core::{Call, Collective, MAX_RANKS};
 use std::fmt;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -69,6 +69,8 @@ struct Inner {
     messages: Arc<Messages>,
     links: Arc<LinkTable>,
     origin: OnceLock<Origin>,
+    /// How many barriers showed that all its members have made it.
+    opening_barriers: AtomicU64,
     growth: grow::Growth,
     shrunk: AtomicBool,
     left: AtomicBool,
@@ -122,6 +124,7 @@ impl Gang {
             engine: Engine::new(health, links.clone(), options, is_fake, trace),
             links,
             origin: OnceLock::new(),
+            opening_barriers: AtomicU64::new(0),
             growth: grow::Growth::default(),
             shrunk: AtomicBool::new(false),
             left: AtomicBool::new(false),
@@ -198,6 +201,12 @@ impl Gang {
         self.0.uncounted(self.health().recorder.confirmed())
     }
 
+    /// Whether this rank has closed the gang, or knows that it has failed. It learns that even
+    /// between calls.
+    pub fn has_failed(&self) -> bool {
+        self.health().failure.has_failed()
+    }
+
     /// Fails the gang on every member, with an error that names this rank and gives `reason`.
     pub fn abort(&self, reason: &str) {
         if !process::is_forked() {
@@ -246,16 +255,14 @@ impl Drop for Gang {
 }
 
 impl Inner {
-    /// Leaves out the calls that made the gang: the barriers of `shrink` and `grow`, and a
-    /// backend's opening.
+    /// Leaves out the calls that made the gang: its first barriers, and a backend's opening.
     fn uncounted(&self, calls: u64) -> u64 {
         let opening = self
             .engine
             .delegate
             .get()
             .map_or(0, |delegate| delegate.opening_calls);
-        let barriers = u64::from(self.origin.get().is_some()) + self.growth.opening_calls();
-        calls.saturating_sub(opening + barriers)
+        calls.saturating_sub(opening + self.opening_barriers.load(Relaxed))
     }
 
     fn leave(&self, closed: bool) {

@@ -4,11 +4,12 @@ use super::{Gang, GangOptions, check_rank, invalid};
 use crate::engine::Options;
 use crate::engine::Turn;
 use crate::health::Members;
-use crate::sys::random::digest;
+use crate::sys::{process, random::digest};
 use crate::{Error, ErrorKind, Result, Sequence};
 use rallier_core::Call;
 use rallier_core::fingerprint::{Purpose, mix};
 use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
 
 impl Gang {
     /// Makes a gang of `ranks`, which get their new ranks in the list's order.
@@ -79,6 +80,29 @@ impl Gang {
         for &peer in ranks.iter().skip(1).filter(|_| is_first) {
             self.send(&own, peer, tag).await?;
         }
+        Ok(child)
+    }
+
+    /// [`create_gang_among`](Self::create_gang_among), where the ranks meet in the new gang itself.
+    /// So it also works when this gang has failed, and its own failure leaves this gang as it is.
+    ///
+    /// Unlike [`shrink`](Self::shrink), it asks for no majority: the caller must know who goes on.
+    /// Ranks that give different lists or tags do not meet, and time out.
+    pub async fn regroup(&self, ranks: &[usize], tag: u64, options: GangOptions) -> Result<Self> {
+        self.check_list(ranks)?;
+        if self.health().has_peers() {
+            process::refuse_if_forked("create_gang")?;
+        }
+        let occasion = digest(&[b"regroup", &tag.to_le_bytes()]) | 1 << 63;
+        let child = self.child(ranks, occasion, options.over(self.engine().options));
+        let child = child.ok_or_else(|| invalid("create_gang", "this rank is not in the list"))?;
+        let mut turn = Turn::take(child.engine(), "create_gang");
+        let met = turn
+            .run(Call::barrier().serving(Purpose::CreateGang, 0))
+            .await;
+        turn.finish(met)?;
+        drop(turn);
+        child.0.opening_barriers.store(1, Relaxed);
         Ok(child)
     }
 

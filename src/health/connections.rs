@@ -1,17 +1,16 @@
 //! A job's control connections. Ranks here are the job's.
 //!
-//! A firewall can reset connections and refuse new ones, so neither proves that a peer has exited.
-//! A refusal does when it comes from this host's kernel, or after the peer has closed a connection
-//! in order. The kernel resets a killed process's connection if it holds unread bytes, so ranks on
-//! two hosts also keep one that carries nothing.
+//! A peer's exit is proved by an orderly close. The kernel resets a killed process's connection
+//! instead if it holds unread bytes, so ranks on two hosts also keep one that carries nothing.
 
 use super::dialling::{dial, dial_anew, read};
 use super::failure::{FailureState, Scope};
 use super::io::ControlIo;
 use super::job::JobControl;
 use super::messages::{ControlMessage, Frame};
+use super::peer::Peer;
 use super::task::Event;
-use crate::net::{Connection, Contact, Route, frame};
+use crate::net::{Connection, Contact, Route};
 use crate::runtime::{clock, control};
 use smol::Task;
 use smol::Timer;
@@ -27,8 +26,6 @@ const MAX_UNSENT: usize = 16 << 20;
 /// After a death, running calls have this long to finish with what the dead rank sent. So a rank
 /// that is killed just after its last call seldom fails those who are a moment behind.
 const LAST_CALLS: Duration = Duration::from_millis(20);
-/// After one connection has closed, an exited peer's frames can arrive on another for this long.
-const LAST_FRAMES: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -59,20 +56,12 @@ struct PeerState {
     dialling_idle: Option<Task<()>>,
     unsent: Vec<u8>,
     awaiting_room: Option<Task<()>>,
-    /// The last frames of those `sent`, which the next connection repeats.
-    unacknowledged: VecDeque<Vec<u8>>,
-    sent: u64,
-    received: u64,
     /// Where it listens, at an address that has reached it.
     listener: Option<SockAddr>,
     /// Whether a connection has come from another host, whatever its host key says. Virtual
     /// machines that were cloned while running have the same.
     is_remote: bool,
-    /// When it closed a connection in order, unless it has been heard long after.
-    closed_at: Option<Duration>,
-    refuses: bool,
-    has_exited: bool,
-    heard: Duration,
+    known: Peer,
 }
 
 impl ControlIo for Connections {
@@ -82,10 +71,14 @@ impl ControlIo for Connections {
 
     fn connect(&mut self, rank: usize) {
         let job = &self.job;
-        self.peers.entry(rank).or_insert_with(|| PeerState {
-            dialling: Some(control::spawn(dial(job.clone(), rank, Kind::Control, None))),
-            heard: clock::now(),
-            ..PeerState::default()
+        self.peers.entry(rank).or_insert_with(|| {
+            let mut known = Peer::default();
+            known.heard = clock::now();
+            PeerState {
+                dialling: Some(control::spawn(dial(job.clone(), rank, Kind::Control, None))),
+                known,
+                ..PeerState::default()
+            }
         });
     }
 
@@ -94,20 +87,20 @@ impl ControlIo for Connections {
     }
 
     fn has_exited(&self, rank: usize) -> bool {
-        let exited = |peer: &PeerState| peer.has_exited && peer.connections.is_empty();
+        let exited = |peer: &PeerState| peer.known.has_exited && peer.connections.is_empty();
         self.peers.get(&rank).is_some_and(exited)
     }
 
     fn refuses(&self, rank: usize) -> bool {
         self.peers
             .get(&rank)
-            .is_some_and(|peer| peer.refuses && peer.connections.is_empty())
+            .is_some_and(|peer| peer.known.refuses && peer.connections.is_empty())
     }
 
     fn silence(&self, rank: usize) -> Duration {
         self.peers
             .get(&rank)
-            .map_or(Duration::ZERO, |peer| clock::since(peer.heard))
+            .map_or(Duration::ZERO, |peer| clock::since(peer.known.heard))
     }
 
     /// Writes at once where it can, so that a verdict is out before any caller can exit on it.
@@ -117,16 +110,8 @@ impl ControlIo for Connections {
         }
         self.connect(rank);
         let peer = self.peers.entry(rank).or_default();
-        if peer.unsent.len() < MAX_UNSENT && !peer.has_exited {
-            let number = peer.sent;
-            let bytes = frame(&Frame::Message {
-                number,
-                gang,
-                message,
-            });
-            peer.sent += 1;
-            peer.unsent.extend(&bytes);
-            peer.unacknowledged.push_back(bytes);
+        if peer.unsent.len() < MAX_UNSENT && !peer.known.has_exited {
+            peer.unsent.extend(peer.known.send(gang, message));
             self.flush(rank);
         }
     }
@@ -170,7 +155,7 @@ impl Connections {
         let overdue = own.heartbeat_timeout / 2..own.heartbeat_timeout;
         for (&rank, peer) in &mut self.peers {
             let is_wanted = !peer.connections.is_empty() || peer.dialling.is_some();
-            if !is_wanted || !overdue.contains(&clock::since(peer.heard)) {
+            if !is_wanted || !overdue.contains(&clock::since(peer.known.heard)) {
                 peer.dialling_anew = None;
             } else if peer.dialling_anew.is_none()
                 && let contact = &self.job.roster.member(rank).contact
@@ -189,7 +174,7 @@ impl Connections {
         for (stalled, _) in peer.connections.drain(..) {
             stalled.reset_when_dropped();
         }
-        peer.unsent = peer.unacknowledged.make_contiguous().concat();
+        peer.unsent = peer.known.repeats().concat();
         (peer.awaiting_room, peer.dialling_anew) = (None, None);
         self.dialled(rank, Kind::Control, connection);
     }
@@ -197,9 +182,9 @@ impl Connections {
     pub fn refused(&mut self, rank: usize) {
         let is_local = self.is_on_this_host(rank);
         let peer = self.peers.entry(rank).or_default();
-        peer.refuses = true;
-        if is_local || peer.closed_at.is_some() {
-            (peer.has_exited, peer.dialling, peer.dialling_idle) = (true, None, None);
+        peer.known.refused(is_local);
+        if peer.known.has_exited {
+            (peer.dialling, peer.dialling_idle) = (None, None);
         }
     }
 
@@ -208,7 +193,7 @@ impl Connections {
         let (is_local, connection) = (self.is_on_this_host(rank), Arc::new(connection));
         let peer = self.peers.entry(rank).or_default();
         let reader = control::spawn(read(self.job.clone(), rank, connection.clone()));
-        (peer.heard, peer.refuses) = (clock::now(), false);
+        peer.known.connected(clock::now());
         let contact = &self.job.roster.member(rank).contact;
         // It may have dialled from an address on which it does not listen.
         let reached = connection
@@ -235,12 +220,12 @@ impl Connections {
         };
         let is_it = |(each, _): &Open| Arc::ptr_eq(each, connection);
         if peer.connections.first().is_some_and(is_it) {
-            peer.unsent = peer.unacknowledged.make_contiguous().concat();
+            peer.unsent = peer.known.repeats().concat();
             peer.awaiting_room = None;
         }
         peer.connections.retain(|each| !is_it(each));
         peer.idle.retain(|each| !is_it(each));
-        if closed_by_peer && peer.closed_at.replace(clock::now()).is_none() {
+        if closed_by_peer && peer.known.closed(clock::now()) {
             // The refusal that must follow is asked for now, not after a pause.
             peer.dialling = None;
         }
@@ -253,7 +238,11 @@ impl Connections {
 
     fn dial_what_is_missing(&mut self, rank: usize) {
         let dials_idle = !self.is_on_this_host(rank) && rank < self.job.roster.rank;
-        let Some(peer) = self.peers.get_mut(&rank).filter(|peer| !peer.has_exited) else {
+        let Some(peer) = self
+            .peers
+            .get_mut(&rank)
+            .filter(|peer| !peer.known.has_exited)
+        else {
             return;
         };
         let start = |kind, listener| control::spawn(dial(self.job.clone(), rank, kind, listener));
@@ -277,25 +266,10 @@ impl Connections {
 
     /// The gang and the message in `frame`, unless it has none or is a repeat.
     pub fn receive(&mut self, rank: usize, frame: Frame) -> Option<(u64, ControlMessage)> {
-        let peer = self.peers.get_mut(&rank)?;
-        peer.heard = clock::now();
-        peer.closed_at.take_if(|at| clock::since(*at) > LAST_FRAMES);
-        match frame {
-            Frame::Heartbeat { received } => {
-                let kept = peer.sent.saturating_sub(received) as usize;
-                let done = peer.unacknowledged.len().saturating_sub(kept);
-                peer.unacknowledged.drain(..done);
-                None
-            }
-            Frame::Message {
-                number,
-                gang,
-                message,
-            } => (number == peer.received).then(|| {
-                peer.received += 1;
-                (gang, message)
-            }),
-        }
+        self.peers
+            .get_mut(&rank)?
+            .known
+            .receive(frame, clock::now())
     }
 
     /// Whether the kernel has all the messages for `rank`, or they cannot be delivered.
@@ -310,9 +284,7 @@ impl Connections {
     pub fn send_heartbeats(&mut self) {
         for (&rank, peer) in &mut self.peers {
             if !peer.connections.is_empty() && peer.unsent.is_empty() {
-                peer.unsent = frame(&Frame::Heartbeat {
-                    received: peer.received,
-                });
+                peer.unsent = peer.known.heartbeat();
                 peer.flush(&self.job, rank);
             }
         }

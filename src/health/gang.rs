@@ -4,6 +4,7 @@ use super::connections::Kind;
 use super::failure::{FailureState, Scope};
 use super::job::JobControl;
 use super::messages::{Cause, ControlMessage, Departure, Urgency};
+use super::monitors::Request;
 use super::recorder::Recorder;
 use super::task::Event;
 use super::{Decision, Members, Suspicion};
@@ -53,7 +54,7 @@ impl GangHealth {
         Self::new(self.job.clone(), members, timeout)
     }
 
-    fn new(job: Option<Arc<JobControl>>, members: Members, timeout: Duration) -> Self {
+    pub(super) fn new(job: Option<Arc<JobControl>>, members: Members, timeout: Duration) -> Self {
         let gang = Self {
             members: Arc::new(members),
             recorder: Arc::new(Recorder::new()),
@@ -222,11 +223,11 @@ impl GangHealth {
             });
         };
         let (answer, decision) = smol::channel::bounded(1);
-        job.notify(Event::Vote {
+        job.notify(Event::Request(Request::Vote {
             gang: self.members.id,
             outsiders,
             answer,
-        });
+        }));
         let closed = || Error::new(ErrorKind::Closed, "shrink", "this rank has closed the gang");
         let decision = decision.recv().await.map_err(|_| closed())??;
         if decision.has_quorum() && decision.survivors.first() == Some(&self.members.rank) {
@@ -297,7 +298,7 @@ impl GangHealth {
 
     fn tell_monitor(&self, message: ControlMessage) {
         if let Some(job) = &self.job {
-            job.notify(Event::Message(self.members.id, message));
+            job.notify(Event::Request(Request::Message(self.members.id, message)));
         }
     }
 }

@@ -143,7 +143,7 @@ impl GangMonitor {
                     };
                     let error = diagnosis::absence(gang, reports, &present, polls, call, waited);
                     if urgency == Urgency::GiveUp {
-                        let message = format!("the timeout has passed: {}", error.message());
+                        let message = format!("timed out: {}", error.message());
                         let culprits = error.culprits().iter().copied();
                         return Some(Error::new(error.kind(), "gang", message).blaming(culprits));
                     }

@@ -2,6 +2,7 @@
 
 use super::GangHealth;
 use super::messages::Cause;
+use super::monitors::Request;
 use super::recorder::Recorder;
 use super::task::{self, Event};
 use crate::net::rendezvous::{Admissions, Joined};
@@ -45,14 +46,8 @@ impl JobControl {
         joined: Joined,
         enter: impl FnOnce(Arc<Self>) -> T,
     ) -> (T, Receiver<(usize, Connection)>) {
-        let ((events, inbox), (links, requests)) = (channel::unbounded(), channel::unbounded());
-        let job = Arc::new(Self {
-            roster: joined.roster.clone(),
-            admissions: joined.admissions.clone(),
-            events,
-            recorders: Mutex::default(),
-            first_failure: Mutex::default(),
-        });
+        let (job, inbox) = Self::unstarted(joined.roster.clone(), joined.admissions.clone());
+        let (links, requests) = channel::unbounded();
         let mut jobs = lock(&JOBS);
         if jobs.is_empty() {
             // A process that exits without dropping its gangs has still left them, not died.
@@ -66,9 +61,28 @@ impl JobControl {
         (root, requests)
     }
 
+    /// The receiver is for whoever plays the task.
+    pub fn unstarted(
+        roster: Arc<Roster>,
+        admissions: Arc<Admissions>,
+    ) -> (Arc<Self>, Receiver<Event>) {
+        let (events, inbox) = channel::unbounded();
+        let job = Self {
+            roster,
+            admissions,
+            events,
+            recorders: Mutex::default(),
+            first_failure: Mutex::default(),
+        };
+        (Arc::new(job), inbox)
+    }
+
     pub fn enter(&self, gang: &GangHealth) {
         lock(&self.recorders).push(Arc::downgrade(&gang.recorder));
-        self.notify(Event::Enter(gang.clone()));
+        if let Some(failure) = &mut *lock(&self.first_failure) {
+            failure.calls.push((Arc::downgrade(&gang.recorder), 0));
+        }
+        self.notify(Event::Request(Request::Enter(gang.clone())));
     }
 
     /// Its gang is being left, so this is the last look at it.

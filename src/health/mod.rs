@@ -10,6 +10,7 @@
 
 mod activity;
 mod agreement;
+pub(crate) mod changes;
 mod connections;
 mod diagnosis;
 mod dialling;
@@ -24,6 +25,7 @@ mod members;
 mod messages;
 mod monitor;
 mod monitors;
+mod peer;
 mod recorder;
 #[cfg(test)]
 mod simulation;

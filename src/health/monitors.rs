@@ -1,14 +1,27 @@
 //! The gangs that this rank is in, and those that it has left. Ranks here are the job's.
 
-use super::GangHealth;
 use super::io::ControlIo;
 use super::messages::{Cause, ControlMessage};
 use super::monitor::GangMonitor;
+use super::{Decision, GangHealth};
+use crate::Result;
+use smol::channel::Sender;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 /// How many left gangs are remembered, to answer members that have not heard.
 const REMEMBERED: usize = 1024;
+
+/// What this rank's own calls ask of a gang's monitor.
+pub(super) enum Request {
+    Enter(GangHealth),
+    Message(u64, ControlMessage),
+    Vote {
+        gang: u64,
+        outsiders: u32,
+        answer: Sender<Result<Decision>>,
+    },
+}
 
 pub(super) struct Monitors {
     heartbeat_timeout: Duration,
@@ -45,8 +58,24 @@ impl Monitors {
         self.monitors.values_mut()
     }
 
-    pub fn get(&mut self, gang: u64) -> Option<&mut GangMonitor> {
-        self.monitors.get_mut(&gang)
+    pub fn handle(&mut self, request: Request, io: &mut dyn ControlIo) {
+        match request {
+            Request::Enter(gang) => self.enter(&gang, io),
+            Request::Message(gang, message) => {
+                if let Some(monitor) = self.monitors.get_mut(&gang) {
+                    monitor.originate(message, io);
+                }
+            }
+            Request::Vote {
+                gang,
+                outsiders,
+                answer,
+            } => {
+                if let Some(monitor) = self.monitors.get_mut(&gang) {
+                    monitor.vote(outsiders, answer, io);
+                }
+            }
+        }
     }
 
     pub fn enter(&mut self, gang: &GangHealth, io: &mut dyn ControlIo) {

@@ -2,10 +2,9 @@
 
 use super::connections::{Connections, Kind};
 use super::job::{JobControl, LINGER};
-use super::messages::{ControlMessage, Frame};
-use super::monitors::Monitors;
-use super::{Decision, GangHealth, RankReport};
-use crate::Result;
+use super::messages::Frame;
+use super::monitors::{Monitors, Request};
+use super::{GangHealth, RankReport};
 use crate::net::rendezvous::{Joined, VISITOR, Visit};
 use crate::net::{Connection, Hello, Inbound, Member};
 use crate::runtime::{clock, control};
@@ -19,15 +18,8 @@ use std::time::{Duration, Instant};
 const LONGEST_HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub(super) enum Event {
-    Enter(GangHealth),
-    /// From this rank's own calls.
-    Message(u64, ControlMessage),
+    Request(Request),
     Frame(usize, Frame),
-    Vote {
-        gang: u64,
-        outsiders: u32,
-        answer: Sender<Result<Decision>>,
-    },
     /// `done` is dropped when the others have been told. No gang means every gang.
     Leave {
         gang: Option<u64>,
@@ -83,6 +75,7 @@ pub(super) async fn run(
     let Joined {
         listener,
         connections,
+        admissions,
         ..
     } = joined;
     let inbound = listener.inbound.clone();
@@ -138,7 +131,7 @@ pub(super) async fn run(
     events.close();
     accepting.cancel().await;
     listener.close().await;
-    task.job.admissions.close(task.was_closed).await;
+    admissions.close(task.was_closed).await;
     task.peers.close().await;
     while events.try_recv().is_ok() {}
     drop(done);
@@ -196,29 +189,17 @@ impl ControlTask {
             monitors.woke(peers);
         }
         match event {
-            Event::Enter(gang) => {
-                let members = (0..gang.members.size()).filter_map(|rank| gang.members.member(rank));
-                let timeouts = members.map(|member| member.heartbeat_timeout);
-                self.shortest_timeout = timeouts.fold(self.shortest_timeout, Duration::min);
-                monitors.enter(&gang, peers);
-            }
-            Event::Message(gang, message) => {
-                if let Some(monitor) = monitors.get(gang) {
-                    monitor.originate(message, peers);
+            Event::Request(request) => {
+                if let Request::Enter(GangHealth { members, .. }) = &request {
+                    let members = (0..members.size()).filter_map(|rank| members.member(rank));
+                    let timeouts = members.map(|member| member.heartbeat_timeout);
+                    self.shortest_timeout = timeouts.fold(self.shortest_timeout, Duration::min);
                 }
+                monitors.handle(request, peers);
             }
             Event::Frame(from, frame) => {
                 if let Some((gang, message)) = peers.receive(from, frame) {
                     monitors.deliver(from, gang, message, peers);
-                }
-            }
-            Event::Vote {
-                gang,
-                outsiders,
-                answer,
-            } => {
-                if let Some(monitor) = monitors.get(gang) {
-                    monitor.vote(outsiders, answer, peers);
                 }
             }
             Event::Leave { gang, closed, done } => self.leave(gang, closed, done),

@@ -71,8 +71,6 @@ def test_the_group_has_a_store_and_true_answers(rank):
     group._wait_for_pending_works()
     assert (ones[-1], group._get_sequence_number_for_group(), group.name()) == (2, 1, "rallier")
     assert backend.name() == "rallier"
-    with pytest.raises(TypeError, match="does not support shrinking"):
-        dist.shrink_group([1 - rank])
     assert not (group.supports_window or group.supports_reconfigure)
     with pytest.raises(RuntimeError, match="rallier does not implement startCoalescing"):
         group._start_coalescing(CPU)

@@ -1,7 +1,7 @@
 """A gang as a c10d backend: its state, and the groups that are made from it.
 
 What is not here or in `Calls`, PyTorch's base class refuses under this backend's name: coalescing
-by device, shrinking, reconfiguring, windows, timing and hooks.
+by device, windows, timing and hooks.
 """
 
 import dataclasses
@@ -22,6 +22,7 @@ from .._shared import zeros
 from .calls import Calls
 from .lazy_views import refuse_as_outputs
 from .names import name_our_groups
+from .shrinking import mend_shrunk_groups
 from .work import complete_the_wrapper
 
 # PyTorch's debugging wrapper keeps only the C++ half of a backend alive.
@@ -83,23 +84,19 @@ def with_timeout(given: object, timeout: timedelta) -> Options:
 class Backend(Calls):
     """What ``init_process_group("rallier")`` and ``new_group`` put inside their process group."""
 
-    supports_splitting = True
+    supports_splitting = supports_shrinking = True
     # PyTorch 2.14 recurses for ever on any of these that is left out.
     supports_coalescing = supports_reconfigure = supports_time_estimate = supports_window = False
-    # `dist.shrink_group` would give the new group Gloo's type, on which DDP crashes.
-    supports_shrinking = False
 
     def __init__(
         self,
         name: str,
         gang: _native.Gang,
-        has_store: bool,
         gang_options: Options,
         owns_gang: bool = True,
     ) -> None:
-        """`has_store` says whether the members share the group's store."""
         super().__init__(gang)
-        self._name, self.has_store, self._gang_options = name, has_store, gang_options
+        self._name, self._gang_options = name, gang_options
         self._owns_gang = owns_gang
         self._options = Calls.Options(name)
         self._options._timeout = timedelta(seconds=min(gang.timeout, 1e9))
@@ -181,12 +178,27 @@ class Backend(Calls):
                 raise ValueError("before PyTorch 2.16, split_group needs every rank in some group")
             return None
         options = with_timeout(dataclasses.replace(self._gang_options, timeout=None), opts._timeout)
-        gang = self.gang.create_gang_among(ranks, dataclasses.astuple(options))
-        return Backend(self._name, gang, self.has_store, options)
+        return self.part(self._name, ranks, options)
+
+    def part(self, name: str, ranks: Sequence[int], options: Options) -> "Backend":
+        """That of a group of `ranks`, which alone call this. It needs no port and no store."""
+        return Backend(name, self.gang.regroup(ranks, dataclasses.astuple(options)), options)
+
+    def shrink(
+        self, ranks_to_exclude: Sequence[int], flags: int = 0, opts: Any = None
+    ) -> "Backend":
+        """PyTorch itself then destroys or aborts this group, as `flags` say."""
+        options = dataclasses.replace(self._gang_options, timeout=self.gang.timeout)
+        if opts is not None:
+            options = with_timeout(dataclasses.replace(options, timeout=None), opts._timeout)
+        mend_shrunk_groups(Backend)
+        excluded = set(ranks_to_exclude)
+        ranks = [rank for rank in range(self.size()) if rank not in excluded]
+        return self.part(self._name, ranks, options)
 
     def merge(self, store: dist.Store, opts: Any, rank: int, size: int) -> "Backend":
         options = with_timeout(dataclasses.replace(self._gang_options, timeout=None), opts._timeout)
-        return Backend(self._name, join(self._name, store, rank, size, options), True, options)
+        return Backend(self._name, join(self._name, store, rank, size, options), options)
 
 
 def backend_of(group: Any) -> Backend | None:

@@ -1,10 +1,10 @@
 """Makes the backend of a process group, and converts between groups and gangs."""
 
-import dataclasses
 import itertools
 import os
 import socket
 import threading
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -16,30 +16,47 @@ from .._arrays import OPERATION, tensor_memory
 from .._options import Options
 from . import register
 from .backend import Backend, backend_of, join, with_timeout
+from .reconfigure import Reconfigurable, ReconfigurableGroup
+
+# The store's server is known to have started, so a longer wait would be for a dead one.
+_CONNECT_LIMIT = timedelta(seconds=10)
 
 # While PyTorch makes a group for a gang that exists, this holds the gang.
 _existing = threading.local()
 _conversions: dict[str, "itertools.count[int]"] = {}
 
 
-def create(name: str, given: Any, pg_options: object) -> Backend:
+def create(name: str, given: Any, pg_options: object) -> Any:
+    options, ranks = with_timeout(pg_options, given.timeout), given.global_ranks_in_group
+    backend: Backend
     if given.enable_reconfigure:
-        raise ValueError("rallier cannot reconfigure a group: make a new one")
-    options = with_timeout(pg_options, given.timeout)
-    world = backend_of(dist.group.WORLD)
-    if gang := getattr(_existing, "gang", None):
-        backend = Backend(name, gang, False, Options(), owns_gang=False)
-    elif world is not None and not world.has_store:
-        ranks = given.global_ranks_in_group
-        gang = world.gang.create_gang_among(ranks, dataclasses.astuple(options))
-        backend = Backend(name, gang, False, options)
+        backend = Reconfigurable(name, given, options)
+    elif gang := getattr(_existing, "gang", None):
+        backend = Backend(name, gang, Options(), owns_gang=False)
+    elif parent := _parent_of(ranks):
+        backend = parent[0].part(name, parent[1], options)
     else:
         gang = join(name, given.store, given.group_rank, given.group_size, options)
-        backend = Backend(name, gang, True, options)
-    backend.options.global_ranks_in_group = given.global_ranks_in_group
+        backend = Backend(name, gang, options)
+    backend.options.global_ranks_in_group = ranks
     backend.options.group_name = given.group_id
     _choose_flight_recorder(name)
+    if isinstance(backend, Reconfigurable):
+        return ReconfigurableGroup(given.store, backend)
     return backend
+
+
+def _parent_of(ranks: list[int]) -> tuple[Backend, list[int]] | None:
+    """The first of our groups that has all of `ranks`, and their ranks in that."""
+    for group, places in distributed_c10d._world.pg_group_ranks.items():
+        backend = backend_of(group) if isinstance(group, dist.ProcessGroup) else None
+        if backend is None or not isinstance(backend.gang, _native.Gang):
+            continue
+        if group is dist.group.WORLD:
+            return backend, ranks
+        if places.keys() >= set(ranks):
+            return backend, [places[rank] for rank in ranks]
+    return None
 
 
 def _choose_flight_recorder(name: str) -> None:
@@ -65,18 +82,32 @@ def gang_of(group: Any) -> _native.Gang:
     return join("rallier", store, group.rank(), group.size(), Options())
 
 
-def _store_for(root: _native.Gang) -> dist.Store:
-    """Sub-groups meet through the gang, so the ranks need share no store, and open no port for one.
-
-    The exception is PyTorch's check of each call under DETAIL, which runs on Gloo.
-    """
-    if dist.get_debug_level() != dist.DebugLevel.DETAIL:
-        return dist.HashStore()
-    host = os.getenv("MASTER_ADDR") or socket.gethostname()
+def _shared_store(root: _native.Gang) -> dist.Store:
+    """A store that rank 0 serves. After a change of members, that may be on another host."""
+    host = os.getenv("MASTER_ADDR", "").strip()
+    if not host or (root.job_ranks()[0] != 0 and host not in ("localhost", "127.0.0.1", "::1")):
+        host = socket.gethostname()
     server = None if root.rank else dist.TCPStore(host, 0, is_master=True, wait_for_workers=False)
     _, address = root.broadcast_object((True, f"{host} {server and server.port}".encode()), 0)
     host, port = address.decode().split()
-    return server or dist.TCPStore(host, int(port))
+    store = server or dist.TCPStore(host, int(port), timeout=_CONNECT_LIMIT)
+    store.set_timeout(timedelta(seconds=min(root.timeout, 1e6)))
+    return store
+
+
+def make_default_group(root: _native.Gang, backend: str, shares_store: bool = False) -> None:
+    """Our sub-groups meet through the gang, so the ranks need share no store, nor open its port.
+
+    Other backends need one, and so does PyTorch's check of each call under DETAIL, which is Gloo's.
+    """
+    register()
+    shares_store |= dist.get_debug_level() == dist.DebugLevel.DETAIL
+    store = _shared_store(root) if shares_store else dist.HashStore()
+    try:
+        _existing.gang = root
+        dist.init_process_group(backend, store=store, rank=root.rank, world_size=root.size)
+    finally:
+        _existing.gang = None
 
 
 def group_of(gang: _native.Gang, root: _native.Gang, earlier: Any) -> Any:
@@ -85,8 +116,7 @@ def group_of(gang: _native.Gang, root: _native.Gang, earlier: Any) -> Any:
     register()
     try:
         if not dist.is_initialized():
-            _existing.gang, store = root, _store_for(root)
-            dist.init_process_group("rallier", store=store, rank=root.rank, world_size=root.size)
+            make_default_group(root, "rallier")
         world = backend_of(dist.group.WORLD)
         if world is not None and world.gang is gang:
             return dist.group.WORLD

@@ -45,8 +45,8 @@ struct State {
 }
 
 impl Admissions {
-    pub(super) fn new(
-        rendezvous: &Rendezvous,
+    pub fn new(
+        job: &JobId,
         roster: &Arc<Roster>,
         meeting_listener: Option<Arc<MeetingListener>>,
     ) -> Arc<Self> {
@@ -54,7 +54,7 @@ impl Admissions {
             listener.set_running_job(roster);
         }
         Arc::new(Self {
-            job: rendezvous.job.clone(),
+            job: job.clone(),
             roster: roster.clone(),
             state: Mutex::new(State {
                 meeting_listener,

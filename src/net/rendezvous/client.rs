@@ -181,7 +181,7 @@ impl<'a> Client<'a> {
                 let roster =
                     Roster::of_new_job(rendezvous.place.rank, roster, rendezvous.secret.key);
                 return Ok(Joined {
-                    admissions: Admissions::new(rendezvous, &roster, None),
+                    admissions: Admissions::new(&rendezvous.job, &roster, None),
                     roster,
                     listener,
                     connections: vec![(0, connection)],

@@ -161,7 +161,7 @@ impl Applicant<'_> {
         descriptors::make_room_for(members.len());
         let roster = Roster::new(job, rank, members, key);
         let joined = Joined {
-            admissions: Admissions::new(rendezvous, &roster, self.meeting_listener.clone()),
+            admissions: Admissions::new(&rendezvous.job, &roster, self.meeting_listener.clone()),
             roster,
             listener,
             connections: vec![(sponsor, connection)],

@@ -65,7 +65,7 @@ pub(super) async fn serve(rendezvous: &Rendezvous, started: Duration) -> Result<
     }
     let roster = Roster::of_new_job(0, roster, rendezvous.secret.key);
     Ok(Joined {
-        admissions: Admissions::new(rendezvous, &roster, Some(meeting)),
+        admissions: Admissions::new(&rendezvous.job, &roster, Some(meeting)),
         roster,
         listener,
         connections,

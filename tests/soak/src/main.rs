@@ -1,5 +1,7 @@
-//! Kills and freezes the ranks of real jobs at random, and checks what the survivors make of it.
+//! Kills, freezes, disconnects and adds ranks of real jobs at random, and checks what the others
+//! make of it.
 
+mod rank;
 mod soak;
 mod survivor;
 
@@ -7,7 +9,7 @@ use std::process::ExitCode;
 
 const USAGE: &str = "\
 usage: rallier-soak FAULTS [SEED]   strike that many times, and print how long recovery took
-       rallier-soak survive FILE    be one rank: sum, and shrink on an error, until FILE exists";
+       rallier-soak survive FILE    be one rank: sum, shrink and grow, until FILE exists";
 
 fn main() -> ExitCode {
     let words: Vec<String> = std::env::args().skip(1).collect();

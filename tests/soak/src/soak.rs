@@ -1,114 +1,93 @@
 //! Starts jobs of survivors, strikes them, and judges what they print.
 
-use crate::survivor::now;
-use rustix::process::{Pid, Signal, kill_process};
+use crate::rank::{Event, Holdings, Rank};
+use crate::survivor::{mark_file, now};
+use fastrand::Rng;
+use rustix::process::Signal;
 use std::collections::BTreeMap;
-use std::io::{BufRead, BufReader};
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 const RANKS: usize = 6;
-/// A rank that says nothing for this long hangs.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// A leak shows only in a job that has lived for long.
+const MOST_FAULTS_IN_A_JOB: u64 = 100;
 
-struct Rank {
-    process: Child,
-    lines: Receiver<String>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Kill,
+    TwoKills,
+    Freeze,
+    Reset,
+    ResetAndKill,
+    /// Of a process that is waiting to join, or is being let in, or has just joined.
+    KillOfNewcomer,
 }
 
-impl Rank {
-    fn start(rank: usize, backend: &str, folder: &Path) -> Self {
-        let mut process = Command::new(std::env::current_exe().unwrap())
-            .arg("survive")
-            .arg(folder.join("stop"))
-            .envs([
-                ("RANK", rank.to_string()),
-                ("WORLD_SIZE", RANKS.to_string()),
-            ])
-            .envs([("RALLIER_BACKEND", backend), ("RALLIER_SECRET", "soak")])
-            .envs([
-                ("RALLIER_HEARTBEAT_TIMEOUT", "1"),
-                ("RALLIER_INTERFACE", "lo"),
-            ])
-            .envs([
-                ("RALLIER_STORE", folder.join("store")),
-                ("TMPDIR", folder.into()),
-            ])
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let (output, (sender, lines)) = (BufReader::new(process.stdout.take().unwrap()), channel());
-        std::thread::spawn(move || {
-            output
-                .lines()
-                .map_while(Result::ok)
-                .try_for_each(|line| sender.send(line))
-        });
-        Self { process, lines }
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.process), signal).unwrap();
-    }
-
-    /// Its events, each with its time, up to the first that starts with `last`.
-    fn events_until(&self, last: &str) -> Vec<(u128, String)> {
-        let mut events = Vec::<(u128, String)>::new();
-        while events
-            .last()
-            .is_none_or(|(_, event)| !event.starts_with(last))
-        {
-            let line = self.lines.recv_timeout(PATIENCE);
-            let line = line.unwrap_or_else(|why| panic!("no {last:?} ({why}) after {events:#?}"));
-            let (time, event) = line.split_once(' ').unwrap();
-            events.push((time.parse().unwrap(), event.into()));
+impl Fault {
+    /// The least number of ranks that survives it, and how many faults it counts as.
+    fn needs_and_counts(self) -> (usize, u64) {
+        match self {
+            Self::KillOfNewcomer => (1, 1),
+            Self::Kill | Self::Reset => (2, 1),
+            Self::ResetAndKill => (2, 2),
+            Self::Freeze => (3, 1),
+            Self::TwoKills => (3, 2),
         }
-        events
-    }
-
-    /// How many sockets, other descriptors and shared mappings it has.
-    fn holdings(&self) -> (usize, usize, usize) {
-        let proc = Path::new("/proc").join(self.process.id().to_string());
-        let maps = std::fs::read_to_string(proc.join("maps")).unwrap();
-        let descriptors = proc.join("fd").read_dir().unwrap().flatten();
-        let (sockets, others): (Vec<_>, Vec<_>) = descriptors
-            .flat_map(|descriptor| descriptor.path().read_link())
-            .partition(|target| target.to_string_lossy().starts_with("socket:"));
-        (sockets.len(), others.len(), maps.matches("memfd:").count())
     }
 }
 
-impl Drop for Rank {
-    fn drop(&mut self) {
-        let _ = (self.process.kill(), self.process.wait());
+#[derive(Default)]
+struct Tally {
+    faults: u64,
+    kinds: BTreeMap<Fault, u64>,
+    joins: usize,
+    /// Microseconds, by what they measure.
+    times: BTreeMap<String, Vec<u128>>,
+}
+
+impl Tally {
+    /// Notes how long a survivor took to meet a `fault` at the time `struck`, and to shrink.
+    fn note_times(&mut self, fault: Fault, struck: u128, events: &[Event]) {
+        let times_of = |word| {
+            let named = events.iter().filter(move |it| it.1.starts_with(word));
+            named.map(|it| it.0).filter(|&time| time >= struck)
+        };
+        let (noticed, shrunk) = (times_of("error").min(), times_of("shrunk").max());
+        if let Some((noticed, shrunk)) = noticed.zip(shrunk).filter(|(from, to)| from <= to) {
+            for (topic, time) in [("error", noticed - struck), ("shrink", shrunk - noticed)] {
+                let times = self.times.entry(format!("{fault:?}: {topic}"));
+                times.or_default().push(time);
+            }
+        }
     }
 }
 
-struct Job {
+struct Job<'a> {
     ranks: BTreeMap<usize, Rank>,
+    backend: &'a str,
     folder: tempfile::TempDir,
-    /// The most descriptors other than sockets that a rank had before any fault.
-    files: usize,
+    /// The most that a rank held before any fault.
+    at_first: Holdings,
+    mark: usize,
+    /// Whether the present gang may have a link that was reset, and has not yet used.
+    has_broken_links: bool,
 }
 
-/// Microseconds, by what they measure.
-type Times = BTreeMap<&'static str, Vec<u128>>;
-
-impl Job {
-    fn start(backend: &str) -> Self {
+impl<'a> Job<'a> {
+    fn start(backend: &'a str) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let start = |rank| (rank, Rank::start(rank, backend, folder.path()));
-        let ranks: BTreeMap<_, _> = (0..RANKS).map(start).collect();
-        ranks
-            .values()
-            .for_each(|rank| drop(rank.events_until("running")));
-        let files = ranks.values().map(|rank| rank.holdings().1).max().unwrap();
+        let start = |rank| Rank::start(Some((rank, RANKS)), backend, folder.path());
+        let ranks = BTreeMap::from_iter((0..RANKS).map(start).enumerate());
+        for rank in ranks.values() {
+            rank.events_until("running");
+        }
+        let holdings = ranks.values().map(Rank::holdings);
         Self {
+            at_first: holdings.max_by_key(|it| it.files).unwrap(),
             ranks,
+            backend,
             folder,
-            files,
+            mark: 0,
+            has_broken_links: false,
         }
     }
 
@@ -116,114 +95,173 @@ impl Job {
         self.ranks.keys().copied().collect()
     }
 
-    /// Kills a rank, kills two in quick succession, or freezes one. Returns how many it struck.
-    fn strike(&mut self, random: &mut fastrand::Rng, times: &mut Times) -> u64 {
-        std::thread::sleep(Duration::from_micros(random.u64(..20_000)));
-        let (count, signal, kind, topics) = match random.u8(..4) {
-            _ if self.ranks.len() < 3 => (
-                1,
-                Signal::KILL,
-                "Died",
-                ["error after a kill", "shrink after a kill"],
-            ),
-            0 => (
-                1,
-                Signal::STOP,
-                "Unresponsive",
-                ["error after a freeze", "shrink after a freeze"],
-            ),
-            1 => (
-                2,
-                Signal::KILL,
-                "Died",
-                ["error after two kills", "shrink after two kills"],
-            ),
-            _ => (
-                1,
-                Signal::KILL,
-                "Died",
-                ["error after a kill", "shrink after a kill"],
-            ),
+    fn start_newcomer(&self) -> Rank {
+        Rank::start(None, self.backend, self.folder.path())
+    }
+
+    /// The lowest rank, which the others rely on, is struck more than its share.
+    fn victim(&self, random: &mut Rng) -> usize {
+        let members = self.members();
+        members[random.usize(..=members.len()) % members.len()]
+    }
+
+    /// Strikes once, perhaps while newcomers arrive, and checks that the job then works.
+    fn strike(&mut self, random: &mut Rng, tally: &mut Tally) {
+        use Fault::*;
+        let kinds = [
+            Kill,
+            Kill,
+            TwoKills,
+            Freeze,
+            Reset,
+            Reset,
+            ResetAndKill,
+            KillOfNewcomer,
+        ];
+        let is_survived = |fault: &&Fault| fault.needs_and_counts().0 <= self.ranks.len();
+        let fault = *random
+            .choice(Vec::from_iter(kinds.iter().filter(is_survived)))
+            .unwrap();
+        let joins = random.usize(..=RANKS.saturating_sub(self.ranks.len()).min(3));
+        let newcomers = Vec::from_iter((0..joins).map(|_| self.start_newcomer()));
+        let doomed = (fault == KillOfNewcomer).then(|| self.start_newcomer());
+        let (members, struck) = (self.members(), pause(random));
+        drop(doomed);
+
+        if matches!(fault, Reset | ResetAndKill) {
+            let (victim, takes_all) = (&self.ranks[&self.victim(random)], random.bool());
+            while victim.reset_connections(|| takes_all || random.bool()) == 0 {}
+            self.has_broken_links = true;
+        }
+        let (signal, count) = match fault {
+            Kill | ResetAndKill => (Signal::KILL, 1),
+            TwoKills => (Signal::KILL, 2),
+            Freeze => (Signal::STOP, 1),
+            Reset | KillOfNewcomer => (Signal::KILL, 0),
         };
-        let (mut victims, struck) = (BTreeMap::new(), now());
-        for _ in 0..count {
-            // The lowest rank, which the others rely on, is struck more than its share.
-            let members = self.members();
-            let number = members[random.usize(..=members.len()) % members.len()];
-            let victim = self.ranks.remove(&number).unwrap();
+        let mut victims = BTreeMap::new();
+        for nth in 0..count {
+            if nth > 0 || fault == ResetAndKill {
+                pause(random);
+            }
+            let (number, victim) = self.ranks.remove_entry(&self.victim(random)).unwrap();
             victim.signal(signal);
             victims.insert(number, victim);
-            std::thread::sleep(Duration::from_micros(random.u64(..30_000)));
         }
-        for rank in self.ranks.values() {
-            let events = rank.events_until(&format!("running {:?}", self.members()));
-            let blames =
-                |event: &str, victim| event.starts_with(&format!("error {kind} [{victim}]"));
-            for (_, event) in events
-                .iter()
-                .filter(|(_, event)| event.starts_with("error"))
-            {
+
+        self.ranks
+            .extend(newcomers.into_iter().map(|it| (it.job_rank(), it)));
+        let is_right = |kind: &str, culprit: usize| match kind {
+            "Died" if fault == KillOfNewcomer => {
+                !members.contains(&culprit) && !self.ranks.contains_key(&culprit)
+            }
+            "Died" => signal == Signal::KILL && victims.contains_key(&culprit),
+            "Unresponsive" => fault == Freeze && victims.contains_key(&culprit),
+            _ => false,
+        };
+        self.mark += 1;
+        for events in self.events_until_mark() {
+            for (_, event) in events.iter().filter(|it| it.1.starts_with("error")) {
+                let words = Vec::from_iter(event.split([' ', '[', ']', ',']));
+                let is_right = words[3].parse().is_ok_and(|it| is_right(words[1], it))
+                    || words[1] == "Link" && self.has_broken_links;
                 assert!(
-                    victims.keys().any(|victim| blames(event, victim)),
-                    "{:?} were struck: {event}",
+                    is_right,
+                    "{fault:?} of {:?} gave {events:#?}",
                     victims.keys()
                 );
             }
-            let (noticed, shrunk) = (events[0].0, events[events.len() - 2].0);
-            times.entry(topics[0]).or_default().push(noticed - struck);
-            times.entry(topics[1]).or_default().push(shrunk - noticed);
+            if joins == 0 {
+                tally.note_times(fault, struck, &events);
+            }
         }
-        for victim in victims.values().filter(|_| signal == Signal::STOP) {
+        for victim in victims.values().filter(|_| fault == Freeze) {
             victim.signal(Signal::CONT);
             victim.events_until("refused Removed");
         }
-        count
+        self.has_broken_links &= self.members() == members || fault == ResetAndKill;
+        tally.faults += fault.needs_and_counts().1;
+        tally.joins += joins;
+        *tally.kinds.entry(fault).or_default() += 1;
+    }
+
+    /// What each rank prints until all of them, and no others, have worked together.
+    fn events_until_mark(&self) -> Vec<Vec<Event>> {
+        let file = std::fs::File::options()
+            .create(true)
+            .append(true)
+            .open(mark_file(&self.stop_file()));
+        file.unwrap().set_len(self.mark as u64).unwrap();
+        let last = format!("marked {} {:?}", self.mark, self.members());
+        Vec::from_iter(self.ranks.values().map(|rank| rank.events_until(&last)))
+    }
+
+    fn stop_file(&self) -> std::path::PathBuf {
+        self.folder.path().join("stop")
     }
 
     fn finish(mut self) {
-        // Two listeners, and on rank 0 two for the rendezvous; then two control connections and a
-        // link for each peer. Anything more belongs to a gang that is gone.
-        let (peers, folder) = (self.ranks.len() - 1, self.folder.path());
+        let peers = self.ranks.len() - 1;
         for rank in self.ranks.values() {
-            let is_tidy = |(sockets, files, maps)| {
-                sockets <= 4 + 3 * peers && files <= self.files && maps <= 2 * peers
+            // Two listeners, and on rank 0 two for the rendezvous; then two control connections and
+            // a link for each peer. Anything more belongs to a gang that is gone.
+            let is_tidy = |held: Holdings| {
+                held.sockets <= 4 + 3 * peers
+                    && held.files <= self.at_first.files
+                    && held.shared_mappings <= 2 * peers
+                    && held.threads <= self.at_first.threads + peers
             };
             let settles = (0..1000).any(|_| {
                 std::thread::sleep(Duration::from_millis(5));
                 is_tidy(rank.holdings())
             });
-            assert!(
-                settles,
-                "{:?} sockets, files and maps for {peers} peers",
-                rank.holdings()
-            );
+            assert!(settles, "{:?} for {peers} peers", rank.holdings());
         }
-        std::fs::write(folder.join("stop"), "").unwrap();
+        std::fs::write(self.stop_file(), "").unwrap();
         for rank in self.ranks.values_mut() {
-            assert_eq!(rank.events_until("finished").len(), 1);
+            let events = rank.events_until("finished");
+            assert!(events.len() == 1 || self.has_broken_links, "{events:#?}");
             assert!(rank.process.wait().unwrap().success());
         }
-        assert_eq!(
-            folder.read_dir().unwrap().count(),
-            2,
-            "a rank left a file behind"
-        );
+        let files = self.folder.path().read_dir().unwrap().count();
+        assert_eq!(files, 3, "a rank left a file behind");
     }
 }
 
+/// Waits for about as long as a process takes to join, or less. Gives the time after that.
+fn pause(random: &mut Rng) -> u128 {
+    std::thread::sleep(Duration::from_micros(random.u64(..40_000)));
+    now()
+}
+
 pub fn soak(faults: u64, seed: u64) {
-    let (mut random, mut times, mut struck) = (fastrand::Rng::with_seed(seed), Times::new(), 0);
+    let (mut random, mut tally) = (Rng::with_seed(seed), Tally::default());
     for backend in rallier::backends().iter().cycle() {
-        let (mut job, last) = (Job::start(backend), random.usize(1..=3));
-        while job.ranks.len() > last && struck < faults {
-            struck += job.strike(&mut random, &mut times);
+        let life = random.u64(1..=MOST_FAULTS_IN_A_JOB.min(faults.div_ceil(2).max(1)));
+        let (mut job, end) = (Job::start(backend), tally.faults + life);
+        loop {
+            job.strike(&mut random, &mut tally);
+            if tally.faults >= end.min(faults) {
+                break;
+            }
         }
         job.finish();
-        if struck >= faults {
+        eprintln!(
+            "a job on {backend} has ended well, at {} faults",
+            tally.faults
+        );
+        if tally.faults >= faults {
             break;
         }
     }
-    println!("{struck} faults, with no hang, wrong result or leak; ms at each survivor:");
+    let Tally {
+        faults,
+        kinds,
+        joins,
+        times,
+    } = tally;
+    println!("{faults} faults and {joins} joins, with no hang, wrong result or leak: {kinds:?}");
+    println!("ms at each survivor, where nobody was joining:");
     for (topic, mut times) in times {
         times.sort_unstable();
         let [median, worst] = [times.len() / 2, times.len() - 1].map(|at| times[at] as f64 / 1e3);
