@@ -19,7 +19,7 @@ pub struct Serve {
     #[arg(long, value_name = "HOST:PORT", env = "RALLIER_SERVER_ADDR")]
     address: String,
 
-    /// How many clients the job has
+    /// How many clients the job starts with
     #[arg(long, value_name = "C", env = "RALLIER_CLIENTS")]
     clients: usize,
 
@@ -30,6 +30,10 @@ pub struct Serve {
     /// How many servers the job has [default: the launcher's size, or 1]
     #[arg(long, value_name = "S", requires = "rank")]
     servers: Option<usize>,
+
+    /// Wait for a replacement of each client that fails, up to R in all; it has RALLIER_JOIN=1
+    #[arg(long, value_name = "R")]
+    max_replacements: Option<usize>,
 
     #[command(flatten)]
     options: ServerOptions,
@@ -103,7 +107,10 @@ impl Serve {
             None => RoleContext::server_from_env(self.clients)?,
         };
         rallier::block_on(async {
-            let requests = roles::Server::new(Member::meet(context, &self.address).await?)?;
+            let mut requests = roles::Server::new(Member::meet(context, &self.address).await?)?;
+            if let Some(replacements) = self.max_replacements {
+                requests = requests.max_replacements(replacements);
+            }
             self.options
                 .apply(params::Server::new(requests))
                 .serve()

@@ -184,14 +184,15 @@ class Client:
     nothing.
 
     Attributes:
-        gang: The gang of all clients.
+        gang: The gang of all clients. A newcomer's has its rank and their number, and makes no calls.
+        is_newcomer: Whether this client joined a job that was running.
         servers: The number of servers.
     """
 
     def __init__(self) -> None:
         self._native = _native.Client()
         clients, self.servers = self._native.place()
-        self.gang = Gang(clients)
+        self.gang, self.is_newcomer = Gang(clients), self._native.is_newcomer()
         self._layouts: dict[str, _Layout] = {}
         self._model_weights: builtins.set[str] = set()
         self._steps = _Steps()

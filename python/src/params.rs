@@ -208,6 +208,10 @@ impl Client {
         })
     }
 
+    fn is_newcomer(&self) -> PyResult<bool> {
+        self.with(|client| Ok(client.member().is_newcomer()))
+    }
+
     fn set_timeout(&self, seconds: f64) -> PyResult<()> {
         self.with(|client| duration(seconds).map(|timeout| client.set_timeout(timeout)))
     }

@@ -37,3 +37,10 @@ impl RoleSettings {
         })
     }
 }
+
+/// How many failed clients the launcher will replace.
+#[cfg(feature = "params")]
+pub(crate) fn replacements() -> Result<usize> {
+    let variables = Variables(&|name| std::env::var_os(name));
+    Ok(variables.number(super::REPLACEMENTS)?.unwrap_or(0))
+}

@@ -95,6 +95,15 @@ impl Gang {
         }
     }
 
+    /// On the job's leader, returns once [`grow`](Self::grow) would find a newcomer.
+    #[cfg(feature = "params")]
+    pub(crate) async fn newcomer_waits(&self) {
+        match self.admissions() {
+            Some(admissions) => admissions.newcomer_waits().await,
+            None => std::future::pending().await,
+        }
+    }
+
     fn admissions(&self) -> Option<&Arc<Admissions>> {
         self.health().admissions()
     }

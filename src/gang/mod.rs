@@ -111,6 +111,16 @@ impl Gang {
         )
     }
 
+    /// A gang that this process has a rank in, and no connection to. Every call fails with `why`.
+    #[cfg(feature = "params")]
+    pub(crate) fn apart(rank: usize, size: usize, timeout: Duration, why: &str) -> Self {
+        let members = Members::new(0, rank, (0..size).collect(), None);
+        let (health, mut options) = (GangHealth::alone(members, timeout), Options::default());
+        health.retire(crate::Error::new(crate::ErrorKind::Closed, "gang", why));
+        options.timeout = timeout;
+        Self::assemble(health, None, options, true, None)
+    }
+
     fn assemble(
         health: GangHealth,
         connector: Option<Arc<Connector>>,

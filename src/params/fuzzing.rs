@@ -1,7 +1,7 @@
 //! Entry points for the fuzz targets.
 
 use super::checkpoint::{Reader, tensors};
-use super::ledger::{Ledger, Limits, Schedule};
+use super::ledger::{Departure, Ledger, Limits, Schedule};
 use super::protocol::{
     Action, Answer, Command, Direct, Event, EventKind, Part, Query, Read, Request, Stage,
 };
@@ -62,7 +62,7 @@ pub fn params_request(bytes: &[u8]) {
     run.finish();
 }
 
-/// Lets `bytes` choose what clients do and when they die, and checks the ledger's promises.
+/// Lets `bytes` choose what clients do and when they die or come back, and checks the ledger's promises.
 pub fn params_schedule(bytes: &[u8]) {
     let mut run = Run::new();
     let (mut keys, mut gone) = ([[0; MODES]; CLIENTS], [false; CLIENTS]);
@@ -71,7 +71,19 @@ pub fn params_schedule(bytes: &[u8]) {
         let request = match (usize::from(choice) / CLIENTS, run.owed[client].pop_first()) {
             (0, _) if !gone[client] && detail < 64 => {
                 gone[client] = true;
-                run.ledger.depart(client, detail % 2 == 0, run.now);
+                let (died, is_awaited) = (detail % 2 == 0, detail % 3 == 0);
+                run.ledger.depart(
+                    Departure {
+                        client,
+                        died,
+                        is_awaited,
+                    },
+                    run.now,
+                );
+                continue;
+            }
+            (0, _) if gone[client] => {
+                gone[client] = !run.replace(client);
                 continue;
             }
             (1..4, None) => {
@@ -215,6 +227,19 @@ impl Run {
         self.check();
     }
 
+    /// Returns whether a newcomer was let in for `client`.
+    fn replace(&mut self, client: usize) -> bool {
+        self.check();
+        self.calls += 1;
+        self.unanswered.insert(self.calls, client);
+        self.ledger.arrive(self.calls, client, self.now);
+        let mut answers = self.ledger.answers.iter();
+        let is_in = answers.any(|(call, answer)| *call == self.calls && answer.is_ok());
+        self.owed[client].clear();
+        self.check();
+        is_in
+    }
+
     fn push_directly(&mut self, client: usize, round: u64) {
         self.check();
         let Some(events) = &mut self.direct else {
@@ -301,7 +326,17 @@ impl Run {
     }
 
     fn finish(mut self) {
-        (0..CLIENTS).for_each(|client| self.ledger.depart(client, true, self.now));
+        for client in 0..CLIENTS {
+            let (died, is_awaited) = (true, false);
+            self.ledger.depart(
+                Departure {
+                    client,
+                    died,
+                    is_awaited,
+                },
+                self.now,
+            );
+        }
         self.check();
         assert_eq!(self.unanswered, BTreeMap::new(), "a call hangs");
     }

@@ -130,9 +130,18 @@ impl Client {
 
     /// Tells every server that is left that this client is done. Calls still in flight fail.
     pub async fn close(&self) -> Result<()> {
+        self.end(&[]).await
+    }
+
+    /// [`Self::close`], for a program that has failed and may be replaced.
+    pub(crate) async fn abandon(&self) -> Result<()> {
+        self.end(&[1]).await
+    }
+
+    async fn end(&self, last_frame: &[u8]) -> Result<()> {
         let part = async |server| {
             let peer = peer(&self.member, server);
-            peer.send_frame(CLOSE_ID, &[], REQUEST_TAG).await?;
+            peer.send_frame(CLOSE_ID, last_frame, REQUEST_TAG).await?;
             peer.gang.close().await
         };
         // A server that cannot be told is not waiting to be.

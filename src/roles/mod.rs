@@ -24,8 +24,10 @@
 mod assignment;
 mod background;
 mod client;
+mod clients;
 mod context;
 mod environment;
+mod joining;
 mod member;
 mod server;
 pub(crate) mod wire;

@@ -24,7 +24,8 @@ pub(crate) const TENSOR_CHUNK_BYTES: usize = 16 << 20;
 pub(crate) const MAX_IN_FLIGHT: usize = 256;
 
 pub(super) const REQUEST_TAG: u64 = 0;
-/// The id of a client's last frame. Calls are numbered from 1.
+/// The id of a client's last frame, which is empty unless its program has failed. Calls are numbered
+/// from 1.
 pub(super) const CLOSE_ID: u64 = 0;
 
 pub(super) fn reply_tag(id: u64) -> u64 {
@@ -208,6 +209,12 @@ pub(crate) struct Head {
     pub id: u64,
     len: usize,
     inline: Vec<u8>,
+}
+
+impl Head {
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
 }
 
 /// Carries tensors beside one call, in order and with no copy.

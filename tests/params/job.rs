@@ -6,6 +6,7 @@ use rallier::{Error, ErrorKind, Gang, Result, block_on};
 use smol::Timer;
 use smol::future::or;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::thread::{self, JoinHandle};
@@ -27,6 +28,7 @@ pub fn run<R>(body: impl Future<Output = R>) -> R {
 /// Every member of a job, by global rank.
 pub fn members(servers: usize, clients: usize) -> Vec<Member> {
     let (_reserved, port) = crate::support::reserve_port();
+    LAST_PORT.set(port);
     let meet = |rank| {
         let builder = Gang::builder().rank(rank).size(servers + clients);
         let builder = builder
@@ -41,6 +43,15 @@ pub fn members(servers: usize, clients: usize) -> Vec<Member> {
         .into_iter()
         .map(|thread| thread.join().unwrap())
         .collect()
+}
+
+thread_local!(static LAST_PORT: Cell<u16> = const { Cell::new(0) });
+
+/// A newcomer to the last job that this thread started.
+pub async fn join(rank: Option<usize>) -> Result<Client> {
+    let builder = Gang::builder().newcomer(true).secret("a test's secret");
+    let gang = builder.address(format!("127.0.0.1:{}", LAST_PORT.get()));
+    connect(Member::join(gang.build().await?, rank).await?).await
 }
 
 pub struct Servers(Vec<JoinHandle<Result<()>>>);

@@ -6,6 +6,7 @@ mod contexts;
 mod deaths;
 mod direct;
 mod job;
+mod joining;
 mod keyed;
 mod modes;
 mod optimizers;

@@ -96,6 +96,25 @@ def second_half(client, rank):
     train(client, rank, STEPS)
 
 
+def with_deaths(client, rank):
+    """Client 0 dies before a push, and client 1 after one."""
+    ours, theirs, sparse = OPTIMIZERS[1]
+    model = Model(7 if client.is_newcomer else rank, sparse)
+    optimizer = params.TorchOptimizer(client, model, ours, param_groups=groups(model))
+    assert optimizer.steps == (2 + 2 * rank) * client.is_newcomer
+    schedule, end_step = decay(optimizer), client.end_step
+    for step in range(STEPS):
+        if step == optimizer.steps:
+            optimizer.zero_grad()
+            model.loss(step, rank).backward()
+            dies = (step, client.is_newcomer) == (2 + rank, False)
+            client.end_step = (lambda: os._exit(9)) if dies else end_step
+            dies and rank == 0 and os._exit(9)
+            optimizer.step()
+        schedule.step()
+    assert_close(model.state_dict(), in_one_process(theirs).state_dict())
+
+
 def sparse_adam(client, rank):
     torch.manual_seed(0)
     ours, theirs = (nn.Embedding(20_000, 4, sparse=True) for _ in range(2))
@@ -234,6 +253,12 @@ def test_a_resumed_model_ends_where_torch_optim_does(tmp_path):
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(ValueError, match="damaged"):
         params.load_checkpoint(model, file, prefix="1.")
+
+
+def test_replaced_clients_end_where_torch_optim_does(tmp_path):
+    run(f"--servers 2 --max-replacements 2 --checkpoint-dir {tmp_path}", with_deaths)
+    params.load_checkpoint(model := Model(5), tmp_path)
+    assert_close(model.state_dict(), in_one_process(OPTIMIZERS[1][1]).state_dict())
 
 
 def test_other_kinds_of_model(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """A model's tensors as weights on the servers."""
 
+import time
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -41,6 +42,17 @@ def is_trainable(tensor: torch.Tensor) -> bool:
 def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
     with torch.no_grad():
         tensor.copy_(values)
+
+
+def _wait_for_weight(client: Client, name: str) -> None:
+    """A newcomer can come before client 0 has made the weights."""
+    deadline = time.monotonic() + client.gang._native.timeout
+    while time.monotonic() < deadline:
+        try:
+            client.status(name)
+            return
+        except ValueError:
+            time.sleep(0.05)
 
 
 @dataclass
@@ -88,12 +100,16 @@ class Replica:
 
         if client.gang.rank == 0:
             init()
-        client.gang.barrier()
+        if not client.is_newcomer:
+            client.gang.barrier()
+        elif tensors:
+            _wait_for_weight(client, [*tensors][-1])
         self.exchange([], tensors)
         if client.gang.rank != 0:
             # Refuses a client whose optimizer or mode differs.
             init()
-        client.gang.barrier()
+        if not client.is_newcomer:
+            client.gang.barrier()
         for name, table in self.keyed.items():
             table.read_from(partial(client.pull_rows, name))
         client.end_step()

@@ -11,6 +11,7 @@ use crate::net::{Connection, Member, Roster, frame};
 use crate::runtime::{clock, control};
 use crate::sys::{descriptors, lock};
 use crate::{Error, ErrorKind};
+use event_listener::Event;
 use futures::future::join_all;
 use smol::Task;
 use std::sync::{Arc, Mutex, Weak};
@@ -33,6 +34,7 @@ pub(crate) struct Admissions {
     job: JobId,
     roster: Arc<Roster>,
     state: Mutex<State>,
+    arrivals: Event,
 }
 
 #[derive(Default)]
@@ -56,6 +58,7 @@ impl Admissions {
         Arc::new(Self {
             job: job.clone(),
             roster: roster.clone(),
+            arrivals: Event::new(),
             state: Mutex::new(State {
                 meeting_listener,
                 ..State::default()
@@ -69,6 +72,7 @@ impl Admissions {
             job: JobId::default(),
             roster: roster.clone(),
             state: Mutex::default(),
+            arrivals: Event::new(),
         })
     }
 
@@ -130,11 +134,23 @@ impl Admissions {
         if state.is_leader && state.waiting.len() < MAX_WAITING {
             state.waiting.push(Newcomer { connection, member });
             descriptors::make_room_for(self.roster.len() + state.waiting.len());
+            self.arrivals.notify(usize::MAX);
         }
     }
 
     pub fn has_newcomers(&self) -> bool {
         !lock(&self.state).waiting.is_empty()
+    }
+
+    #[cfg(feature = "params")]
+    pub async fn newcomer_waits(&self) {
+        loop {
+            let arrival = self.arrivals.listen();
+            if self.has_newcomers() {
+                return;
+            }
+            arrival.await;
+        }
     }
 
     /// Takes those of the first `most` newcomers that still answer.

@@ -11,7 +11,7 @@ use crate::params::protocol::{
     UNRESERVED_BYTES, WeightId,
 };
 use crate::params::spec::{Origin, Spec};
-use crate::params::{Number, Precision};
+use crate::params::{Mode, Number, Precision};
 use crate::roles::wire::MAX_IN_FLIGHT;
 use crate::roles::{self, Role};
 use crate::runtime::clock;
@@ -45,12 +45,13 @@ pub(super) struct Calls {
 
 impl Calls {
     pub fn new(session: Session) -> Self {
+        let generation = session.requests.member().generation();
         Self {
             session,
             known: HashMap::new(),
             deferred: Vec::new(),
             unconfirmed: false,
-            direct: DirectPushes::default(),
+            direct: DirectPushes::of_generation(generation),
             pushes_directly: false,
             has_left: false,
             step_began: Instant::now(),
@@ -114,7 +115,12 @@ impl Calls {
             .act(Action::Init { spec, origin }, &payload, false)
             .await?;
         let description = self.describe(&name).await?;
-        let (round, is_direct) = (description.status.round, description.spec.is_direct());
+        let (mut round, is_direct) = (description.status.round, description.spec.is_direct());
+        // The client that it replaces may have pushed to the open round.
+        let has_rounds = !matches!(description.spec.rule.mode, Mode::Asynchronous(_));
+        if has_rounds && self.session.requests.member().is_newcomer() {
+            round = round.max(description.next_round);
+        }
         self.known
             .entry(name.clone())
             .or_insert_with(|| WeightInfo::new(description, servers));

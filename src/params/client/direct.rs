@@ -23,6 +23,14 @@ pub(super) struct DirectPushes {
 }
 
 impl DirectPushes {
+    /// Its serials follow all those of the earlier clients with the same rank.
+    pub fn of_generation(generation: usize) -> Self {
+        Self {
+            serial: (generation as u64) << 40,
+            ..Self::default()
+        }
+    }
+
     /// False if nothing has changed, and it must go through the ledger. `servers` are in order.
     pub async fn send(
         &mut self,

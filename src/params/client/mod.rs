@@ -80,7 +80,8 @@ impl Client {
     /// Makes a weight, unless it exists, and gives the number of rounds that it has had.
     ///
     /// Every client may call it with the same arguments. Other arguments are refused, except that
-    /// the values are ignored for a weight that comes from a checkpoint.
+    /// the values are ignored for a weight that comes from a checkpoint, and by a client that joins
+    /// late. That client is given the round that its first push will count in.
     pub async fn init<T: Number>(
         &mut self,
         name: &str,
@@ -299,7 +300,7 @@ impl Client {
     /// resumes from a partial step of its.
     pub async fn abandon(mut self) -> Result<()> {
         let flushed = self.run("close", async |calls| calls.flush().await).await;
-        flushed.and(self.requests().close().await)
+        flushed.and(self.requests().abandon().await)
     }
 
     async fn take_part(&mut self, operation: &'static str, part: bool) -> Result<()> {

@@ -75,8 +75,9 @@ impl Catalog {
         self.weights.get(id).ok_or_else(unknown)
     }
 
-    /// Whether this very weight exists. Another by the same name is an error.
-    pub fn has(&self, spec: &Spec, origin: Origin) -> Result<bool> {
+    /// Whether this very weight exists. Another by the same name is an error. With no `origin`, any
+    /// first values will do.
+    pub fn has(&self, spec: &Spec, origin: Option<Origin>) -> Result<bool> {
         let Some(first) = self.ids.get(&spec.name).map(|&id| &self.weights[id]) else {
             return Ok(false);
         };
@@ -95,7 +96,11 @@ impl Catalog {
             format!("as {}, not {}", layout(&first.spec), layout(spec))
         } else if first.spec.rule != spec.rule {
             format!("with {:?}, not {:?}", first.spec.rule, spec.rule)
-        } else if first.origin.is_some_and(|first| first != origin) {
+        } else if first
+            .origin
+            .zip(origin)
+            .is_some_and(|(first, own)| first != own)
+        {
             "with other first values: seed the clients alike, call init on only one, or use set"
                 .into()
         } else {

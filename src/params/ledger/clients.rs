@@ -2,6 +2,7 @@
 
 use crate::roles::{Role, describe};
 use crate::{Error, ErrorKind};
+use std::collections::BTreeSet;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Presence {
@@ -15,12 +16,21 @@ pub(super) enum Presence {
 pub(super) struct Clients {
     pub servers: usize,
     pub presence: Vec<Presence>,
+    /// Those that are gone, and whose replacements the rounds wait for.
+    pub awaited: BTreeSet<usize>,
+    /// Those that joined late.
+    pub newcomers: BTreeSet<usize>,
 }
 
 impl Clients {
     pub fn new(servers: usize, clients: usize) -> Self {
         let presence = vec![Presence::Present; clients];
-        Self { servers, presence }
+        Self {
+            servers,
+            presence,
+            awaited: BTreeSet::new(),
+            newcomers: BTreeSet::new(),
+        }
     }
 
     pub fn all(&self) -> std::ops::Range<usize> {
@@ -33,6 +43,10 @@ impl Clients {
 
     pub fn is_gone(&self, client: usize) -> bool {
         matches!(self.presence[client], Presence::Closed | Presence::Dead)
+    }
+
+    pub fn is_gone_for_good(&self, client: usize) -> bool {
+        self.is_gone(client) && !self.awaited.contains(&client)
     }
 
     /// Those of `gone` that are the first cause: a client may have closed because another died.
@@ -54,6 +68,7 @@ impl Clients {
         const MOST_NAMED: usize = 8;
         let name = |&client: &usize| {
             let state = match self.presence[client] {
+                _ if self.awaited.contains(&client) => ", whose replacement has not come",
                 Presence::Closed => ", which has closed",
                 Presence::Dead => ", which has died",
                 Presence::Present | Presence::Away => "",
@@ -64,7 +79,7 @@ impl Clients {
         if clients.len() > MOST_NAMED {
             names.push(format!("{} more", clients.len() - MOST_NAMED));
         }
-        let kind = if clients.is_empty() || !clients.iter().all(|&c| self.is_gone(c)) {
+        let kind = if clients.is_empty() || !clients.iter().all(|&c| self.is_gone_for_good(c)) {
             ErrorKind::Timeout
         } else if clients.iter().any(|&c| self.is(c, Presence::Dead)) {
             ErrorKind::Died

@@ -8,7 +8,6 @@ use crate::Result;
 use crate::params::checks::refusal;
 use crate::params::protocol::{Command, Event, EventKind};
 use std::collections::HashMap;
-use std::mem;
 use std::time::Instant;
 
 #[derive(Default)]
@@ -18,8 +17,6 @@ pub(super) struct DirectPushes {
     gate: Gate,
     /// For each client, the serial of the last event that is known here.
     known: HashMap<usize, u64>,
-    /// The clients that have gone, and whether they died. Their last events must come first.
-    pub departures: Vec<(usize, bool)>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -56,9 +53,7 @@ impl Ledger {
             // A server has checked it.
             let _ = self.replay(client, event);
         }
-        for (client, died) in mem::take(&mut self.direct.departures) {
-            self.note_departure(client, died);
-        }
+        self.catch_up_on_members();
         self.direct.gate = Gate::Closed;
         self.tick(now);
     }

@@ -6,12 +6,14 @@ mod catalog;
 mod clients;
 mod direct;
 mod guess;
+mod membership;
 mod rounds;
 mod saving;
 mod steps;
 mod transactions;
 
 pub(super) use catalog::Limits;
+pub(super) use membership::Departure;
 pub(super) use saving::Schedule;
 
 use super::Mode;
@@ -23,6 +25,7 @@ use crate::{Error, ErrorKind, Result};
 use catalog::Catalog;
 use clients::{Clients, Presence};
 use direct::DirectPushes;
+use membership::Postponed;
 use saving::Saving;
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -40,6 +43,7 @@ pub(super) struct Ledger {
     steps: Steps,
     saving: Saving,
     direct: DirectPushes,
+    postponed: Postponed,
     waits: BTreeMap<CallId, Wait>,
     /// The weights whose rounds may be able to move.
     touched: BTreeSet<WeightId>,
@@ -75,6 +79,7 @@ impl Ledger {
             saving: Saving::new(saves, clients, now),
             transactions: Transactions::default(),
             direct: DirectPushes::default(),
+            postponed: Postponed::default(),
             waits: BTreeMap::new(),
             touched: BTreeSet::new(),
             now,
@@ -182,32 +187,6 @@ impl Ledger {
         self.review(call);
     }
 
-    /// Notes that `client` will make no more requests.
-    pub fn depart(&mut self, client: usize, died: bool, now: Instant) {
-        self.now = now;
-        if self.steps.has_closed(client) || self.recall() {
-            self.note_departure(client, died);
-            self.tick(now);
-        } else {
-            self.direct.departures.push((client, died));
-        }
-    }
-
-    fn note_departure(&mut self, client: usize, died: bool) {
-        self.set_presence(
-            client,
-            if died {
-                Presence::Dead
-            } else {
-                Presence::Closed
-            },
-        );
-        self.steps.depart(client);
-        // Its waiting calls end first, so that no slot that it gives up goes back to it.
-        self.review_all();
-        self.cancel_where(|_, owner| owner == client);
-    }
-
     /// Acts on deadlines, timeouts and the period of checkpoints.
     pub fn tick(&mut self, now: Instant) {
         self.now = now;
@@ -223,7 +202,11 @@ impl Ledger {
         let held = held
             .chain(self.saving.requests.drain(..))
             .map(|held| held.call);
-        let calls = mem::take(&mut self.waits).into_keys().chain(held);
+        let arrivals = self.postponed.arrivals.drain(..).map(|(call, _)| call);
+        let calls = mem::take(&mut self.waits)
+            .into_keys()
+            .chain(held)
+            .chain(arrivals);
         self.answers
             .extend(calls.map(|call| (call, Err(failure.clone()))));
     }

@@ -18,6 +18,8 @@ pub(super) struct Rounds {
     unused_key: Vec<u64>,
     /// For each client, how many of its pushes were added.
     progress: Vec<u64>,
+    /// The clients that joined inside a training step, and the round that they begin with.
+    first_rounds: BTreeMap<usize, u64>,
     /// Offers that no round has taken yet, oldest first.
     queue: Vec<(usize, TransactionId)>,
     open: Open,
@@ -64,6 +66,7 @@ impl Rounds {
             dropped: None,
             unused_key: vec![counted; clients],
             progress: vec![0; clients],
+            first_rounds: BTreeMap::new(),
             queue: Vec::new(),
             open: Open::default(),
             rates: BTreeMap::new(),
@@ -78,6 +81,32 @@ impl Rounds {
         match self.mode {
             Mode::Federated(_) => self.unused_key[client].max(self.round),
             _ => self.unused_key[client],
+        }
+    }
+
+    pub fn unused_key(&self, client: usize) -> u64 {
+        self.unused_key[client]
+    }
+
+    /// Has a newcomer begin with the open round. If other weights are in the next, the `latest`, this
+    /// one still owes the rest of a step, which goes on without the newcomer.
+    pub fn admit(&mut self, client: usize, latest: u64) {
+        let is_new = client == self.progress.len();
+        if is_new {
+            self.unused_key.push(0);
+            self.progress.push(0);
+        }
+        self.open.absent.remove(&client);
+        if let Mode::Synchronous(mode) = self.mode {
+            let next = &mut self.unused_key[client];
+            if (is_new || mode.shrink)
+                && self.round.checked_add(1) == Some(latest)
+                && *next < latest
+            {
+                *next = latest;
+                self.first_rounds.insert(client, latest);
+            }
+            *next = self.round.max(*next);
         }
     }
 
@@ -205,7 +234,9 @@ impl Rounds {
         }
         let open = &mut self.open;
         self.queue.retain(|&(client, transaction)| {
-            let waits = open.pushes() >= quota || open.has(client) || open.absent.contains(&client);
+            let is_absent =
+                open.absent.contains(&client) || self.first_rounds.contains_key(&client);
+            let waits = open.pushes() >= quota || open.has(client) || is_absent;
             if !waits {
                 open.taken.insert(client, transaction);
             }
@@ -217,7 +248,7 @@ impl Rounds {
         let (&client, &transaction) = self.open.taken.first_key_value()?;
         let lower_may_come = || {
             self.missing(clients)
-                .any(|c| c < client && !clients.is_gone(c))
+                .any(|c| c < client && !clients.is_gone_for_good(c))
         };
         if self.open.turn.is_some() || (self.pushes() < quota && lower_may_come()) {
             return None;
@@ -267,6 +298,7 @@ impl Rounds {
         };
         let expected = move |client: usize| {
             let left = clients.is(client, Presence::Away)
+                || self.first_rounds.contains_key(&client)
                 || (self.pushes() > 0 && self.open.absent.contains(&client));
             let gone = clients.is_gone(client);
             match self.mode {
@@ -309,8 +341,9 @@ impl Rounds {
         if matches!(self.mode, Mode::Federated(mode) if mode.deadline.is_some()) {
             return None;
         }
-        let (gone, living): (Vec<_>, Vec<_>) =
-            self.missing(clients).partition(|&c| clients.is_gone(c));
+        let (gone, living): (Vec<_>, Vec<_>) = self
+            .missing(clients)
+            .partition(|&c| clients.is_gone_for_good(c));
         (!gone.is_empty() && self.pushes() + living.len() < self.quota()).then_some(gone)
     }
 
@@ -339,6 +372,7 @@ impl Rounds {
         self.round = self.round.saturating_add(1);
         self.steps = self.steps.saturating_add(stepped.into());
         self.open = Open::default();
+        self.first_rounds.retain(|_, first| *first > self.round);
         pushes
     }
 

@@ -99,6 +99,12 @@ impl Saving {
         self.stopping_since.is_some() || self.is_requested() || self.has_elapsed(now)
     }
 
+    pub fn note_arrival(&mut self, client: usize, now: Instant) {
+        self.step_ends
+            .resize(self.step_ends.len().max(client + 1), now);
+        self.step_ends[client] = now;
+    }
+
     /// Notes a step that took `time`, and has ended at some moment before `now`.
     pub fn note_late_step_end(&mut self, client: usize, time: Duration, now: Instant) {
         let time = time.min(now - self.began);

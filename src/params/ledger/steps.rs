@@ -19,6 +19,8 @@ pub(super) struct Steps {
     /// How many of those have changed some of their weights already.
     split: usize,
     crashed: Vec<usize>,
+    /// The clients that crashed inside a declared step, and have been replaced since.
+    replaced_inside_step: BTreeSet<usize>,
 }
 
 /// A push that some weights have not yet stepped on.
@@ -43,6 +45,9 @@ struct Progress {
     /// The same for its first step that pushed any, and whether a later one has differed.
     usual: BTreeMap<WeightId, u64>,
     varies: bool,
+    /// How many calls have pushed in its open step, and the most in any that it has ended.
+    calls: u64,
+    most_calls: u64,
     /// The first of its steps with a push that it had not handed over when it went.
     incomplete: Option<u64>,
     /// Whether it has pushed to a weight that has rounds, and its asynchronous calls since.
@@ -78,6 +83,7 @@ impl Steps {
             pending: BTreeMap::new(),
             split: 0,
             crashed: Vec::new(),
+            replaced_inside_step: BTreeSet::new(),
         }
     }
 
@@ -91,6 +97,7 @@ impl Steps {
         } else {
             client.asynchronous_calls += 1;
         }
+        client.calls += 1;
         for part in parts {
             *client.pushed.entry(part.weight).or_default() += 1;
         }
@@ -115,6 +122,7 @@ impl Steps {
         let client = &mut self.clients[push.0];
         let pending = self.pending.remove(&push);
         if let Some(pending) = pending.filter(|pending| pending.step == client.ended) {
+            client.calls = client.calls.saturating_sub(1);
             client.pushed.retain(|weight, count| {
                 *count -= u64::from(pending.weights.contains(weight));
                 *count > 0
@@ -175,6 +183,7 @@ impl Steps {
         let client = &mut self.clients[client];
         client.declares = true;
         client.ended += 1;
+        client.most_calls = client.most_calls.max(mem::take(&mut client.calls));
         let pushed = mem::take(&mut client.pushed);
         if client.usual.is_empty() {
             client.usual = pushed;
@@ -211,6 +220,45 @@ impl Steps {
         if has_trained && !client.closed && !self.crashed.contains(&rank) {
             self.crashed.push(rank);
         }
+    }
+
+    /// Whether a client that has gone declared its steps, and handed over all of its last one or none.
+    pub fn has_declared_whole_steps(&self, rank: usize) -> bool {
+        let client = &self.clients[rank];
+        let pending = self
+            .pending
+            .range(pushes_of(rank))
+            .map(|(_, push)| push.step);
+        let last = pending.max().max(client.applied);
+        let is_one_call = (client.calls, client.most_calls) == (1, 1);
+        client.declares
+            && client.incomplete.is_none_or(|step| last < Some(step))
+            && (client.pushed.is_empty() || client.has_pushed_as_usual() || is_one_call)
+    }
+
+    /// Ends the step that a client was in when it went.
+    pub fn end_last_step(&mut self, rank: usize) {
+        let client = &mut self.clients[rank];
+        client.incomplete = None;
+        if client.declares {
+            client.ended += 1;
+            (client.pushed, client.calls) = Default::default();
+        }
+    }
+
+    /// Lets a newcomer go on from the last push of the client `rank`.
+    pub fn replace(&mut self, rank: usize, is_whole: bool) {
+        if !is_whole && self.declares(rank) {
+            self.replaced_inside_step.insert(rank);
+        }
+        self.end_last_step(rank);
+        self.crashed.retain(|&other| other != rank);
+        let client = &mut self.clients[rank];
+        (client.closed, client.interrupted, client.outlived) = (false, false, false);
+    }
+
+    pub fn add_client(&mut self) {
+        self.clients.push(Progress::default());
     }
 
     /// Notes that `client` was told that its round does not end: for good, or within its timeout.
@@ -253,7 +301,10 @@ impl Steps {
     /// The clients that crashed inside a declared step. No later state of the weights is whole.
     pub fn crashed_inside_step(&self) -> impl Iterator<Item = usize> {
         let crashed = self.crashed.iter().copied();
-        crashed.filter(|&rank| self.is_inside_step(rank))
+        let replaced = self.replaced_inside_step.iter().copied();
+        crashed
+            .filter(|&rank| self.is_inside_step(rank))
+            .chain(replaced)
     }
 
     /// Whether no call and no declared step has changed only some of its weights, apart from the

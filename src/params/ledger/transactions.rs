@@ -5,6 +5,7 @@ use crate::params::Mode;
 use crate::params::aggregator::{LEARNING_RATE, no_buffer};
 use crate::params::checks::refusal;
 use crate::params::protocol::{Action, Answer, Command, Part, TransactionId, WeightId};
+use crate::params::spec::{Origin, Spec};
 use crate::roles::{Role, describe};
 use crate::{Error, Result};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -63,7 +64,7 @@ impl Ledger {
                 origin
                     .check(spec.precision)
                     .map_err(|m| refusal("init", m))?;
-                self.catalog.has(spec, *origin)?
+                self.has_weight(client, spec, *origin)?
             }
             Action::Push(parts) => self.check_push(client, parts)?,
             Action::Set { weight, buffer } => {
@@ -108,6 +109,12 @@ impl Ledger {
         );
         self.advance();
         Ok(Some(id))
+    }
+
+    /// A newcomer finds the weights trained, so its first values mean nothing.
+    fn has_weight(&self, client: usize, spec: &Spec, origin: Origin) -> Result<bool> {
+        let is_newcomer = self.clients.newcomers.contains(&client);
+        self.catalog.has(spec, (!is_newcomer).then_some(origin))
     }
 
     /// Returns whether the push has been counted already.
@@ -269,6 +276,7 @@ impl Ledger {
                 return;
             };
             let Transaction {
+                client,
                 action,
                 phase: Phase::Asking(call),
                 ..
@@ -278,7 +286,7 @@ impl Ledger {
             };
             let call = *call;
             let needed = match action {
-                Action::Init { spec, origin } => match self.catalog.has(spec, *origin) {
+                Action::Init { spec, origin } => match self.has_weight(*client, spec, *origin) {
                     Ok(false) => self.catalog.admit(spec).map(|()| true),
                     exists => exists.map(|_| false),
                 },

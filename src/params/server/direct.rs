@@ -80,6 +80,10 @@ impl DirectPushes {
         });
     }
 
+    pub fn arrive(&self, client: usize) {
+        self.with(client, |sender| sender.is_gone = false);
+    }
+
     /// Clients reserve on one server after another, in order, so that no two wait for each other.
     pub async fn reserve(&self, client: usize, timeout: Duration) -> Result<bool> {
         self.with(client, |sender| sender.slot = None);

@@ -85,6 +85,16 @@ impl LedgerHandle {
     }
 
     pub async fn ask(&self, client: usize, query: Query) -> Result<Answer> {
+        self.call(|ledger, call, now| ledger.request(call, client, query, now))
+            .await
+    }
+
+    pub async fn admit(&self, client: usize) -> Result<()> {
+        let answer = self.call(|ledger, call, now| ledger.arrive(call, client, now));
+        answer.await.map(drop)
+    }
+
+    async fn call(&self, request: impl FnOnce(&mut Ledger, CallId, Instant)) -> Result<Answer> {
         let (caller, answer) = smol::channel::bounded(1);
         let call = {
             let mut state = lock(&self.state);
@@ -93,7 +103,7 @@ impl LedgerHandle {
             state.callers.insert(call, caller);
             call
         };
-        self.with(|ledger, now| ledger.request(call, client, query, now));
+        self.with(|ledger, now| request(ledger, call, now));
         answer.recv().await.unwrap_or_else(|_| Err(closed()))
     }
 

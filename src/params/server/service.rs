@@ -9,7 +9,7 @@ use super::store::Store;
 use super::{LedgerOptions, Options, loading};
 use crate::logging::{info, warn};
 use crate::params::checkpoint::Folder;
-use crate::params::ledger::{Ledger, Limits, Schedule};
+use crate::params::ledger::{Departure, Ledger, Limits, Schedule};
 use crate::params::protocol::{
     Command, DECIDE, DIRECT, LEDGER, LEDGER_SERVER, READ, RESERVE, STAGE,
 };
@@ -104,6 +104,7 @@ fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Serve
         deciding,
         asking,
         noting,
+        admitting,
     ] = std::array::from_fn(|_| service.clone());
     requests
         .handle_with(STAGE, move |stream, request| {
@@ -135,10 +136,25 @@ fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Serve
                 handle.ask(client, query).await
             }
         })
-        .on_departure(move |client, failure| {
+        .on_arrival(move |client| {
+            let service = admitting.clone();
+            async move {
+                if let Some(handle) = &service.handle {
+                    handle.admit(client).await?;
+                }
+                service.shards.direct.arrive(client);
+                Ok(())
+            }
+        })
+        .on_departure_with(move |client, failure, is_awaited| {
             noting.shards.direct.depart(client);
             if let Some(handle) = &noting.handle {
-                handle.with(|ledger, now| ledger.depart(client, failure.is_some(), now));
+                let departure = Departure {
+                    client,
+                    died: failure.is_some(),
+                    is_awaited,
+                };
+                handle.with(|ledger, now| ledger.depart(departure, now));
             }
         })
 }
