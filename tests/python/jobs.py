@@ -19,7 +19,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import rallier
+import torch
 import torch.distributed as dist
+
+# PyTorch may have been imported first, and a rank that is forked from its threads would hang.
+torch.set_num_threads(1)
 
 LIMIT = 120
 
