@@ -121,8 +121,7 @@ unsafe fn blocks<R: Reduction, const LANES: usize>(
     let result = &mut [[0; ELEMENT]; LANES];
     let result = &mut result.as_flattened_mut()[..bytes];
     if let (&[first, second], &[one] | &[one, _], 2) = (from, into, divisor) {
-        // Storing twice in one place is cheaper than a loop for each number of targets.
-        let other = into[into.len() - 1];
+        let other = into.get(1).copied();
         let halves = Scale {
             result: 1,
             ..Scale::default()
@@ -135,7 +134,9 @@ unsafe fn blocks<R: Reduction, const LANES: usize>(
             );
             R::combine(result, Some(first), second, halves);
             store(one, at, result);
-            store(other, at, result);
+            if let Some(other) = other {
+                store(other, at, result);
+            }
         }
         return;
     }

@@ -129,9 +129,14 @@ class Calls(Backend):
         return _work(opts, [handle], [])
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work | None:
-        broadcast, memory = OPERATION["broadcast"], tensor_memory(_one(tensors))
         handle = self.gang.collective(
-            broadcast, opts.asyncOp, memory, None, 0, _root(opts), _timeout(opts)
+            OPERATION["broadcast"],
+            opts.asyncOp,
+            _one(tensors),
+            None,
+            0,
+            _root(opts),
+            _timeout(opts),
         )
         return Work([handle], tensors) if handle else None
 
@@ -185,8 +190,7 @@ class Calls(Backend):
         self, operation: int, later: bool, tensor: Tensor, op: int, root: int, timeout: float | None
     ) -> Handle | None:
         try:
-            memory = tensor_memory(tensor)
-            return self.gang.collective(operation, later, memory, None, op, root, timeout)
+            return self.gang.collective(operation, later, tensor, None, op, root, timeout)
         except ValueError:
             is_sparse = tensor.is_sparse and operation == _ALL_REDUCE
             if not tensor.is_cpu or not (is_sparse or _is_narrow_float(tensor)):
