@@ -9,6 +9,10 @@ const LOCAL_BYTE: f32 = 0.04;
 const LOCAL_STEP: f32 = 10.0;
 /// Nanoseconds to widen and narrow a byte.
 const CONVERTED_BYTE: f32 = 0.1;
+/// A longer message that is reduced in one step queues up until it has left the cache, at this
+/// many more nanoseconds for each byte.
+const QUEUED_BYTES: f32 = 1e6;
+const UNCACHED_BYTE: f32 = 0.05;
 /// Streams that compete for one network link take this much longer than a ring's single stream.
 const COMPETING: f32 = 1.08;
 
@@ -104,7 +108,7 @@ impl Model<'_> {
                     ExclusiveScan => log + 1.0,
                     _ => doubling::steps(size) as f32,
                 };
-                net(rounds, rounds, rounds * m)
+                net(rounds, rounds, rounds * m) + (m - QUEUED_BYTES).max(0.0) * UNCACHED_BYTE
             }
             (Circulant, _) => {
                 let copies = if plan.passes == 1 || operation == AllReduce {
