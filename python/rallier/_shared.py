@@ -16,7 +16,8 @@ def zeros(shape: SupportsIndex | Iterable[SupportsIndex], dtype: Any = float) ->
     The ranks of this host read and write it, or any contiguous part of it, where it lies. It needs
     no gang, and is freed like any other array. Raises `MemoryError` if its memory is not available.
     """
-    given = shape if isinstance(shape, Iterable) else [shape]
+    is_many = isinstance(shape, Iterable) and getattr(shape, "ndim", 1) > 0
+    given: Any = shape if is_many else [shape]
     lengths = [natural(operator.index(length), "a length") for length in given]
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(dtype, torch.dtype):

@@ -67,6 +67,7 @@ impl Host {
     /// memory, which would otherwise outlive those that have died.
     pub fn abandon(&mut self) {
         if let Some(segment) = &self.segment {
+            self.exchange.abandon(&**segment);
             arena::withdraw(segment);
         }
         self.state.peers.fill_with(PeerMemory::default);

@@ -204,6 +204,82 @@ fn many_buffers_take_one_descriptor_and_their_memory_goes_back() {
     });
 }
 
+/// A size from `/proc/self/status`, in MiB.
+fn status(field: &str) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse::<u64>()
+        .unwrap()
+        >> 10
+}
+
+#[test]
+fn a_buffer_for_each_step_takes_no_more_file_or_addresses_than_one() {
+    Job::new(2).backend("shm").run(async |gang| {
+        let (current, maximum) = (Some(32 << 20), Some(32 << 20));
+        setrlimit(Resource::Fsize, Rlimit { current, maximum }).unwrap();
+        for step in 0..40 {
+            let mut buffer = SharedBuffer::<u8>::zeroed((4 << 20) - 5000 * step).unwrap();
+            assert!(buffer.iter().step_by(4096).all(|&byte| byte == 0));
+            buffer.fill(1);
+            let call = gang.shared().all_reduce(&mut buffer, ReduceOp::Sum);
+            call.await.unwrap();
+            assert!(buffer.iter().step_by(4096).all(|&byte| byte == 2));
+        }
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert_eq!(maps.matches("rallier-buffers").count(), 1);
+    });
+}
+
+#[test]
+fn a_late_reader_does_not_bring_a_freed_buffer_back() {
+    const LEN: usize = 8 << 20;
+    Job::new(2).backend("shm").run_owned(async |job| {
+        let gang = job.split(Some(0), 0).await.unwrap().unwrap();
+        let mut buffer = SharedBuffer::<u8>::zeroed(LEN).unwrap();
+        gang.broadcast(&mut buffer, 0).await.unwrap();
+        job.barrier().await.unwrap();
+        let mut call = gang.broadcast(&mut buffer, 0);
+        if job.rank() == 0 {
+            job.barrier().await.unwrap();
+            assert!(smol::future::poll_once(&mut call).await.is_none());
+            drop(call);
+            drop(buffer);
+            job.barrier().await.unwrap();
+            job.barrier().await.unwrap();
+            assert!(memory_of_buffers()[0] <= 64 << 10);
+        } else {
+            assert!(smol::future::poll_once(&mut call).await.is_none());
+            job.barrier().await.unwrap();
+            job.barrier().await.unwrap();
+            call.await.unwrap_err();
+            job.barrier().await.unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_parent_drops_the_copy_that_it_made_for_a_child() {
+    Job::new(1).backend("shm").run_main(|| {
+        let mut buffer = SharedBuffer::<u8>::zeroed(32 << 20).unwrap();
+        buffer.fill(1);
+        let before = status("RssAnon");
+        // SAFETY: the child only ends.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::_exit(0);
+            }
+        }
+        // The job's time limit ends this.
+        while status("RssAnon") > before + 8 {
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+    });
+}
+
 #[test]
 fn too_large_a_buffer_is_an_error() {
     for len in [1 << 42, usize::MAX] {

@@ -31,7 +31,7 @@ def is_shared(tensor):
 
 @gang_of(1)
 def test_zeros_are_ordinary_arrays_and_tensors(gang):
-    for shape in (5000, (), (0, 3), [70, 90], np.int64(3)):
+    for shape in (5000, (), (0, 3), [70, 90], np.int64(3), np.array(4)):
         for dtype in (float, "int8", np.complex64, [("a", "i2"), ("b", "f8")]):
             array, plain = rallier.zeros(shape, dtype), np.zeros(shape, dtype)
             same(array, plain, strict=True)

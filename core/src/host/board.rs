@@ -14,7 +14,7 @@ pub(super) const WORKED: usize = 256;
 pub(super) const FINISHED: usize = WORKED + 1;
 /// The passes for which it has seen, still holding its source, that the readers were done.
 pub(super) const CONFIRMED: usize = WORKED + 2;
-/// Zero, or one more than the first pass of a call whose loan was ended early.
+/// Zero, or one more than the first pass of a call whose pages were taken back early.
 pub const WITHDRAWN: usize = 288;
 /// One bit for each peer that sleeps until this rank has come further.
 const SLEEPERS: usize = 320;

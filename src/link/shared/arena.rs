@@ -1,9 +1,11 @@
 //! This process's shared memory: one file, which peers map, so any number of buffers take one
-//! descriptor. No position in it is used twice, so a late write cannot reach a new buffer.
+//! descriptor. Pages whose loan was ended early are never used again, so a late write cannot
+//! reach a new buffer. Other places are, so that the file and the peers' mappings do not grow.
 
 #![allow(unsafe_code)]
 
-use super::{Segment, fork};
+use super::Segment;
+use super::fork::{self, Snapshots};
 use crate::sys::mapping::{self, Mapping, page_size};
 use crate::sys::{lock, memory};
 use rallier_core::host::Offer;
@@ -11,7 +13,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 /// Reading how much memory is free takes as long as allocating this much.
@@ -26,11 +28,12 @@ static IS_USED: AtomicBool = AtomicBool::new(false);
 pub(super) struct Arena {
     file: Option<Arc<OwnedFd>>,
     end: u64,
+    /// Places that can be used again, by the power of two that they hold.
+    vacant: BTreeMap<usize, Vec<u64>>,
     /// By address. A buffer has one, until pages of it are replaced.
     pub extents: BTreeMap<usize, Extent>,
     loans: Vec<Loan>,
-    /// The extents' bytes at the last fork, by address.
-    pub snapshots: BTreeMap<usize, Mapping>,
+    pub snapshots: Snapshots,
 }
 
 /// Consecutive pages of a buffer, which are consecutive in the file too.
@@ -52,9 +55,10 @@ impl Arena {
         Self {
             file: None,
             end: 0,
+            vacant: BTreeMap::new(),
             extents: BTreeMap::new(),
             loans: Vec::new(),
-            snapshots: BTreeMap::new(),
+            snapshots: Snapshots::new(),
         }
     }
 
@@ -71,9 +75,17 @@ impl Arena {
             Some(file) => file,
             None => (self.file).insert(Arc::new(mapping::memory_file("rallier-buffers")?)),
         };
-        let position = self.end;
-        self.end += (len + STAGGER_PAGES * page_size()) as u64;
+        let room = len.next_power_of_two();
+        let position = (self.vacant.get_mut(&room).and_then(Vec::pop)).unwrap_or_else(|| {
+            let end = self.end + (room + STAGGER_PAGES * page_size()) as u64;
+            std::mem::replace(&mut self.end, end)
+        });
         Ok((file.clone(), position))
+    }
+
+    fn vacate(&mut self, Extent { len, position }: Extent) {
+        let room = len.next_power_of_two();
+        self.vacant.entry(room).or_default().push(position);
     }
 
     /// Takes `pages` out of the extents, and gives their memory back.
@@ -135,15 +147,23 @@ impl Arena {
     }
 }
 
-fn map_new(file: &OwnedFd, position: u64, len: usize) -> io::Result<Mapping> {
-    // The kernel would not refuse, but kill some process when its memory has run out.
-    if len >= CHECKED_BYTES {
+/// The kernel would not refuse, but kill some process when its memory has run out.
+pub(super) fn check_available(len: usize) -> io::Result<()> {
+    static UNCHECKED: AtomicUsize = AtomicUsize::new(0);
+    if UNCHECKED.fetch_add(len, Relaxed) + len >= CHECKED_BYTES {
         let free = memory::available().min(memory::limit());
-        if len as u64 > free {
+        if (len + CHECKED_BYTES) as u64 > free {
             let message = format!("only {free} bytes of memory are available");
+            UNCHECKED.store(CHECKED_BYTES, Relaxed);
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, message));
         }
+        UNCHECKED.store(0, Relaxed);
     }
+    Ok(())
+}
+
+fn map_new(file: &OwnedFd, position: u64, len: usize) -> io::Result<Mapping> {
+    check_available(len)?;
     let pages = Mapping::shared(file.as_fd(), position, len).map_err(|error| {
         io::Error::other(format!(
             "{error}; is `ulimit -v` or vm.max_map_count too low?"
@@ -162,17 +182,23 @@ pub(super) fn allocate(len: usize) -> io::Result<Mapping> {
     fork::install_hooks();
     let len = len.next_multiple_of(page_size());
     let (file, position) = lock(&ARENA).reserve(len)?;
-    let pages = map_new(&file, position, len)?;
+    let extent = Extent { len, position };
+    let pages = map_new(&file, position, len).inspect_err(|_| lock(&ARENA).vacate(extent))?;
     IS_USED.store(true, Relaxed);
     let start = addresses(&pages).start;
-    lock(&ARENA).extents.insert(start, Extent { len, position });
+    lock(&ARENA).extents.insert(start, extent);
     Ok(pages)
 }
 
 pub(super) fn free(pages: &Mapping) {
     let (mut arena, pages) = (lock(&ARENA), addresses(pages));
-    arena.withdraw(|loan| pages.contains(&loan.pages.start), false);
+    let is_lent = |loan: &Loan| pages.contains(&loan.pages.start);
+    // Only a whole extent has its place to itself, and has never had pages taken back.
+    let whole = (arena.extents.get(&pages.start).copied())
+        .filter(|extent| extent.len == pages.len() && !arena.loans.iter().any(is_lent));
+    arena.withdraw(is_lent, false);
     arena.release(pages);
+    whole.into_iter().for_each(|extent| arena.vacate(extent));
 }
 
 /// Ends the loans of a buffer's `pages`, whose futures must have been leaked.
@@ -212,9 +238,7 @@ pub(crate) fn offer(bytes: &[u8], loan: Option<(&Arc<Segment>, u64)>) -> Option<
         })
         .max_by_key(|(pages, _)| pages.len())
         .filter(|(pages, _)| !pages.is_empty())?;
-    if !arena.snapshots.is_empty() {
-        arena.snapshots.clear();
-    }
+    arena.snapshots.clear();
     let range = pages.start - first..pages.end - first;
     if let Some((segment, number)) = loan {
         let segment = segment.clone();

@@ -50,7 +50,10 @@ impl<T: Pod> SharedBuffer<T> {
     pub fn zeroed(len: usize) -> Result<Self> {
         let size = size_of::<T>();
         let refuse = |cause: &dyn fmt::Display| {
-            let message = format!("cannot allocate {len} elements of {size} bytes: {cause}");
+            let message = format!(
+                "cannot allocate {} bytes: {cause}",
+                len as u128 * size as u128
+            );
             Error::new(ErrorKind::Io, "shared buffer", message)
         };
         let memory = match len.saturating_mul(size) {

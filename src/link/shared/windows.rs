@@ -92,7 +92,12 @@ impl PeerMemory {
         if self.windows.len() == MOST_WINDOWS {
             self.windows.remove(0);
         }
-        let pages = Mapping::shared(file.as_fd(), start, (end - start) as usize)?;
+        let map = || Mapping::shared(file.as_fd(), start, (end - start) as usize);
+        // Under `ulimit -v` the older windows may be what is in the way.
+        let pages = map().or_else(|_| {
+            self.windows.clear();
+            map()
+        })?;
         self.windows.push((start, pages.not_inherited()?));
         Poll::Ready(Ok(()))
     }

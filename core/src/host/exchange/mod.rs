@@ -11,7 +11,7 @@
 
 mod short;
 
-use super::board::{self, CONFIRMED, FINISHED, WITHDRAWN, WORKED, Wait};
+use super::board::{self, Board, CONFIRMED, FINISHED, WITHDRAWN, WORKED, Wait};
 use super::moves::{Moves, Pass, is_sliced, reads};
 use super::{At, HostCall, HostMemory, Offer, SLOTS};
 use crate::error::Mismatch;
@@ -39,6 +39,8 @@ pub struct Exchange {
     turn: usize,
     moved: bool,
     run: Option<Run>,
+    /// Whether the running call has offered pages.
+    is_offering: bool,
     /// Whether the running call is short and has staged, and the peer that one last waited for.
     has_staged: bool,
     awaited: usize,
@@ -101,6 +103,13 @@ fn mismatch(
 }
 
 impl Exchange {
+    /// The running call will go no further. Its pages may now be freed, so peers are to stop reading.
+    pub fn abandon(&self, board: &impl Board) {
+        if self.is_offering {
+            board.store(WITHDRAWN, self.first + 1, Relaxed);
+        }
+    }
+
     #[inline(never)]
     fn poll_long(
         &mut self,
@@ -171,7 +180,8 @@ impl Exchange {
         };
         let is_pair = call.operation == Operation::AllReduce && memory.size() == 2;
         moves.is_unsliced = is_pair && own.offered.is_empty();
-        let is_offering_root = call.root == rank && !moves.peers[rank].offered.is_empty();
+        self.is_offering = !moves.peers[rank].offered.is_empty();
+        let is_offering_root = call.root == rank && self.is_offering;
         self.moved = true;
         Run {
             position,
@@ -381,7 +391,7 @@ impl Exchange {
             self.reserve(memory, overall)?;
         }
         if pass.number > 0 {
-            // Pages that were taken back would be made anew by every touch.
+            // Pages that were freed would be made anew by every touch.
             self.check_loans(memory, overall + 1)?;
         }
         self.moves.work(memory, call, pass);
@@ -414,13 +424,15 @@ impl Exchange {
         Ok(())
     }
 
-    /// Fails if some rank has taken back its loan in a call that starts before pass `end`.
+    /// Fails if some rank has taken back its pages in a call that starts before pass `end`.
     #[inline]
     fn check_loans(&self, memory: &impl HostMemory, end: u64) -> Step {
         // What was read before this cannot be newer than the words that are read after it.
         memory.fence(Acquire);
         for (rank, peer) in self.moves.peers.iter().enumerate() {
-            if peer.lent && (1..=end).contains(&memory.load(rank, WITHDRAWN, Relaxed)) {
+            if !peer.offered.is_empty()
+                && (1..=end).contains(&memory.load(rank, WITHDRAWN, Relaxed))
+            {
                 return Err(Stop::Failed(lost(memory, rank, LinkError::Closed)));
             }
         }
@@ -450,7 +462,7 @@ impl Exchange {
         if own.lent {
             memory.end_loan();
         }
-        self.first = end;
+        (self.first, self.is_offering) = (end, false);
         Ok(())
     }
 }
