@@ -401,6 +401,12 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
+    /// Checks the arguments, and returns what the ranks must agree on.
+    #[inline(always)]
+    pub fn signature(&self, rank: usize, size: usize) -> Result<Signature, Error> {
+        Ok(self.request(self.checked_count(rank, size)?))
+    }
+
     /// Checks the arguments, and returns the signature's count.
     #[inline(always)]
     pub(crate) fn checked_count(&self, rank: usize, size: usize) -> Result<usize, Problem> {

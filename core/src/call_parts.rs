@@ -6,12 +6,6 @@ use core::task::{Context, Poll};
 
 /// For code that passes calls on to another [`Collective`].
 impl<'a> Call<'a> {
-    /// Checks the arguments, and returns what the ranks must agree on.
-    #[inline(always)]
-    pub fn signature(&self, rank: usize, size: usize) -> Result<Signature, Error> {
-        Ok(self.request(self.checked_count(rank, size)?))
-    }
-
     /// Runs a call that is made anew for each poll. `started` is `None` at the first.
     pub fn poll_anew(
         mut self,

@@ -1,6 +1,9 @@
 //! What follows from a call's arguments. Programs change their lengths from call to call, so this
 //! is worked out anew for each, and only the choice of an algorithm is remembered.
 
+// Without std, the sizes below are the least that they can be.
+#![allow(clippy::modulo_one, clippy::absurd_extreme_comparisons)]
+
 use super::transfer::DIRECT_BYTES;
 use crate::fingerprint::Signature;
 use crate::schedule::{Plan, Schedule, Step};
