@@ -30,7 +30,12 @@ class Session:
     def __init__(
         self, path: Path, options: onnxruntime.SessionOptions, providers: Sequence[Any]
     ) -> None:
-        self.native = onnxruntime.InferenceSession(str(path), options, providers=providers)
+        # On a CPU, this kernel is slower than the two that it replaces. It needs known shapes, so
+        # a stage can get it where the whole model does not, which upsets a measured balance too.
+        slower = ["SkipLayerNormFusion"] if list(providers) == ["CPUExecutionProvider"] else []
+        self.native = onnxruntime.InferenceSession(
+            str(path), options, providers=providers, disabled_optimizers=slower
+        )
         self.inputs = {each.name for each in self.native.get_inputs()}
         self.defaults = {each.name for each in self.native.get_overridable_initializers()}
         self._names = [each.name for each in self.native.get_outputs()]

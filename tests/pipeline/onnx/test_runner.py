@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import rallier
 from rallier import pipeline
@@ -214,3 +216,19 @@ def test_the_command_runs_a_model_or_its_stages_from_files(folder):
 if __name__ == "__main__":
     with rallier.Gang.from_env() as world:
         globals()[sys.argv[1]](world, Path(sys.argv[2]))
+
+
+def test_a_stage_on_the_cpu_keeps_the_faster_normalisation(tmp_path):
+    text = """g (float[n,m,4] x, float[n,m,4] z) => (float[n,m,4] y) <float[4] w = {1, 2, 3, 4}> {
+        a = Add(x, z) y = LayerNormalization(a, w, w) }"""
+    split(save(tmp_path, text), tmp_path / "out", 1)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+
+    def operators():
+        return [node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node]
+
+    onnxruntime.InferenceSession(tmp_path / "out/stage0.onnx", options)
+    assert operators() == ["SkipLayerNormalization"]
+    pipeline.Runner(tmp_path / "out", rallier.Gang.fake(0, 1), options=options)
+    assert operators() == ["Add", "LayerNormalization"]
