@@ -72,8 +72,8 @@ pub use link::shared::{Part, SharedBuffer};
 pub use message::{Exchanging, MAX_EAGER_BYTES, Received, Receiving, ReceivingVec, Sending};
 pub use net::store::{FolderStore, Store};
 pub use rallier_core::{
-    Algorithm, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, Pod, ReduceOp,
-    Stream, bf16, f16,
+    Algorithm, Compression, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, Pod,
+    ReduceOp, Stream, bf16, f16,
 };
 pub use rallier_core::{Call, Collective, Error as CollectiveError};
 pub use smol::future::block_on;

@@ -37,7 +37,7 @@ pub struct Call<'a> {
     pub(crate) purpose: Purpose,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) in_place: bool,
-    reproducible: bool,
+    pub(crate) reproducible: bool,
     /// Whether peers may write into the output.
     #[cfg_attr(not(feature = "std"), allow(dead_code))]
     pub(crate) lent: bool,

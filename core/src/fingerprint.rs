@@ -73,6 +73,8 @@ impl Signature {
     pub(crate) const ALGORITHM: u32 = 0xff << Self::ALGORITHM_SHIFT;
     /// In place of an algorithm: the call runs on its host's segment.
     pub(crate) const ON_SEGMENT: u32 = 0xfe << Self::ALGORITHM_SHIFT;
+    /// In place of an algorithm, with the kind of compression in the four bits below.
+    pub(crate) const COMPRESSED: u32 = 0xe0 << Self::ALGORITHM_SHIFT;
     pub(crate) const UNEVEN: u32 = 1 << 24;
     pub(crate) const IN_RANK_ORDER: u32 = 1 << 25;
     pub(crate) const ON_DEVICE: u32 = 1 << 26;
@@ -119,6 +121,11 @@ impl Signature {
         self.kind & Self::ALGORITHM == Self::ON_SEGMENT
     }
 
+    /// Whether the call is compressed between hosts, and so has no [`Algorithm`].
+    pub fn is_compressed(self) -> bool {
+        self.kind & 0xf0 << Self::ALGORITHM_SHIFT == Self::COMPRESSED
+    }
+
     /// What tells two signatures apart, if their texts are alike.
     pub fn hidden_difference(self, other: Self) -> Option<&'static str> {
         let shown = |each: Self| match each.purpose() {
@@ -132,6 +139,8 @@ impl Signature {
             Some("whether their buffers lie on the device")
         } else if flags & Self::IN_RANK_ORDER != 0 {
             Some("the reproducible option")
+        } else if flags & Self::ALGORITHM != 0 && (self.is_compressed() || other.is_compressed()) {
+            Some("the compression option")
         } else if flags & Self::TYPED != 0 {
             Some("their element types")
         } else if flags & Self::LABELLED != 0 {

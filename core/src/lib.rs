@@ -33,6 +33,8 @@ mod call_parts;
 mod collective;
 #[cfg(feature = "std")]
 pub mod communicator;
+#[cfg(feature = "std")]
+mod compression;
 mod device;
 mod driver;
 mod element;
@@ -63,6 +65,11 @@ pub use half::{bf16, f16};
 
 pub use self::call::Call;
 pub use self::collective::{Collective, Running};
+#[cfg(feature = "std")]
+pub use self::compression::Compression;
+#[cfg(feature = "std")]
+#[doc(hidden)]
+pub use self::compression::Compressor;
 pub use self::device::{Device, DeviceBuffer, DeviceCall, Stream};
 pub use self::driver::{Driver, MIN_SCRATCH};
 pub use self::element::{DataType, Element, ReduceOp};

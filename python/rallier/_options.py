@@ -14,9 +14,12 @@ class Options:
         high_priority: Its asynchronous calls and its traffic go ahead of other gangs'.
         reproducible: Reductions give the same bits whatever the backend, algorithm or bucketing.
         monitored: A barrier goes before every collective, so all absent ranks are named.
+        compression: ``"bf16"`` or ``"int8"`` shrinks long floating-point sums and means between
+            hosts. ``"none"`` turns a parent's off.
     """
 
     timeout: float | None = None
     high_priority: bool | None = None
     reproducible: bool | None = None
     monitored: bool | None = None
+    compression: str | None = None

@@ -24,8 +24,14 @@ use std::time::Duration;
 /// An asynchronous call of up to this many bytes first tries to finish at once.
 const EAGER_BYTES: usize = 32 << 10;
 
-/// The timeout, and whether the gang has high priority, is reproducible and is monitored.
-type Options = (Option<f64>, Option<bool>, Option<bool>, Option<bool>);
+/// The timeout, whether the gang has high priority, is reproducible and is monitored, and its compression.
+type Options = (
+    Option<f64>,
+    Option<bool>,
+    Option<bool>,
+    Option<bool>,
+    Option<String>,
+);
 /// A pickle, or why there is none.
 type Object = (bool, Vec<u8>);
 type LabelAndTimeout = (Option<u64>, Option<f64>);
@@ -60,7 +66,9 @@ impl From<rallier::Gang> for Gang {
     }
 }
 
-fn options((timeout, high_priority, reproducible, monitored): Options) -> PyResult<GangOptions> {
+fn options(
+    (timeout, high_priority, reproducible, monitored, compression): Options,
+) -> PyResult<GangOptions> {
     let mut options = GangOptions::new();
     options = timeout
         .map(duration)
@@ -73,6 +81,9 @@ fn options((timeout, high_priority, reproducible, monitored): Options) -> PyResu
     options = reproducible
         .into_iter()
         .fold(options, GangOptions::reproducible);
+    if let Some(name) = compression {
+        options = options.compression(parse(&name)?);
+    }
     Ok(monitored.into_iter().fold(options, GangOptions::monitored))
 }
 

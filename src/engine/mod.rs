@@ -25,6 +25,7 @@ use crate::link::{LinkTable, Port, drain::lock_briefly};
 use crate::sys::{lock, process};
 use offload::Delegate;
 use order::Order;
+use rallier_core::Compression;
 use runner::Runners;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
@@ -50,7 +51,12 @@ impl Engine {
         trace: Option<Trace>,
     ) -> Self {
         Self {
-            runners: Mutex::new(Runners::new(&health, links.clone(), is_fake)),
+            runners: Mutex::new(Runners::new(
+                &health,
+                links.clone(),
+                options.compression,
+                is_fake,
+            )),
             links,
             order: Arc::default(),
             delegate: OnceLock::new(),
@@ -112,6 +118,22 @@ pub(crate) struct Options {
     pub high_priority: bool,
     pub reproducible: bool,
     pub monitored: bool,
+    #[serde(with = "by_name")]
+    pub compression: Compression,
+}
+
+/// Core knows nothing of serde.
+mod by_name {
+    use rallier_core::Compression;
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    pub fn serialize<S: Serializer>(value: &Compression, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(value.name())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(from: D) -> Result<Compression, D::Error> {
+        String::deserialize(from)?.parse().map_err(Error::custom)
+    }
 }
 
 impl Default for Options {
@@ -122,6 +144,7 @@ impl Default for Options {
             high_priority: false,
             reproducible: false,
             monitored: false,
+            compression: Compression::None,
         }
     }
 }

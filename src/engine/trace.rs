@@ -108,8 +108,12 @@ impl Trace {
     pub fn collective(&self, number: u64, call: Signature, began: Instant, ok: bool) {
         let mut sink = lock(&self.sink);
         let (start, length) = (sink.time(began), microseconds(began.elapsed()));
-        let unnamed = if call.is_on_segment() { "segment" } else { "" };
-        let algorithm = call.algorithm().map_or(unnamed, |each| each.name());
+        let algorithm = match call.algorithm() {
+            Some(algorithm) => algorithm.name(),
+            None if call.is_on_segment() => "segment",
+            None if call.is_compressed() => "compressed",
+            None => "",
+        };
         let args = json!({"number": number + 1, "call": call.to_string(), "algorithm": algorithm, "ok": ok});
         sink.add(
             self.track,

@@ -292,7 +292,7 @@ impl Builder {
         let backends = select::select(names.as_deref(), &self.own_backends)?;
         let mut base = Options::default();
         base.timeout = self.timeout.or(settings.timeout).unwrap_or(base.timeout);
-        let options = self.options.over(base);
+        let options = self.options.over(base, "rendezvous")?;
         let heartbeat_timeout = self.heartbeat_timeout.or(settings.heartbeat_timeout);
         let heartbeat_timeout = heartbeat_timeout.unwrap_or(HEARTBEAT_TIMEOUT);
         if heartbeat_timeout < LEAST_HEARTBEAT_TIMEOUT {

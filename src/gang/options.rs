@@ -1,6 +1,8 @@
 //! The options of one gang.
 
 use crate::engine::Options;
+use crate::error::invalid;
+use crate::{Compression, Result};
 use std::time::Duration;
 
 /// Options for a gang. One that is not set is the parent gang's, or else the default.
@@ -11,6 +13,7 @@ pub struct GangOptions {
     high_priority: Option<bool>,
     reproducible: Option<bool>,
     monitored: Option<bool>,
+    compression: Option<Compression>,
 }
 
 impl GangOptions {
@@ -55,13 +58,32 @@ impl GangOptions {
         }
     }
 
+    /// Shrinks floating-point sums and means of 64 KiB or more on their way between hosts, at the
+    /// price of their last digits. Every member still gets the same bits, and must choose alike. It
+    /// is refused together with [`reproducible`](Self::reproducible).
+    pub fn compression(self, compression: Compression) -> Self {
+        Self {
+            compression: Some(compression),
+            ..self
+        }
+    }
+
     /// These options, with `base` for those that are not set.
-    pub(super) fn over(self, base: Options) -> Options {
-        Options {
+    pub(super) fn over(self, base: Options, operation: &'static str) -> Result<Options> {
+        let options = Options {
             timeout: self.timeout.unwrap_or(base.timeout),
             high_priority: self.high_priority.unwrap_or(base.high_priority),
             reproducible: self.reproducible.unwrap_or(base.reproducible),
             monitored: self.monitored.unwrap_or(base.monitored),
+            compression: self.compression.unwrap_or(base.compression),
+        };
+        if options.reproducible && options.compression != Compression::None {
+            let problem = format!(
+                "a gang cannot be reproducible and have the compression {}, whose rounding depends on where the ranks are: turn one of them off",
+                options.compression
+            );
+            return Err(invalid(operation, problem));
         }
+        Ok(options)
     }
 }

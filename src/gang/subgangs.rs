@@ -57,7 +57,7 @@ impl Gang {
         options: GangOptions,
     ) -> Result<Self> {
         self.check_list(ranks)?;
-        let options = options.over(self.engine().options);
+        let options = options.over(self.engine().options, "create_gang")?;
         // The other sub-gangs' occasions are counts of calls, which never reach this bit.
         let occasion = digest(&[&tag.to_le_bytes()]) | 1 << 63;
         let child = self.child(ranks, occasion, options);
@@ -94,7 +94,11 @@ impl Gang {
             process::refuse_if_forked("create_gang")?;
         }
         let occasion = digest(&[b"regroup", &tag.to_le_bytes()]) | 1 << 63;
-        let child = self.child(ranks, occasion, options.over(self.engine().options));
+        let child = self.child(
+            ranks,
+            occasion,
+            options.over(self.engine().options, "create_gang")?,
+        );
         let child = child.ok_or_else(|| invalid("create_gang", "this rank is not in the list"))?;
         let mut turn = Turn::take(child.engine(), "create_gang");
         let met = turn
@@ -156,7 +160,11 @@ impl Gang {
         turn.first().await?;
         // Made before the barrier, so that after it every member's control thread knows the gang.
         let calls = self.health().recorder.completed();
-        let child = self.child(ranks, calls, options.over(self.engine().options));
+        let child = self.child(
+            ranks,
+            calls,
+            options.over(self.engine().options, "create_gang")?,
+        );
         turn.drain().await?;
         turn.run(Call::barrier().serving(Purpose::CreateGang, agreed))
             .await?;

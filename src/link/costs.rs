@@ -3,7 +3,7 @@
 use crate::health::Members;
 use crate::net::Offer;
 use rallier_core::link::{Backend, Capabilities, Reach};
-use rallier_core::{Hosts, LinkCost, Topology};
+use rallier_core::{Compression, Compressor, Hosts, LinkCost, Topology};
 use std::collections::HashMap;
 
 /// Nanoseconds for a core to go from one rank to another.
@@ -19,6 +19,7 @@ pub(crate) struct Costs {
     shares_memory: bool,
     hosts: usize,
     size: usize,
+    host_of: Vec<u32>,
     /// The ranks by host, if there is more than one host and some hold several.
     table: Vec<u32>,
 }
@@ -77,8 +78,15 @@ impl Costs {
             shares_memory,
             hosts: hosts.len(),
             size,
+            host_of,
             table,
         }
+    }
+
+    /// What runs the compressed calls of `gang`, if it can have any.
+    pub fn compressor(gang: &Members, compression: Compression) -> Option<Compressor> {
+        let costs = (compression != Compression::None).then(|| Self::of(gang))?;
+        Compressor::new(compression, &costs.host_of, costs.far)
     }
 
     pub fn topology(&self) -> Topology<'_> {

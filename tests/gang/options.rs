@@ -59,6 +59,31 @@ async fn sums_in_rank_order<T: Element + Into<f32>>(gang: &Gang, round: fn(f32) 
 }
 
 #[test]
+fn compression_changes_nothing_on_one_host_and_is_refused_with_reproducible() {
+    ranks(2, async |gang| {
+        let options = GangOptions::new().compression(rallier::Compression::Int8);
+        let child = gang
+            .create_gang_with(&[0, 1], options)
+            .await
+            .unwrap()
+            .unwrap();
+        let mut values = Vec::from_iter((0..100_000).map(|at| at as f32));
+        child.all_reduce(&mut values, ReduceOp::Sum).await.unwrap();
+        assert!(
+            values
+                .iter()
+                .zip(0..)
+                .all(|(&sum, at)| sum == 2.0 * at as f32)
+        );
+        let exact = GangOptions::new().reproducible(true);
+        let error = child.create_gang_with(&[0, 1], exact).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument, "{error}");
+        let exact = exact.compression(rallier::Compression::None);
+        child.create_gang_with(&[0, 1], exact).await.unwrap();
+    });
+}
+
+#[test]
 fn reproducible_sums_have_the_same_bits_whatever_the_backend_algorithm_or_fusion() {
     ranks(4, async |gang| {
         let parent = with(gang, GangOptions::new().reproducible(true)).await;

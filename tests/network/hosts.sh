@@ -83,6 +83,20 @@ reject() {
 
 reset_connections() { ip netns exec "$1" ss -HKt state established >/dev/null; }
 
+# on_each "HOST..." [NAME=VALUE...] CMD...: a job of one rank on each, of which the first is 10.0.0.1.
+on_each() {
+    local rank members started=()
+    read -ra members <<<"$1"
+    for rank in "${!members[@]}"; do
+        on "${members[rank]}" "RANK=$rank" "WORLD_SIZE=${#members[@]}" MASTER_ADDR=10.0.0.1 MASTER_PORT=29500 \
+            RALLIER_SECRET=emulated "${@:2}" &
+        started+=($!)
+    done
+    for rank in "${started[@]}"; do wait "$rank" || return; done
+}
+
+jumbo_frames() { ip link set "$1-eth0" mtu 9000 && ip -n "$1" link set eth0 mtu 9000; }
+
 # limit_rate HOST RATE: of what its eth0 sends, such as 1gbit.
 limit_rate() { tc -n "$1" qdisc replace dev eth0 root tbf rate "$2" burst 512kb latency 20ms; }
 

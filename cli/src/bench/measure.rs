@@ -4,7 +4,7 @@ use super::buffer::Buffer;
 use super::operation::Operation::{self, *};
 use super::pattern::{Number, Pattern};
 use super::usage_error;
-use rallier::{Algorithm, DataType, Gang, ReduceOp, Result, bf16, f16};
+use rallier::{Algorithm, Compression, DataType, Gang, ReduceOp, Result, bf16, f16};
 use std::time::Instant;
 
 /// The number of calls is doubled until they take this long, and then multiplied by five.
@@ -19,6 +19,7 @@ pub struct Case {
     pub root: usize,
     pub shared: bool,
     pub algorithm: Option<Algorithm>,
+    pub compression: Compression,
 }
 
 impl Case {
@@ -204,6 +205,17 @@ impl<'a, T: Number> Trial<'a, T> {
             Broadcast | Barrier => Pattern::of_rank(root),
             Scatter => Pattern::of_rank(root).skip(own_block),
             SendRecv => Pattern::of_rank(previous(self.gang)),
+        };
+        let is_rounded = operation.reduces()
+            && matches!(reduction, ReduceOp::Sum | ReduceOp::Mean)
+            && T::DATA_TYPE.is_float()
+            && self.case.compression != Compression::None;
+        let due = |block| {
+            if is_rounded {
+                due(block).compressed()
+            } else {
+                due(block)
+            }
         };
         let blocks = self.output.chunks(self.count.max(1)).enumerate();
         Ok(blocks

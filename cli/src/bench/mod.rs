@@ -10,7 +10,10 @@ mod report;
 
 use measure::{Case, Repeats};
 use operation::Operation;
-use rallier::{Algorithm, Builder, DataType, Error, ErrorKind, Gang, ReduceOp, Result};
+use rallier::{
+    Algorithm, Builder, Compression, DataType, Error, ErrorKind, Gang, GangOptions, ReduceOp,
+    Result,
+};
 use report::Report;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -86,6 +89,10 @@ pub struct Bench {
     /// Use shared buffers, which the ranks of a host need not copy
     #[arg(long)]
     shared: bool,
+
+    /// Shrink floating-point sums and means between hosts: bf16 or int8
+    #[arg(long, value_name = "NAME", default_value = "none")]
+    compression: Compression,
 
     /// Timed calls at each size [default: as many as take about 0.1 s]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -165,10 +172,8 @@ impl Bench {
     }
 
     fn builder(&self) -> Builder {
-        match &self.backend {
-            Some(names) => Gang::builder().backend(names),
-            None => Gang::builder(),
-        }
+        let builder = Gang::builder().options(GangOptions::new().compression(self.compression));
+        self.backend.iter().fold(builder, Builder::backend)
     }
 
     /// Finds a wrong path before the measurements, and not after them.
@@ -240,6 +245,7 @@ impl Bench {
                 root: self.root,
                 shared: self.shared,
                 algorithm,
+                compression: self.compression,
             };
             if operation == Operation::Barrier {
                 cases.push(case(DataType::U8, ReduceOp::Sum, 0));

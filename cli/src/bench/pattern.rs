@@ -51,6 +51,8 @@ pub struct Pattern<T> {
     period: Vec<T>,
     /// The relative error that is not wrong: a mean of floats is rounded.
     tolerance: f64,
+    /// The error that is not wrong whatever the value.
+    slack: f64,
 }
 
 impl<T: Number> Pattern<T> {
@@ -58,6 +60,7 @@ impl<T: Number> Pattern<T> {
         Self {
             period: (0..PERIOD).map(|at| T::from_f64(value(at))).collect(),
             tolerance: 0.0,
+            slack: 0.0,
         }
     }
 
@@ -100,6 +103,18 @@ impl<T: Number> Pattern<T> {
         pattern
     }
 
+    /// The same row, after the two roundings of a compressed sum: each of at most 1/254 of the
+    /// largest values that the ranks gave. A 16-bit type adds a third.
+    pub fn compressed(mut self) -> Self {
+        let largest = self
+            .period
+            .iter()
+            .map(|value| value.to_f64())
+            .fold(0.0, f64::max);
+        self.slack = largest / 64.0;
+        self
+    }
+
     /// The same row, without its first `positions`.
     pub fn skip(mut self, positions: usize) -> Self {
         self.period.rotate_left(positions % PERIOD);
@@ -115,7 +130,9 @@ impl<T: Number> Pattern<T> {
     /// How many elements of `buffer` differ from the start of the row.
     pub fn count_wrong(&self, buffer: &[T]) -> usize {
         let is_close = |(found, due): &(&T, &T)| {
-            found == due || (found.to_f64() - due.to_f64()).abs() <= self.tolerance * due.to_f64()
+            found == due
+                || (found.to_f64() - due.to_f64()).abs()
+                    <= self.tolerance * due.to_f64() + self.slack
         };
         let pairs = buffer
             .chunks(PERIOD)

@@ -1,11 +1,13 @@
 //! Runs any schedule over any transport.
 
+#[cfg(feature = "std")]
+mod elsewhere;
 mod fast_path;
 mod memory;
 mod planning;
 #[cfg(feature = "std")]
 mod segment;
-mod transfer;
+pub(crate) mod transfer;
 
 use crate::error::Problem;
 use crate::fingerprint::{Fingerprint, Signature, mix};

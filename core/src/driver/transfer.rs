@@ -353,7 +353,7 @@ fn land_split(
 }
 
 #[inline]
-pub(super) fn check(
+pub(crate) fn check(
     peer: usize,
     ours: [u8; HEADER_BYTES],
     theirs: [u8; HEADER_BYTES],
@@ -366,7 +366,7 @@ pub(super) fn check(
 }
 
 #[inline]
-pub(super) fn lost(peer: usize) -> impl Fn(LinkError) -> Error {
+pub(crate) fn lost(peer: usize) -> impl Fn(LinkError) -> Error {
     move |cause| Error::Link {
         peer: Some(peer),
         cause,
@@ -374,7 +374,7 @@ pub(super) fn lost(peer: usize) -> impl Fn(LinkError) -> Error {
 }
 
 #[inline]
-pub(super) fn flush(transport: &mut impl Transport) -> Result<bool, Error> {
+pub(crate) fn flush(transport: &mut impl Transport) -> Result<bool, Error> {
     transport
         .try_flush()
         .map_err(|cause| Error::Link { peer: None, cause })

@@ -34,7 +34,7 @@ def create(name: str, given: Any, pg_options: object) -> Any:
     elif gang := getattr(_existing, "gang", None):
         backend = Backend(name, gang, Options(), owns_gang=False)
     elif parent := _parent_of(ranks):
-        backend = parent[0].part(name, parent[1], options)
+        backend = parent[0].part(name, parent[1], _inheriting_nothing(options))
     else:
         gang = join(name, given.store, given.group_rank, given.group_size, options)
         backend = Backend(name, gang, options)
@@ -44,6 +44,17 @@ def create(name: str, given: Any, pg_options: object) -> Any:
     if isinstance(backend, Reconfigurable):
         return ReconfigurableGroup(given.store, backend)
     return backend
+
+
+def _inheriting_nothing(options: Options) -> Options:
+    """A gang would take what is not set from its parent, such as a lossy compression."""
+    return Options(
+        timeout=options.timeout,
+        high_priority=options.high_priority or False,
+        reproducible=options.reproducible or False,
+        monitored=options.monitored or False,
+        compression=options.compression or "none",
+    )
 
 
 def _parent_of(ranks: list[int]) -> tuple[Backend, list[int]] | None:
