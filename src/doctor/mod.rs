@@ -1,6 +1,8 @@
-//! What `rallier doctor` finds: the settings of this process, and which links of a job work.
+//! What `rallier doctor` finds: the settings of this process, which links of a job work, and how fast.
 
+mod findings;
 mod pairs;
+mod speeds;
 mod survey;
 
 pub use pairs::{Pairs, test_pairs};

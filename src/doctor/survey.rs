@@ -37,6 +37,11 @@ pub fn survey() -> Result<Survey> {
     lines.extend(settings.meeting.as_ref().map(|at| ("meeting", meeting(at))));
     lines.extend([("addresses", addresses(&exposure)), ("secret", secret)]);
     lines.push(("encryption", encryption(&settings)?));
+    lines.extend(
+        settings
+            .network
+            .map(|given| ("network", format!("{given} (RALLIER_NETWORK)"))),
+    );
     lines.extend(backend_lines(&settings).map(|line| ("backend", line)));
     lines.extend(limits().map(|line| ("limit", line)));
     let (rank, size) = settings.place.map_or((0, 1), |at| (at.rank, at.size));

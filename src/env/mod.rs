@@ -5,6 +5,7 @@ mod allocation;
 mod identity;
 mod launchers;
 mod meeting;
+pub(crate) mod network;
 pub(crate) mod roles;
 mod slurm;
 #[cfg(test)]
@@ -40,6 +41,7 @@ pub(crate) struct Settings {
     pub backend: Option<Vec<String>>,
     pub secret: Option<String>,
     pub encrypt: Option<bool>,
+    pub network: Option<network::Network>,
     pub timeout: Option<Duration>,
     pub heartbeat_timeout: Option<Duration>,
     pub interfaces: Option<Vec<String>>,
@@ -127,6 +129,7 @@ impl Settings {
             backend: variables.parse("RALLIER_BACKEND", values::backends)?,
             secret: variables.text("RALLIER_SECRET")?,
             encrypt: variables.parse("RALLIER_ENCRYPT", values::flag)?,
+            network: variables.parse("RALLIER_NETWORK", network::Network::parse)?,
             timeout: variables.parse("RALLIER_TIMEOUT", values::duration)?,
             heartbeat_timeout: variables.parse("RALLIER_HEARTBEAT_TIMEOUT", values::duration)?,
             interfaces: variables.parse("RALLIER_INTERFACE", values::list)?,

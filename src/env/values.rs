@@ -51,6 +51,7 @@ pub(super) fn duration(text: &str) -> Result<Duration, Expected> {
     let text = text.to_lowercase();
     let (amount, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
     let unit_seconds = match unit {
+        "us" | "µs" | "μs" => 1e-6,
         "ms" | "msec" | "millisecond" | "milliseconds" => 1e-3,
         "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
         "m" | "min" | "mins" | "minute" | "minutes" => 60.0,

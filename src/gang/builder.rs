@@ -224,7 +224,7 @@ impl Builder {
             ));
         }
         control::start("rendezvous")?;
-        let offers = Vec::from_iter(plan.backends.iter().map(|each| offer(&**each)));
+        let offers = Vec::from_iter(plan.backends.iter().map(|each| offer(&**each, None)));
         let ranks = join_locally(size, &offers, plan.heartbeat_timeout).map_err(|error| {
             Error::new(
                 ErrorKind::Io,
@@ -339,7 +339,11 @@ impl Builder {
             job: JobId::from_env(together.unwrap_or(0..place.size), place.size),
             place,
             meeting,
-            backends: plan.backends.iter().map(|each| offer(&**each)).collect(),
+            backends: plan
+                .backends
+                .iter()
+                .map(|each| offer(&**each, settings.network))
+                .collect(),
             timeout: options.timeout,
             heartbeat_timeout,
         }));

@@ -57,8 +57,9 @@ struct Gangs {
 }
 
 impl Connector {
-    /// Fails if some peer shares no backend with this rank.
+    /// Fails if some peer shares no backend with this rank, or prices the links differently.
     pub fn new(roster: Arc<Roster>, backends: Vec<Arc<dyn Backend>>) -> Result<Arc<Self>> {
+        super::costs::check_agreement(&roster)?;
         let this = Self {
             roster,
             backends,
@@ -177,6 +178,9 @@ async fn open(
     let mut options = LinkOptions::default();
     (options.dialled, options.high_priority) = (dialled, table.high_priority);
     let ((socket, session), own) = (connection.into_blocking(OPEN_LIMIT)?, backend.clone());
+    if session.is_some() {
+        table.record_encrypted(key);
+    }
     let port = unblock(move || {
         let (link, capabilities) = (own.open(socket, options)?, own.capabilities());
         let (link, capabilities) = match session {

@@ -1,7 +1,9 @@
 //! What a gang's links cost, from the roster that every member holds.
 
+use crate::env::network::Network;
 use crate::health::Members;
-use crate::net::Offer;
+use crate::net::{Member, Offer, Roster};
+use crate::{Error, ErrorKind, Result};
 use rallier_core::link::{Backend, Capabilities, Reach};
 use rallier_core::{Compression, Compressor, Hosts, LinkCost, Topology};
 use std::collections::HashMap;
@@ -25,7 +27,7 @@ pub(crate) struct Costs {
 }
 
 /// What the other ranks are told of `backend`.
-pub(crate) fn offer(backend: &dyn Backend) -> Offer {
+pub(crate) fn offer(backend: &dyn Backend, network: Option<Network>) -> Offer {
     let capabilities = backend.capabilities();
     let fields = |cost: LinkCost| [cost.per_message, cost.per_byte, cost.delay];
     Offer {
@@ -34,7 +36,37 @@ pub(crate) fn offer(backend: &dyn Backend) -> Offer {
         allows_segment: capabilities.allows_segment,
         local_cost: fields(capabilities.local_cost),
         remote_cost: (backend.reach() != Reach::Host).then(|| fields(capabilities.remote_cost)),
+        network,
     }
+}
+
+fn network(member: &Member) -> Option<Network> {
+    member.backends.first()?.network
+}
+
+/// Fails unless every rank was told the same of the network, since they would choose differently.
+pub(super) fn check_agreement(roster: &Roster) -> Result<()> {
+    let members = roster.members();
+    let (first, reference) = &members[0];
+    let Some((rank, odd)) = members
+        .iter()
+        .find(|(_, each)| network(each) != network(reference))
+    else {
+        return Ok(());
+    };
+    let [its, firsts] = [odd, reference]
+        .map(|each| network(each).map_or("unset".into(), |given| given.to_string()));
+    let message = format!(
+        "RALLIER_NETWORK is {its} on rank {rank}, but {firsts} on rank {first}: give every rank the same value"
+    );
+    Err(Error::new(ErrorKind::Config, "rendezvous", message).blaming([*rank]))
+}
+
+fn cost_of(network: Network) -> LinkCost {
+    let delay = (network.latency - network.overhead).max(0.0);
+    let [per_message, per_byte, delay] =
+        [network.overhead, 8.0 / network.bandwidth, delay].map(|seconds| (seconds * 1e9) as f32);
+    LinkCost::new(per_message, per_byte, delay)
 }
 
 /// The highest of each field.
@@ -60,7 +92,8 @@ impl Costs {
         let usual = Capabilities::default();
         let shares_memory = firsts().all(|offer| offer.lends_in_place);
         let mut near = dearest(firsts().map(|offer| offer.local_cost)).unwrap_or(usual.local_cost);
-        let far = dearest(remote).unwrap_or(usual.remote_cost);
+        let given = gang.member(0).and_then(network).map(cost_of);
+        let far = given.or(dearest(remote)).unwrap_or(usual.remote_cost);
         if crowding > 1.0 {
             // Ranks that share a core work in turn, and each wait costs a round of switches.
             let delay = near.delay + SWITCH * crowding;

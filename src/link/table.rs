@@ -7,7 +7,7 @@ use crate::logging::debug;
 use crate::sys::lock;
 use rallier_core::LinkError;
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 /// Collectives and messages have separate links, so that neither blocks the other.
@@ -43,6 +43,7 @@ struct State {
     backends: HashMap<usize, String>,
     /// At the first rank of a host.
     segment: Option<Arc<File>>,
+    encrypted: HashSet<usize>,
 }
 
 enum Slot {
@@ -154,6 +155,15 @@ impl LinkTable {
         let size = HostRanks::of(&self.members).map_or(0, |host| host.ranks.len());
         let file = Arc::new(File::new(Segment::create(size)?));
         Ok(state.segment.insert(file).clone())
+    }
+
+    /// Whether a link to `peer` has been opened with encryption.
+    pub fn is_encrypted(&self, peer: usize) -> bool {
+        lock(&self.state).encrypted.contains(&peer)
+    }
+
+    pub(super) fn record_encrypted(&self, (_, peer): LinkKey) {
+        lock(&self.state).encrypted.insert(peer);
     }
 
     /// Closes the links that nobody has claimed, and refuses new ones.

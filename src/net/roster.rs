@@ -1,6 +1,7 @@
 //! The processes of one job that this one knows of, and how to reach them.
 
 use super::{Connection, Contact, Credentials, DialError, Key, PROTOCOL, Route};
+use crate::env::network::Network;
 use crate::sys::random::{digest, random};
 use crate::sys::{blame, host, lock, quota::Quota};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,8 @@ pub(crate) struct Offer {
     /// The fields of a `LinkCost`: within a host, and between hosts if it reaches that far.
     pub local_cost: [f32; 3],
     pub remote_cost: Option<[f32; 3]>,
+    /// What the user says of the links between hosts, which goes before that.
+    pub network: Option<Network>,
 }
 
 impl Member {

@@ -13,7 +13,8 @@ use std::path::PathBuf;
 /// Show what a job would use on this host, and test the links of a launched one
 ///
 /// Under a launcher, rank 0 reports on the link between every two ranks. The status is 1 if any
-/// of them fails.
+/// of them fails. If all work, it measures those between hosts, and prints a value for
+/// RALLIER_NETWORK.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  rallier doctor\n  srun -N 4 rallier doctor\n  rallier doctor --plugin librallier_plugin_mine.so"
@@ -88,7 +89,12 @@ impl Doctor {
             }
         }
         let pairs = rallier::block_on(test_pairs())?;
-        let Some(Pairs { working, failing }) = pairs.filter(|_| survey.size > 1) else {
+        let Some(Pairs {
+            working,
+            failing,
+            measured,
+        }) = pairs.filter(|_| survey.size > 1)
+        else {
             return Ok(0);
         };
         failing.values().for_each(|how| print("FAILED", how));
@@ -105,6 +111,9 @@ impl Doctor {
             .map(|(name, count)| format!(", {count} over {name}"));
         let by_backend: String = by_backend.collect();
         print("links", &format!("{good} of {all} pairs work{by_backend}"));
+        measured
+            .iter()
+            .for_each(|(topic, finding)| print(topic, finding));
         Ok(u8::from(good < all))
     }
 }

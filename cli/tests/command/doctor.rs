@@ -39,6 +39,9 @@ fn under_a_launcher_it_tests_every_pair() {
             "launcher rallier run, rank 0 of 4",
             "addresses 127.0.0.1 (loopback only)",
             &links,
+            "bandwidth ",
+            "latency ",
+            "model RALLIER_NETWORK describes links between hosts",
         ];
         assert_has(&finish(command).expect(0, ""), &lines);
     }
@@ -54,6 +57,7 @@ fn it_fails_on_a_setting_that_a_job_would_refuse() {
             "\"wet0\" (RALLIER_INTERFACE): this host has only lo (127.0.0.1)",
         ),
         ("RALLIER_ENCRYPT", "maybe", "RALLIER_ENCRYPT is \"maybe\""),
+        ("RALLIER_NETWORK", "fast", "RALLIER_NETWORK is \"fast\""),
         ("RALLIER_BACKEND", "pigeon", "\"pigeon\" is unknown"),
     ] {
         let variables = [("RALLIER_SECRET", "any"), (name, value)];

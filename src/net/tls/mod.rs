@@ -5,6 +5,7 @@ mod buffer;
 mod config;
 #[cfg_attr(not(feature = "encryption"), path = "absent.rs")]
 mod records;
+mod speed;
 #[cfg(all(test, feature = "encryption"))]
 mod tests;
 
