@@ -5,6 +5,7 @@ mod collectives;
 #[cfg(all(feature = "encryption", feature = "tcp"))]
 mod encryption;
 mod fake;
+mod hosts;
 mod leaving;
 mod lists;
 mod memory;

@@ -22,7 +22,7 @@ fn placed(skew: usize, len: usize, rank: usize) -> SharedBuffer<u32> {
     buffer
 }
 
-async fn check_every_operation(gang: &Gang, block: usize, random: &mut fastrand::Rng) {
+pub async fn check_every_operation(gang: &Gang, block: usize, random: &mut fastrand::Rng) {
     let (rank, size, root) = (gang.rank(), gang.size(), block % gang.size());
     let sum = |index| (0..size).map(|rank| given(rank, index)).sum::<u32>();
     for operation in 0..10 {
@@ -160,7 +160,7 @@ fn long_messages_and_started_calls_take_them_too() {
 }
 
 /// The bytes of memory behind this process's shared buffers and those of its peers.
-fn memory_of_buffers() -> Vec<u64> {
+pub fn memory_of_buffers() -> Vec<u64> {
     let files = std::fs::read_dir("/proc/self/fd")
         .unwrap()
         .flatten()

@@ -52,6 +52,7 @@ pub struct Job {
     backends: Vec<String>,
     variables: Vec<(String, String)>,
     victims: Vec<usize>,
+    hosts: Vec<String>,
     limit: Duration,
 }
 
@@ -63,8 +64,16 @@ impl Job {
             backends,
             variables: Vec::new(),
             victims: Vec::new(),
+            hosts: Vec::new(),
             limit,
         }
+    }
+
+    /// A rank on each of these hosts, such as `"a b b"`, which `tests/network/hosts.sh` has made.
+    pub fn on_hosts(hosts: &str) -> Self {
+        let hosts = Vec::from_iter(hosts.split(' ').map(String::from));
+        let job = Self::new(hosts.len()).env("MASTER_ADDR", &hosts[0]);
+        Self { hosts, ..job }.backend("shm,tcp")
     }
 
     /// Runs over this backend alone.
@@ -131,7 +140,12 @@ impl Job {
         let (_reserved, port) = reserve_port();
         let start = |rank: usize| {
             let log = tempfile::tempfile().unwrap();
-            let mut command = Command::new(std::env::current_exe().unwrap());
+            let program = std::env::current_exe().unwrap();
+            let mut command = Command::new(&program);
+            if let Some(host) = self.hosts.get(rank) {
+                command = Command::new("on");
+                command.arg(host).arg(program);
+            }
             command
                 .args([
                     test,
