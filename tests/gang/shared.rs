@@ -87,9 +87,19 @@ fn every_operation_takes_any_slice_beside_any_other_buffer() {
     for size in [2, 3] {
         ranks(size, async |gang| {
             let mut random = fastrand::Rng::with_seed(gang.rank() as u64);
-            for block in [1, 1024, 2048, 3001, 5000, 8192, 70_001] {
+            for block in [1, 1024, 2048, 3001, 5000, 8192] {
                 check_every_operation(gang, block, &mut random).await;
             }
+        });
+    }
+}
+
+#[test]
+fn calls_of_several_passes_take_them_too() {
+    for size in [2, 3] {
+        ranks(size, async |gang| {
+            let mut random = fastrand::Rng::with_seed(gang.rank() as u64);
+            check_every_operation(gang, 70_001, &mut random).await;
         });
     }
 }
