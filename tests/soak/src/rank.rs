@@ -2,7 +2,7 @@
 
 use rustix::net::{self, AddressFamily, Shutdown, SocketAddrUnix};
 use rustix::process::{self, Pid, PidfdFlags, PidfdGetfdFlags, Signal};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader};
 use std::os::fd::{OwnedFd, RawFd};
 use std::path::{Path, PathBuf};
@@ -21,11 +21,12 @@ pub struct Rank {
     lines: Receiver<String>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug)]
 pub struct Holdings {
     pub sockets: usize,
     pub files: usize,
-    pub shared_mappings: usize,
+    /// The inode and name of each that it maps. After failed calls, one is mapped in several pieces.
+    pub memory_files: BTreeSet<String>,
     pub threads: usize,
 }
 
@@ -91,10 +92,13 @@ impl Rank {
         let maps = std::fs::read_to_string(folder.join("maps")).unwrap();
         let open = descriptors(&folder);
         let sockets = open.values().filter(|it| it.starts_with("socket:")).count();
+        let shared = maps.lines().filter(|line| line.contains("memfd:"));
         Holdings {
             sockets,
             files: open.len() - sockets,
-            shared_mappings: maps.matches("memfd:").count(),
+            memory_files: shared
+                .map(|line| line.split_whitespace().skip(4).collect())
+                .collect(),
             threads: folder.join("task").read_dir().unwrap().count(),
         }
     }

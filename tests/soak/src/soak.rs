@@ -204,11 +204,12 @@ impl<'a> Job<'a> {
         let peers = self.ranks.len() - 1;
         for rank in self.ranks.values() {
             // Two listeners, and on rank 0 two for the rendezvous; then two control connections and
-            // a link for each peer. Anything more belongs to a gang that is gone.
+            // a link for each peer. It maps each rank's shared buffer, and with peers their segment.
+            // Anything more belongs to a gang that is gone.
             let is_tidy = |held: Holdings| {
                 held.sockets <= 4 + 3 * peers
                     && held.files <= self.at_first.files
-                    && held.shared_mappings <= 2 * peers
+                    && held.memory_files.len() <= 1 + peers + peers.min(1)
                     && held.threads <= self.at_first.threads + peers
             };
             let settles = (0..1000).any(|_| {
