@@ -11,6 +11,7 @@ use crate::link::{Backend, Connector, offer, select};
 use crate::net::rendezvous::{Admitted, Joined, Meeting, Rendezvous, join_locally};
 use crate::net::{Crowding, Encryption, Exposure, PROTOCOL, Secret};
 use crate::runtime::{clock, control};
+use crate::sys::blame::{Verdict, own_slot, report_blame};
 use crate::{Device, Error, ErrorKind, Result, Store, logging};
 use futures::future::try_join_all;
 use rallier_core::link::Reach;
@@ -193,6 +194,7 @@ impl Builder {
             return Box::pin(plan.join_late(rendezvous)).await;
         }
         let gang = plan.meet().await?;
+        report_blame(own_slot(), Verdict::Met);
         if plan.rendezvous.is_none() {
             let source = Source::Alone(Arc::new((self, OnceLock::new())));
             let _ = gang.0.growth.source.set(source);

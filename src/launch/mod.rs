@@ -172,7 +172,7 @@ impl Launch {
         // The cores beyond a quota are other containers' too, which would all pin alike.
         let quota = Quota::of_this_process().map(|quota| quota.cores as usize);
         let quota = quota.filter(|&cores| cores < topology.threads());
-        let mut start = |rank: usize, index: usize| {
+        let mut start = |rank: usize, index: usize, is_newcomer: bool| {
             let share = topology.share(rank, self.processes());
             let mut command = command_of(rank);
             command.envs(shared.clone());
@@ -184,7 +184,7 @@ impl Launch {
             if self.max_replacements > 0 {
                 command.env(REPLACEMENTS, self.max_replacements.to_string());
             }
-            if index != rank {
+            if is_newcomer {
                 command.env(JOIN, "1");
             }
             roles.tell(&mut command, rank);

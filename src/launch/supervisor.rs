@@ -40,8 +40,9 @@ enum Phase {
     Killed,
 }
 
-/// Gives the command and the processors for a rank, as the process with this index.
-type Start<'a> = &'a mut dyn FnMut(usize, usize) -> (Command, Vec<usize>);
+/// Gives the command and the processors for a rank, as the process with this index, which may be a
+/// newcomer.
+type Start<'a> = &'a mut dyn FnMut(usize, usize, bool) -> (Command, Vec<usize>);
 
 /// What is known of one process.
 #[derive(Default)]
@@ -77,6 +78,8 @@ struct Supervisor<'a> {
     /// The signal that the job is ending for, if that is why it is ending.
     signal: Option<Signal>,
     servers_told_to_end: bool,
+    /// Whether the first ranks have met. Until then, a replacement is one of them.
+    has_met: bool,
 }
 
 /// Starts each command on its processors, and returns when all have ended.
@@ -90,9 +93,16 @@ pub(super) fn run(launch: &Launch, start: Start<'_>, inbox: Arc<Inbox>) -> Resul
         while let Some(signal) = signals.take() {
             supervisor.on_signal(signal);
         }
-        event
-            .into_iter()
-            .for_each(|event| supervisor.on_event(event));
+        let mut due = Vec::from_iter(event);
+        if matches!(due[..], [Event::Exited(..)]) && !supervisor.has_met && supervisor.replaces() {
+            // If the ranks have just met, the news may still be on its way.
+            thread::sleep(SETTLE / 2);
+            due.extend(events.try_iter());
+            let has_met =
+                |event: &_| matches!(event, Event::Blamed(it) if it.verdict == Verdict::Met);
+            supervisor.has_met = due.iter().any(has_met);
+        }
+        due.into_iter().for_each(|event| supervisor.on_event(event));
         supervisor.on_time();
     }
     drop((signals, listener));
@@ -157,6 +167,7 @@ impl<'a> Supervisor<'a> {
             ending_removed: None,
             signal: None,
             servers_told_to_end: false,
+            has_met: false,
         };
         (0..launch.processes()).try_for_each(|rank| supervisor.start_process(rank, None))?;
         Ok(supervisor)
@@ -164,7 +175,8 @@ impl<'a> Supervisor<'a> {
 
     fn start_process(&mut self, rank: usize, predecessor: Option<usize>) -> Result<()> {
         let (launch, index) = (self.launch, self.started.len());
-        let (mut command, cpus) = (self.start)(rank, index);
+        let is_newcomer = predecessor.is_some() && self.has_met;
+        let (mut command, cpus) = (self.start)(rank, index, is_newcomer);
         // A lone rank has nobody to mix lines with, and keeps the terminal.
         if launch.processes() > 1 || launch.label {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -195,7 +207,7 @@ impl<'a> Supervisor<'a> {
         self.started.push(Started {
             rank,
             predecessor,
-            is_waiting: predecessor.is_some(),
+            is_waiting: is_newcomer,
             ..Started::default()
         });
         Ok(())
@@ -251,7 +263,8 @@ impl<'a> Supervisor<'a> {
                 self.blames.push(blame);
             }
             Verdict::Recovered => self.blames.retain(|each| each.reporter != blame.reporter),
-            Verdict::Joined => {
+            Verdict::Joined | Verdict::Met => {
+                self.has_met = true;
                 culprit.is_waiting = false;
                 if let Some(predecessor) = culprit.predecessor {
                     self.started[predecessor].is_left_behind = true;

@@ -41,6 +41,8 @@ pub(crate) enum Verdict {
     Recovered,
     /// The reporter is a newcomer, and has been let in.
     Joined,
+    /// The reporter has met the job's other first ranks.
+    Met,
 }
 
 /// Which of a launcher's processes this is. Unlike `RANK`, the index counts servers and clients

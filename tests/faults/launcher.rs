@@ -105,6 +105,22 @@ fn killed_and_frozen_ranks_are_replaced_and_count_as_living() {
 }
 
 #[test]
+fn a_rank_that_is_lost_before_the_ranks_meet_is_started_again() {
+    let name = "a_rank_that_is_lost_before_the_ranks_meet_is_started_again";
+    let outcome = launch(Launch::new(2).max_replacements(1), name, async || {
+        // The variable ends in the index of the process.
+        if std::env::var("RALLIER_LAUNCHER").unwrap().ends_with(":0") {
+            die();
+        }
+        let gang = Gang::from_env().await.unwrap();
+        checked_sum(&gang, 10).await.unwrap();
+        assert_eq!(gang.job_ranks(), [0, 1]);
+        gang.close().await.unwrap();
+    });
+    assert!(outcome.success(), "{outcome}");
+}
+
+#[test]
 fn a_replacement_that_comes_too_late_excuses_only_a_rank_that_the_others_went_on_without() {
     let name =
         "a_replacement_that_comes_too_late_excuses_only_a_rank_that_the_others_went_on_without";
