@@ -1,9 +1,11 @@
 """Jobs whose members change: `rallier.elastic`, and c10d's `reconfigure` and `shrink_group`."""
 
+import collections
 import multiprocessing
 import os
 import random
 import time
+import types
 from datetime import timedelta
 
 import numpy as np
@@ -124,6 +126,61 @@ def test_arrays_go_back_in_place_to_the_last_commit_that_all_reached():
             train(state)
 
     run(body, 3, victims=[2])
+
+
+def test_names_go_back_to_their_objects_and_what_was_shared_stays_so():
+    def make():
+        data, ordered = np.arange(8.0).reshape(8, 1), collections.OrderedDict(sum=np.zeros(1))
+        model, zero = torch.nn.Linear(1, 1, bias=False), np.zeros(1)
+        torch.nn.init.ones_(model.weight)
+        own = types.SimpleNamespace(sum=ordered["sum"], weights=[*model.parameters()])
+        state = elastic.State(own=own, ordered=ordered, model=model, last=data[0], step=0)
+        state.new = state.best = zero
+        return state, data, ordered
+
+    def advance(state, data, ordered):
+        state.last, state.new = data[state.step], state.new + 1
+        state.best = state.new if state.step in (0, 5) else state.best
+        ordered["sum"] += state.last + state.best
+        state.own.sum *= 2
+        state.own.weights[0].data += 1
+        state.step += 1
+
+    def result(state, data, ordered):
+        arrays = data, ordered["sum"], state.new, state.best, state.model.weight
+        return [each.tolist() for each in arrays]
+
+    def body(event=None):
+        made = make()
+
+        @elastic.run
+        def train(state):
+            while state.step < 8:
+                advance(*made)
+                if state.step == 6 and job_rank(state) == 1:
+                    die()
+                state.gang.barrier()
+                if state.step % 2 == 0:
+                    state.commit()
+                while state.step == 6 and state.gang.size == 1:
+                    event.set()
+                    state.commit()
+
+        train(made[0])
+        unbroken = make()
+        for _ in range(8):
+            advance(*unbroken)
+        assert result(*made) == result(*unbroken)
+
+    def member():
+        if os.environ["RANK"] == "1":
+            return body()
+        event, newcomer = fork_newcomer(body)
+        body(event)
+        newcomer.join(60)
+        assert newcomer.exitcode == 0
+
+    run(member, 2, victims=[1])
 
 
 def test_a_ranks_own_error_ends_only_its_part_and_a_lasting_mismatch_ends_all():

@@ -12,6 +12,7 @@ from .._errors import GangError
 from .._gang import Gang
 from ._snapshot import Snapshot
 from ._state import State
+from ._things import find
 
 if TYPE_CHECKING:
     from ._groups import Groups
@@ -73,7 +74,7 @@ class Run:
     def __init__(self, state: State, backend: str | None, options: dict[str, Any]) -> None:
         if Run.refusal:
             raise RuntimeError(f"{Run.refusal}: do all the job's work in one elastic function")
-        self.state = state
+        self.state, self.first = state, find(vars(state))
         self.groups: Groups | None = None
         # Imported before joining, so that the members do not wait for that.
         if backend is not None or "torch" in sys.modules:
@@ -170,7 +171,7 @@ class Run:
         self.snapshots = [each for each in self.snapshots if each.number == target]
         is_current = gang.rank == source and own == _FIRST_STATE
         if is_current:
-            self.snapshots = [Snapshot.of(things, target)]
+            self.snapshots = [Snapshot.of(things, self.first, target)]
         needy = [rank for rank, number in enumerate(numbers) if number < 0 and rank != source]
         if needy and (part := gang.create_gang([source, *needy])):
             if part.rank == 0:
@@ -179,14 +180,14 @@ class Run:
                 self.snapshots = [Snapshot.receive(part)]
             part.close()
         if not is_current:
-            self.snapshots[0].put_into(things)
+            self.snapshots[0].put_into(things, self.first)
         # After this, no rank holds a later commit whose number would be used again.
         gang.barrier()
         return False
 
     def commit(self) -> None:
         if not self.grown:
-            snapshot = Snapshot.of(vars(self.state), self.snapshots[-1].number + 1)
+            snapshot = Snapshot.of(vars(self.state), self.first, self.snapshots[-1].number + 1)
             if self.groups:
                 self.groups.check_results(self.gang)
             self.snapshots.append(snapshot)

@@ -9,85 +9,7 @@ import sys
 from typing import Any
 
 from .._gang import Gang
-
-# The methods with which objects give their state and take it back.
-_ACCESSORS = [
-    ("state_dict", "load_state_dict"),
-    ("get_state", "set_state"),
-    ("getstate", "setstate"),
-]
-
-
-@dataclasses.dataclass
-class _StateOf:
-    """What an object gave, for its method `setter` to take back."""
-
-    kind: str
-    setter: str
-    value: Any
-
-
-def _is_a(thing: object, module: str, name: str) -> bool:
-    """Without importing a module that the program does not use."""
-    return module in sys.modules and isinstance(thing, getattr(sys.modules[module], name))
-
-
-def _unwrapped(thing: Any) -> Any:
-    """DDP belongs to one process group, and is made again for the next."""
-    return thing.module if _is_a(thing, "torch.nn.parallel", "DistributedDataParallel") else thing
-
-
-def _capture(thing: Any) -> Any:
-    thing = _unwrapped(thing)
-    if type(thing) is dict:
-        return {key: _capture(each) for key, each in thing.items()}
-    if type(thing) in (list, tuple):
-        return type(thing)(map(_capture, thing))
-    for getter, setter in _ACCESSORS:
-        if hasattr(type(thing), getter) and hasattr(type(thing), setter):
-            return _StateOf(type(thing).__name__, setter, getattr(thing, getter)())
-    return thing
-
-
-def _restore(thing: Any, saved: Any) -> Any:
-    """`thing` with the saved value, or else that value itself."""
-    thing = _unwrapped(thing)
-    if isinstance(saved, _StateOf):
-        if not hasattr(thing, saved.setter):
-            raise TypeError(
-                f"the last commit holds a {saved.kind}, and this rank has none to load it into: "
-                "make it before the elastic function is called, and give it to State"
-            )
-        getattr(thing, saved.setter)(saved.value)
-        if hasattr(thing, "zero_grad"):
-            thing.zero_grad()
-    elif type(saved) is dict:
-        thing = thing if type(thing) is dict else {}
-        items = {key: _restore(thing.get(key), each) for key, each in saved.items()}
-        thing.clear()
-        thing.update(items)
-    elif type(saved) in (list, tuple):
-        known = thing if type(thing) is type(saved) else ()
-        parts = [_restore(known[i] if i < len(known) else None, it) for i, it in enumerate(saved)]
-        if type(known) is not list:
-            return type(saved)(parts)
-        thing[:] = parts
-    elif _is_a(saved, "torch", "Tensor") and _is_a(thing, "torch", "Tensor") and _fit(thing, saved):
-        thing.detach().copy_(saved.detach())
-        thing.grad = None
-    elif _is_a(saved, "numpy", "ndarray") and type(thing) is type(saved) and _fit(thing, saved):
-        if not thing.flags.writeable:
-            return saved
-        thing[...] = saved
-    elif _is_a(saved, "numpy.random", "Generator") and type(thing) is type(saved):
-        thing.bit_generator.state = saved.bit_generator.state
-    else:
-        return saved
-    return thing
-
-
-def _fit(array: Any, other: Any) -> bool:
-    return (array.shape, array.dtype) == (other.shape, other.dtype)
+from ._things import Path, Saved, contents, fill, find, is_a, restore, save, unwrapped
 
 
 class _Pickler(pickle.Pickler):
@@ -96,9 +18,14 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.copies: list[Any] = []
+        # The number of each thing that is restored in place, by its id.
+        self.numbers: dict[int, int] = {}
+
+    def persistent_id(self, thing: Any) -> int | None:
+        return self.numbers.get(id(unwrapped(thing)))
 
     def reducer_override(self, thing: Any) -> Any:
-        if not _is_a(thing, "torch", "Tensor"):
+        if not is_a(thing, "torch", "Tensor"):
             return NotImplemented
         torch = sys.modules["torch"]
         if type(thing).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
@@ -122,6 +49,10 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(io.BytesIO(snapshot.pickled))
         self.copies = snapshot.copies
+        self.restored: list[Any] = []
+
+    def persistent_load(self, number: int) -> Any:
+        return self.restored[number]
 
     def find_class(self, module: str, name: str) -> Any:
         is_tensor = (module, name) == (__name__, _tensor.__name__)
@@ -140,15 +71,31 @@ class Snapshot:
     number: int
     pickled: bytes | bytearray
     copies: list[Any]
+    # The very objects that were saved, on the rank that saved them.
+    objects: list[Any] | None = None
 
     @classmethod
-    def of(cls, things: dict[str, Any], number: int) -> Snapshot:
+    def of(cls, things: dict[str, Any], first: dict[Path, Any], number: int) -> Snapshot:
+        """`first` is what `find` gave when the elastic function was called."""
+        found, origins = find(things), {id(thing): path for path, thing in first.items()}
         pickler = _Pickler(file := io.BytesIO())
-        pickler.dump(_capture(things))
-        return cls(number, file.getvalue(), pickler.copies)
+        pickler.dump([save(thing, path, origins.get(id(thing))) for path, thing in found.items()])
+        # All else names those things by number, so that what was shared stays shared.
+        pickler.numbers = {id(thing): index for index, thing in enumerate(found.values())}
+        pickler.dump([*map(contents, found.values())])
+        return cls(number, file.getvalue(), pickler.copies, [*found.values()])
 
-    def put_into(self, things: dict[str, Any]) -> None:
-        _restore(things, _Unpickler(self).load())
+    def put_into(self, things: dict[str, Any], first: dict[Path, Any]) -> None:
+        """It never writes into an object just because an attribute has come to name it."""
+        unpickler, present = _Unpickler(self), find(things)
+        saved: list[Saved] = unpickler.load()
+        targets = self.objects or [each.target(first, present) for each in saved]
+        taken: set[int] = set()
+        for each, target in zip(saved, targets, strict=True):
+            unpickler.restored.append(restore(None if id(target) in taken else target, each))
+            taken.add(id(target))
+        for container, items in zip(unpickler.restored, unpickler.load(), strict=True):
+            fill(container, items)
 
     def send(self, gang: Gang) -> None:
         """To the other members of `gang`, whose rank 0 this is."""
