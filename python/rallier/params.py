@@ -2,6 +2,7 @@
 
 import atexit
 import builtins
+import contextlib
 import os
 import sys
 import traceback
@@ -16,6 +17,7 @@ from . import _native
 from ._arrays import memory, natural
 from ._errors import GangError
 from ._gang import Array, Gang
+from ._model_steps import ModelSteps
 
 if TYPE_CHECKING:
     from ._torch_params import (  # noqa: F401
@@ -196,6 +198,7 @@ class Client:
         self._layouts: dict[str, _Layout] = {}
         self._model_weights: builtins.set[str] = set()
         self._steps = _Steps()
+        self._model_steps = ModelSteps(self._end_step)
         self._failed = False
         atexit.register(self._close_at_exit, os.getpid())
 
@@ -339,11 +342,16 @@ class Client:
 
     def end_step(self) -> None:
         """Says that this client's training step ends here. Checkpoints hold only whole steps."""
+        self._end_step()
+        self._model_steps.leave_to_program()
+
+    def _end_step(self) -> None:
         self._native.end_step()
         self._steps.declared = True
 
     def checkpoint(self) -> None:
         """Waits until the steps that clients declare have ended, and a checkpoint is on disk."""
+        self._model_steps.end_open_step()
         self._native.checkpoint()
 
     def leave(self) -> None:
@@ -363,6 +371,10 @@ class Client:
         self._close(sys.exc_info()[1])
 
     def _close(self, error: object) -> None:
+        if error is None:
+            # If that fails, closing says why.
+            with contextlib.suppress(GangError):
+                self._model_steps.end_open_step()
         # Even an exit with status 0 can come between two pushes, from a signal's handler.
         self._native.close(error is None or (not _is_failure(error) and self._steps.look_whole()))
 

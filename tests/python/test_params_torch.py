@@ -102,17 +102,48 @@ def with_deaths(client, rank):
     model = Model(7 if client.is_newcomer else rank, sparse)
     optimizer = params.TorchOptimizer(client, model, ours, param_groups=groups(model))
     assert optimizer.steps == (2 + 2 * rank) * client.is_newcomer
-    schedule, end_step = decay(optimizer), client.end_step
+    schedule, end_step = decay(optimizer), client._model_steps._end
     for step in range(STEPS):
         if step == optimizer.steps:
             optimizer.zero_grad()
             model.loss(step, rank).backward()
             dies = (step, client.is_newcomer) == (2 + rank, False)
-            client.end_step = (lambda: os._exit(9)) if dies else end_step
+            client._model_steps._end = (lambda: os._exit(9)) if dies else end_step
             dies and rank == 0 and os._exit(9)
             optimizer.step()
         schedule.step()
     assert_close(model.state_dict(), in_one_process(theirs).state_dict())
+
+
+def linear(client, prefix, mode=None):
+    model = nn.ParameterList([torch.zeros(1)])
+    model[0].grad = torch.ones(1)
+    return params.TorchOptimizer(client, model, params.Sgd(1.0), mode, prefix=prefix)
+
+
+def cut_between_optimizers(client, rank):
+    first, second = linear(client, "a."), linear(client, "b.")
+    for step in range(3):
+        first.step()
+        if (step, rank) == (2, 1):
+            os._exit(9)
+        second.step()
+
+
+def asynchronous(client, rank):
+    """Each run makes three more steps."""
+    optimizer = linear(client, "", params.Asynchronous())
+    assert optimizer.steps == int(os.environ["DONE"])
+    for _ in range(3):
+        optimizer.step()
+    assert optimizer.steps == int(os.environ["DONE"]) + 3
+
+
+def dies_before_its_optimizer(client, rank):
+    if rank == 0 and not client.is_newcomer:
+        os._exit(9)
+    (optimizer := linear(client, "")).step()
+    assert optimizer.param_groups[0]["params"][0].item() == -1
 
 
 def sparse_adam(client, rank):
@@ -259,6 +290,22 @@ def test_replaced_clients_end_where_torch_optim_does(tmp_path):
     run(f"--servers 2 --max-replacements 2 --checkpoint-dir {tmp_path}", with_deaths)
     params.load_checkpoint(model := Model(5), tmp_path)
     assert_close(model.state_dict(), in_one_process(OPTIMIZERS[1][1]).state_dict())
+
+
+def test_a_step_of_two_optimizers_is_checkpointed_whole(tmp_path):
+    with pytest.raises(AssertionError, match="client 1"):
+        run(f"--servers 1 --checkpoint-dir {tmp_path}", cut_between_optimizers)
+    assert [each.name for each in tmp_path.glob("*.safetensors")] == ["mid-step.safetensors"]
+
+
+def test_asynchronous_clients_resume_at_their_own_step(tmp_path, monkeypatch):
+    for done in ("0", "3"):
+        monkeypatch.setenv("DONE", done)
+        run(f"--servers 1 --checkpoint-dir {tmp_path}", asynchronous)
+
+
+def test_a_client_is_replaced_before_it_has_made_the_weights():
+    run("--servers 1 --max-replacements 1", dies_before_its_optimizer)
 
 
 def test_other_kinds_of_model(tmp_path, monkeypatch):

@@ -51,13 +51,12 @@ class FederatedModel:
             else:
                 values = None
             pushes.append((name, None, values, None))
-        try:
-            self._replica.exchange(pushes, tensors, samples)
-            in_time = True
-        except GangError as error:
-            if error.kind != "Late":
-                raise
-            self._replica.exchange([], tensors)
-            in_time = False
-        self._client.end_step()
-        return in_time
+        with self._client._model_steps.step_of(self._replica):
+            try:
+                self._replica.exchange(pushes, tensors, samples)
+            except GangError as error:
+                if error.kind != "Late":
+                    raise
+                self._replica.exchange([], tensors)
+                return False
+        return True

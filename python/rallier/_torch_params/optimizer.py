@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy
 import torch
 
-from ..params import Adagrad, Adam, Average, Client, Mode, Sgd
+from ..params import Adagrad, Adam, Asynchronous, Average, Client, Mode, Sgd
 from .replica import Push, Replica, is_trainable, named_tensors, on_wire
 
 # Options of `torch.optim` that would change the result, and that the servers lack.
@@ -45,11 +45,17 @@ class TorchOptimizer(torch.optim.Optimizer):
         tables = [name for name in _sparse(model, tensors) if _is_lazy(self._rules[name])]
         rules = {name: self._rules.get(name, Average()) for name in tensors}
         self._replica = Replica(client, model, prefix, rules, mode, tables)
+        self._is_asynchronous = isinstance(mode, Asynchronous)
+        # An asynchronous weight's round counts every client's pushes.
+        self._own_steps = self._replica.round // client.gang.size
 
     @property
     def steps(self) -> int:
-        """How many steps the model has had, with those before the checkpoint that it resumed."""
-        return self._replica.round
+        """How many steps the model has had, with those before the checkpoint that it resumed.
+
+        In the asynchronous mode it counts this client's steps, from the mean of all the clients'.
+        """
+        return self._own_steps if self._is_asynchronous else self._replica.round
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Pushes the gradients and the buffers, and puts the new weights into the model."""
@@ -69,8 +75,9 @@ class TorchOptimizer(torch.optim.Optimizer):
         for name, tensor in tensors.items():
             if name not in self._rules:
                 pushes.append((name, None, self._replica.changed(name, tensor), None))
-        self._replica.exchange(pushes, {name: tensors[name] for name, *_ in pushes})
-        self._client.end_step()
+        with self._client._model_steps.step_of(self._replica):
+            self._replica.exchange(pushes, {name: tensors[name] for name, *_ in pushes})
+        self._own_steps += 1
         self._drop_keyed_gradients()
         return loss
 

@@ -1,5 +1,6 @@
 """A model's tensors as weights on the servers."""
 
+import os
 import time
 import zlib
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,7 @@ from functools import partial
 import numpy
 import torch
 
+from .._errors import GangError
 from ..params import Client, Mode, Optimizer
 from .embedding import keyed_tables
 
@@ -42,6 +44,19 @@ def is_trainable(tensor: torch.Tensor) -> bool:
 def assign(tensor: torch.Tensor, values: torch.Tensor) -> None:
     with torch.no_grad():
         tensor.copy_(values)
+
+
+def _meet(client: Client) -> bool:
+    """Waits for the other first clients. False if this is none, or one of them is being replaced."""
+    try:
+        if not client.is_newcomer:
+            client.gang.barrier()
+    except GangError as error:
+        is_replaced = int(os.environ.get("RALLIER_MAX_REPLACEMENTS") or 0) > 0
+        if error.kind in ("Mismatch", "Timeout") or not is_replaced:
+            raise
+        return False
+    return not client.is_newcomer
 
 
 def _wait_for_weight(client: Client, name: str) -> None:
@@ -100,19 +115,16 @@ class Replica:
 
         if client.gang.rank == 0:
             init()
-        if not client.is_newcomer:
-            client.gang.barrier()
-        elif tensors:
+        if not _meet(client) and tensors:
             _wait_for_weight(client, [*tensors][-1])
         self.exchange([], tensors)
         if client.gang.rank != 0:
             # Refuses a client whose optimizer or mode differs.
             init()
-        if not client.is_newcomer:
-            client.gang.barrier()
+        _meet(client)
         for name, table in self.keyed.items():
             table.read_from(partial(client.pull_rows, name))
-        client.end_step()
+        client._model_steps.add(self)
         client._model_weights.update(tensors)
 
     @property
