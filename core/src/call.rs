@@ -38,6 +38,7 @@ pub struct Call<'a> {
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) in_place: bool,
     pub(crate) reproducible: bool,
+    uncompressed: bool,
     /// Whether peers may write into the output.
     #[cfg_attr(not(feature = "std"), allow(dead_code))]
     pub(crate) lent: bool,
@@ -77,6 +78,7 @@ impl<'a> Call<'a> {
             algorithm: None,
             in_place: false,
             reproducible: false,
+            uncompressed: false,
             lent: false,
         }
     }
@@ -289,6 +291,24 @@ impl<'a> Call<'a> {
             reproducible,
             ..self
         }
+    }
+
+    /// Keeps the call exact in a gang that has a compression. Every rank must choose the same.
+    #[inline]
+    pub fn uncompressed(self, uncompressed: bool) -> Self {
+        Self {
+            uncompressed,
+            ..self
+        }
+    }
+
+    /// Whether neither the caller's choices nor a named element type rule out a compression.
+    #[cfg_attr(not(feature = "std"), allow(dead_code))]
+    pub(crate) fn may_be_compressed(&self) -> bool {
+        !self.uncompressed
+            && !self.reproducible
+            && self.algorithm.is_none()
+            && self.element_type == 0
     }
 
     /// Puts the program's own number for this call into its fingerprint, so that calls of one

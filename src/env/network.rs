@@ -22,8 +22,9 @@ pub(crate) struct Network {
 
 impl Network {
     pub(super) fn parse(text: &str) -> Result<Self, Expected> {
-        const EXPECTED: Expected = "a bandwidth from 1kbit to 100000Gbit, a latency of at most 100s, and \
-            optionally the time of a further message, such as 940Mbit,25us,5us: `rallier doctor` measures them";
+        const EXPECTED: Expected = "a bandwidth from 1kbit to 100000Gbit, a latency, and optionally the time of \
+            a further message, each time above zero and at most 100s, such as 940Mbit,25us,5us: \
+            `rallier doctor` measures them";
         let seconds = |text: &str| {
             let text = text.trim();
             let seconds = duration(text).ok()?.as_secs_f64();
@@ -106,6 +107,9 @@ mod tests {
             "1Gbit,1ms,1us,",
         ] {
             assert!(Network::parse(bad).is_err(), "{bad}");
+        }
+        for zero in ["1Gbit,25us,0us", "1Gbit,0us"] {
+            assert!(Network::parse(zero).unwrap_err().contains("above zero"));
         }
     }
 }

@@ -43,8 +43,10 @@ impl Gang {
         lengths: u32,
     ) -> Result<()> {
         let reproducible = self.engine().options.reproducible;
-        let mut reduce = async |buffer: &mut [T]| {
+        let mut reduce = async |buffer: &mut [T], is_pack: bool| {
             let call = Call::all_reduce(buffer, op).reproducible(reproducible);
+            // In a compressed pack, unrelated buffers would share a scale.
+            let call = call.uncompressed(is_pack);
             turn.run(call.serving(Purpose::AllReduceMany, lengths))
                 .await
         };
@@ -59,7 +61,7 @@ impl Gang {
         let (mut rest, mut pack) = (&mut short[..], Vec::new());
         // An empty list is a call too, which the other members must match.
         if rest.is_empty() && long.is_empty() {
-            reduce(&mut []).await?;
+            reduce(&mut [], false).await?;
         }
         while !rest.is_empty() {
             let mut bytes = 0;
@@ -75,7 +77,7 @@ impl Gang {
             packed
                 .iter()
                 .for_each(|buffer| pack.extend_from_slice(buffer));
-            reduce(&mut pack).await?;
+            reduce(&mut pack, true).await?;
             let results = blocks(
                 &pack,
                 Vec::from_iter(packed.iter().map(|buffer| buffer.len())),
@@ -84,7 +86,7 @@ impl Gang {
                 .for_each(|(buffer, result)| buffer.copy_from_slice(result));
         }
         for buffer in long {
-            reduce(buffer).await?;
+            reduce(buffer, false).await?;
         }
         Ok(())
     }

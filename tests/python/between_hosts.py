@@ -44,6 +44,16 @@ for group, least, most in [(dist.group.WORLD, 0.003, 0.03), (halved, 0.0005, 0.0
     dist.all_reduce(scaled, group=group, async_op=True).wait()
     assert scaled[0] == torch.inf and scaled[1].isnan() and scaled[2:].isfinite().all()
 
+# Short tensors stay exact though they pass the threshold together, and a long one is rounded.
+tensors = [torch.full((10_000,), 1000.0), torch.full((10_000,), 1000.0), torch.tensor([0.5, 1, 3])]
+long = torch.tensor([1000.0, 1]).repeat(10_000)
+dist.all_reduce_coalesced([*tensors, long])
+assert tensors[2].tolist() == [1.5, 3, 9] and (tensors[0] == 3000).all() and long[1] == 0
+
+numbers = torch.full((20_000,), 1000 + 1j)
+rallier.Gang.from_process_group().all_reduce(numbers)
+assert (numbers == 3000 + 3j).all()
+
 with pytest.raises(ValueError, match="reproducible"):
     dist.new_group(pg_options=rallier.Options(compression="bf16", reproducible=True))
 with pytest.raises(ValueError, match="bf16"):

@@ -107,8 +107,7 @@ impl Compressor {
                 Operation::AllReduce | Operation::ReduceScatter | Operation::Reduce
             )
             && matches!(call.reduction(), Some(ReduceOp::Sum | ReduceOp::Mean))
-            && call.algorithm.is_none()
-            && !call.reproducible
+            && call.may_be_compressed()
             && input(call).len() >= least
     }
 

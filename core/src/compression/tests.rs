@@ -271,6 +271,8 @@ fn other_calls_are_left_alone() {
     assert!(!compressor.takes(&Call::all_reduce(floats, ReduceOp::Max)));
     assert!(!compressor.takes(&Call::all_reduce(floats, sum).algorithm(crate::Algorithm::Ring)));
     assert!(!compressor.takes(&Call::all_reduce(floats, sum).reproducible(true)));
+    assert!(!compressor.takes(&Call::all_reduce(floats, sum).uncompressed(true)));
+    assert!(!compressor.takes(&Call::all_reduce(floats, sum).element_type("complex64")));
     assert!(!compressor.takes(&Call::broadcast(floats, 0)));
     assert!(!compressor.takes(&Call::all_reduce(&mut vec![0i32; LEAST_BYTES], sum)));
     assert!(!compressor.takes(&Call::all_reduce(&mut vec![0f64; LEAST_BYTES], sum)));

@@ -59,8 +59,13 @@ async fn average_bucket(replicas: &Gang, bucket: Vec<&mut Tensor>) -> Result<()>
     };
     let mean = with_float!(first.element(), T => {
         let parts = bucket.iter().map(|tensor| tensor.as_slice::<T>());
-        let mut elements = parts.collect::<Result<Vec<_>>>()?.concat();
-        replicas.all_reduce(&mut elements, ReduceOp::Mean).await?;
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let mut elements = parts.concat();
+        // As one buffer, unrelated gradients would share a scale if the gang compresses.
+        let mut rest = &mut elements[..];
+        let each = parts.iter().filter_map(|part| rest.split_off_mut(..part.len()));
+        let mut each = Vec::from_iter(each);
+        replicas.all_reduce_many(&mut each, ReduceOp::Mean).await?;
         Tensor::new([elements.len()], elements)
     })?;
     let mut offset = 0;
