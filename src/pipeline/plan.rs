@@ -25,6 +25,9 @@ pub struct Plan {
     /// The model's inputs that no stage reads.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unused_inputs: Vec<String>,
+    /// The model's outputs in its own order. It is empty if the stages give them in that order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub output_order: Vec<String>,
     /// The stages, first to last.
     pub stages: Vec<StagePlan>,
     /// The values that cross between stages, sorted by source, destination and name.

@@ -56,7 +56,24 @@ impl ElementType {
 
 impl fmt::Display for ElementType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
+        f.pad(match self {
+            Self::Onnx(8) => "string",
+            Self::Onnx(14) => "complex64",
+            Self::Onnx(15) => "complex128",
+            Self::Onnx(17) => "f8e4m3fn",
+            Self::Onnx(18) => "f8e4m3fnuz",
+            Self::Onnx(19) => "f8e5m2",
+            Self::Onnx(20) => "f8e5m2fnuz",
+            Self::Onnx(21) => "u4",
+            Self::Onnx(22) => "i4",
+            Self::Onnx(23) => "f4e2m1",
+            Self::Onnx(24) => "f8e8m0",
+            Self::Onnx(25) => "u2",
+            Self::Onnx(26) => "i2",
+            Self::Onnx(27) => "f6e2m3",
+            Self::Onnx(28) => "f6e3m2",
+            _ => return f.pad(&format!("{self:?}").to_lowercase()),
+        })
     }
 }
 

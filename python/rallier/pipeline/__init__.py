@@ -4,7 +4,7 @@ It needs onnxruntime: ``pip install 'rallier[pipeline]'``.
 """
 
 from ._measure import Measurements, measure
-from ._runner import Runner
+from ._runner import Runner, Stream
 from ._split import Plan, split
 
-__all__ = ["Measurements", "Plan", "Runner", "measure", "split"]
+__all__ = ["Measurements", "Plan", "Runner", "Stream", "measure", "split"]

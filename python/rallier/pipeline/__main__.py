@@ -1,18 +1,19 @@
 """`python -m rallier.pipeline`: measures a model, or runs it in stages, from files."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from onnxruntime import OrtValue
 from tqdm import tqdm
 
+from .._errors import GangError
 from .._gang import Gang
 from . import Runner, measure, split
 from ._session import Values
@@ -29,6 +30,7 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument("model", type=Path, help="an ONNX file, or the folder of a split")
     command.add_argument("inputs", type=Path, nargs="+", help="batches, or folders of them")
     command.add_argument("--out", type=Path, required=True, help="the folder for the results")
+    command.add_argument("--resume", action="store_true", help="skip batches that have a result")
     command.set_defaults(command=run)
 
     command = commands.add_parser("measure", help="measure a model for `rallier split`")
@@ -65,9 +67,9 @@ def save(path: Path, values: Values) -> None:
         partial.rename(path)
 
 
-def refuse_existing(path: Path) -> None:
+def refuse_existing(path: Path, advice: str = "") -> None:
     if os.path.lexists(path):
-        raise ValueError(f"{path} exists; move it away, or choose another --out")
+        raise ValueError(f"{path} exists; move it away, or choose another --out{advice}")
 
 
 def write_measurements(arguments: argparse.Namespace) -> None:
@@ -90,15 +92,27 @@ def batch_files(inputs: list[Path]) -> list[Path]:
     return list(files.values())
 
 
+def still_to_do(names: list[str], out: Path, resume: bool) -> list[str]:
+    """A result's file appears only when it is whole, so one that is there is finished."""
+    left = [name for name in names if not (resume and (out / name).is_file())]
+    for name in left:
+        refuse_existing(out / name, "" if resume else ", or skip finished batches with --resume")
+    if skipped := len(names) - len(left):
+        print(f"Skipping {skipped} of {len(names)} batches, which have results", flush=True)
+    out.mkdir(parents=True, exist_ok=True)
+    return left
+
+
 def run(arguments: argparse.Namespace) -> None:
     with Gang.from_env() as gang, tempfile.TemporaryDirectory(prefix="rallier-") as scratch:
         is_first, is_last = gang.rank == 0, gang.rank == gang.size - 1
-        files = batch_files(arguments.inputs) if is_first else []
-        names = gang.broadcast_objects([path.name for path in files])
+        paths = {path.name: path for path in batch_files(arguments.inputs)} if is_first else {}
+        names = gang.broadcast_objects(list(paths))
         if is_last:
-            for name in names:
-                refuse_existing(arguments.out / name)
-            arguments.out.mkdir(parents=True, exist_ok=True)
+            names = still_to_do(names, arguments.out, arguments.resume)
+        if not (names := gang.broadcast_objects(names, gang.size - 1)):
+            return
+        files = [paths[name] for name in names] if is_first else []
 
         stages = arguments.model
         if not stages.is_dir():
@@ -107,12 +121,26 @@ def run(arguments: argparse.Namespace) -> None:
             measured = measure(arguments.model, load(files[0])) if is_first else None
             split(arguments.model, gang.size, stages, measurements=gang.broadcast_objects(measured))
         runner = Runner(stages, gang)
-        results: Iterator[Values] = runner.stream(map(load, files))
-        if is_last:
-            print(runner.plan, flush=True)
-            shown = tqdm(results, total=len(names), unit="batch", mininterval=0.5)
-            for name, values in zip(names, shown, strict=True):
-                save(arguments.out / name, values)
+        saved = 0
+        try:
+            results = runner.stream(map(load, files))
+            if is_last:
+                print(runner.plan, flush=True)
+                for values in tqdm(results, total=len(names), unit="batch", mininterval=0.5):
+                    save(arguments.out / names[saved], values)
+                    saved += 1
+        except GangError:
+            if is_last and saved < len(names):
+                print(
+                    f"rallier.pipeline: stopped at {names[saved]}; the earlier batches have their "
+                    f"results in {arguments.out}, and --resume goes on from here",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            # A launcher ends the job when one rank exits, perhaps before that is said.
+            with contextlib.suppress(GangError):
+                gang.barrier(timeout=5)
+            raise
 
 
 def main() -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import operator
 import os
 import sys
 import zlib
@@ -19,9 +20,39 @@ from .._gang import Gang, Pending
 from . import _transfers
 from ._session import Session, Values
 from ._split import Plan
+from ._transfers import End
 
 # The last rank tells the first of each batch that it has finished, and whether it wants more.
+# It tells a stage that has failed when the earlier batches have all been delivered.
 _FINISHED_TAG = 1
+_ENOUGH, _MORE, _DELIVERED = range(3)
+
+
+class Stream(Iterator[Values]):
+    """The outputs of each batch. Leaving a loop over it, or closing it, ends it on every rank."""
+
+    def __init__(self, results: Generator[Any]) -> None:
+        self._results = results
+        self._was_left = False
+
+    def __next__(self) -> Values:
+        if self._was_left:
+            raise ValueError("the stream ended when a loop over it was left; next() keeps it open")
+        return cast(Values, next(self._results))
+
+    def __iter__(self) -> Generator[Values]:
+        # A loop drops this generator when it is left, even if the stream itself has a name.
+        try:
+            while (values := next(self, None)) is not None:
+                yield values
+        except GeneratorExit:
+            self._was_left = True
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """Ends the stream, and drops the results that have not been taken."""
+        self._results.close()
 
 
 class Runner:
@@ -29,6 +60,7 @@ class Runner:
 
     Every rank makes the same calls. Rank 0 gives the inputs, and the last rank gets the outputs.
     A failure of any stage is a `GangError` on every rank, and ends this runner but not `gang`.
+    The last rank first gets the outputs of all earlier batches.
 
     Args:
         in_flight: The most batches in the pipeline at once. The default is twice the stages.
@@ -50,9 +82,6 @@ class Runner:
         providers: Sequence[Any] = ("CPUExecutionProvider",),
         verify: bool = True,
     ) -> None:
-        if in_flight is not None and in_flight < 1:
-            raise ValueError(f"in_flight must be 1 or more, not {in_flight}")
-        self._in_flight = in_flight or 2 * gang.size
         self._stage, self._last = gang.rank, gang.size - 1
         self._is_streaming = False
         self._failure: GangError | None = None
@@ -63,6 +92,9 @@ class Runner:
         self._gang = cast(Gang, gang.create_gang(range(gang.size)))
         self._doing = "while loading"
         with self._reporting():
+            self._in_flight = 2 * gang.size if in_flight is None else operator.index(in_flight)
+            if self._in_flight < 1:
+                raise ValueError(f"in_flight must be 1 or more, not {in_flight}")
             self.plan = Plan(Path(out, "plan.json").read_text("utf-8"))
             if (stages := len(self.plan["stages"])) != gang.size:
                 raise ValueError(f"the plan has {stages} stages, but the gang {gang.size} ranks")
@@ -93,6 +125,8 @@ class Runner:
                 routes.setdefault((0, number), set()).update(taken)
             if number < self._last and stage["outputs"]:
                 routes.setdefault((number, self._last), set()).update(stage["outputs"])
+        places = {name: place for place, name in enumerate(self.plan.get("output_order", []))}
+        self._outputs.sort(key=lambda name: places.get(name, len(places)))
         self._sources = sorted(source for source, to in routes if to == self._stage)
         self._sent = {to: names for (source, to), names in routes.items() if source == self._stage}
         # No rank's constructor returns unless all have succeeded.
@@ -106,11 +140,11 @@ class Runner:
         results = list(self.stream([cast(Values, inputs)]))
         return results[0] if results else None
 
-    def stream(self, batches: Iterable[Mapping[str, Any]] | None = None) -> Iterator[Values]:
+    def stream(self, batches: Iterable[Mapping[str, Any]] | None = None) -> Stream:
         """The outputs of each batch, in order, with all stages at work on different batches.
 
         Only rank 0's `batches` are read, and at most `in_flight` ahead of the results. The last
-        rank gets an iterator, which it exhausts or closes. On the others, this call returns an
+        rank gets an iterator, which it loops over or closes. On the others, this call returns an
         empty one when the stream has ended.
         """
         if self._is_streaming:
@@ -121,45 +155,75 @@ class Runner:
         results = self._results(batches)
         # Once started, it tells the other ranks even if it is dropped unread.
         next(results)
-        return cast(Iterator[Values], results if self._stage == self._last else iter([*results]))
+        if self._stage < self._last:
+            # There it gives nothing more, so this runs it to its end.
+            next(results, None)
+        return Stream(results)
 
     def _results(self, batches: Iterable[Mapping[str, Any]] | None) -> Generator[Values | None]:
         with self._reporting():
             self._doing = "on batch 0"
             sending: deque[Pending] = deque()
-            wanted = False
+            wanted, end = False, End()
             with _unless_closed():
                 yield None
                 wanted = True
             arrivals = self._read(batches) if self._stage == 0 else self._receive()
-            for number, values in enumerate(arrivals):
-                if wanted:
-                    values |= self._session.run(values)
-                for to, names in self._sent.items():
-                    sent = {name: values[name] for name in names & values.keys()}
-                    sending += _transfers.send(self._gang, to, sent)
-                if self._stage == self._last and wanted:
-                    wanted = False
-                    with _unless_closed():
-                        yield {name: values[name] for name in self._outputs}
-                        wanted = True
-                if self._stage == self._last > 0:
-                    self._gang.send(np.array([wanted], np.uint8), 0, _FINISHED_TAG)
-                elif not wanted:
-                    break
-                while sending and sending[0].done():
-                    sending.popleft().wait()
-                self._doing = f"on batch {number + 1}"
+            with self._delivering_earlier_batches(sending):
+                for number, values in enumerate(arrivals):
+                    if isinstance(values, End):
+                        end = values
+                        break
+                    if wanted:
+                        values |= self._session.run(values)
+                    for to, names in self._sent.items():
+                        sent = {name: values[name] for name in names & values.keys()}
+                        sending += _transfers.send(self._gang, to, sent)
+                    if self._stage == self._last and wanted:
+                        wanted = False
+                        with _unless_closed():
+                            yield {name: values[name] for name in self._outputs}
+                            wanted = True
+                    if self._stage == self._last > 0:
+                        self._tell(0, _MORE if wanted else _ENOUGH)
+                    elif not wanted:
+                        break
+                    while sending and sending[0].done():
+                        sending.popleft().wait()
+                    self._doing = f"on batch {number + 1}"
             for to in self._sent:
-                sending += _transfers.send(self._gang, to, None)
+                sending += _transfers.send(self._gang, to, end)
+            if self._stage == self._last and end.failed_stage is not None:
+                self._tell(end.failed_stage, _DELIVERED)
             for pending in sending:
                 pending.wait()
+            # A stage that has failed never comes here, and its error ends the wait.
             self._gang.barrier()
+
+    @contextlib.contextmanager
+    def _delivering_earlier_batches(self, sending: deque[Pending]) -> Iterator[None]:
+        """Holds this stage's failure back until the later stages have finished what they have."""
+        try:
+            yield
+        except Exception as error:
+            if self._stage < self._last and not isinstance(error, GangError):
+                for to in self._sent:
+                    sending += _transfers.send(self._gang, to, End(self._stage))
+                while self._hear() != _DELIVERED:
+                    pass
+            raise
+
+    def _tell(self, stage: int, news: int) -> None:
+        self._gang.send(np.array([news], np.uint8), stage, _FINISHED_TAG)
+
+    def _hear(self) -> int:
+        self._gang.recv(news := np.empty(1, np.uint8), self._last, _FINISHED_TAG)
+        return int(news[0])
 
     def _read(self, batches: Iterable[Mapping[str, Any]] | None) -> Iterator[Values]:
         if batches is None or isinstance(batches, Mapping):
             raise ValueError("rank 0 gives stream() an iterable of batches; run() takes one batch")
-        unfinished, wanted = 0, np.ones(1, np.uint8)
+        unfinished = 0
         for batch in batches:
             if not isinstance(batch, Mapping):
                 raise TypeError(
@@ -176,19 +240,29 @@ class Runner:
             yield {**batch, **{name: _copy(batch[name]) for name in forwarded}}
             unfinished += self._last > 0
             if unfinished == self._in_flight:
-                self._gang.recv(wanted, self._last, _FINISHED_TAG)
                 unfinished -= 1
-                if not wanted[0]:
+                if self._hear() == _ENOUGH:
                     break
         for _ in range(unfinished):
-            self._gang.recv(wanted, self._last, _FINISHED_TAG)
+            self._hear()
 
-    def _receive(self) -> Iterator[Values]:
+    def _receive(self) -> Iterator[Values | End]:
         receivers = [_transfers.Receiver(self._gang, source) for source in self._sources]
-        while None not in (parts := [receiver.take() for receiver in receivers]):
+        while True:
+            values: Values = {}
+            ends = []
+            for receiver in receivers:
+                if isinstance(part := receiver.take(), End):
+                    ends.append(part)
+                else:
+                    values |= part
+            if ends:
+                # The stage just before this one has heard from all the earlier ones.
+                yield ends[-1]
+                return
             for receiver in receivers:
                 receiver.prefetch()
-            yield {name: value for part in parts for name, value in (part or {}).items()}
+            yield values
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -21,6 +21,15 @@ def numpy_lacks(onnx_type: str) -> bool:
     return onnx_type.startswith("tensor(") and onnx_type[7:-1] not in _NUMPY_TYPES
 
 
+def _in_native_order(value: Any) -> Any:
+    """onnxruntime takes an array's bytes as they are, whatever order its dtype says they have."""
+    if isinstance(value, list):
+        return [_in_native_order(each) for each in value]
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:
+        return value.astype(value.dtype.newbyteorder("="))
+    return value
+
+
 class Session:
     """Attributes:
     inputs: The names that it needs.
@@ -45,7 +54,8 @@ class Session:
         """Runs on those of `values` that it takes."""
         if missing := self.inputs - values.keys():
             raise ValueError(f"the input {min(missing)!r} is missing")
-        feeds = {name: values[name] for name in self.inputs | (self.defaults & values.keys())}
+        taken = self.inputs | (self.defaults & values.keys())
+        feeds = {name: _in_native_order(values[name]) for name in taken}
         if not any(self._opaque):
             return dict(zip(self._names, self.native.run(None, feeds), strict=True))
         for name, value in feeds.items():

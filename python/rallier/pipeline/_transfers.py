@@ -6,7 +6,7 @@ header is JSON. It has the types and shapes, and whatever is not a tensor of num
 
 import ctypes
 import json
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from onnxruntime import OrtValue
@@ -17,10 +17,18 @@ from ._session import Values
 _TAG = 0
 
 
-def send(gang: Gang, to: int, values: Values | None) -> list[Pending]:
-    """Starts to send `values`, or None for the end of the stream."""
+class End(NamedTuple):
+    """Comes in place of a batch, and has the stage that could not give that batch, if any."""
+
+    failed_stage: int | None = None
+
+
+def send(gang: Gang, to: int, values: Values | End) -> list[Pending]:
+    """Starts to send `values`."""
     buffers: list[Any] = []
-    described = values and {name: _describe(value, buffers) for name, value in values.items()}
+    described: Any = values
+    if not isinstance(values, End):
+        described = {name: _describe(value, buffers) for name, value in values.items()}
     header = np.frombuffer(json.dumps(described).encode(), np.uint8)
     parts = [np.array([header.size], np.int64), header, *buffers]
     return [cast(Pending, gang.send(part, to, _TAG, async_op=True)) for part in parts]
@@ -35,7 +43,7 @@ class Receiver:
         self._expect_header()
 
     def _expect_header(self) -> None:
-        self._values: Values | None = None
+        self._values: Values | End = {}
         self._has_header = False
         self._pending = [self._receive(self._length)]
 
@@ -48,7 +56,10 @@ class Receiver:
         self._receive(header).wait()
         buffers: list[Any] = []
         described = json.loads(header.tobytes())
-        self._values = described and {k: _allocate(v, buffers) for k, v in described.items()}
+        if isinstance(described, dict):
+            self._values = {name: _allocate(each, buffers) for name, each in described.items()}
+        else:
+            self._values = End(*described)
         self._pending, self._has_header = [self._receive(buffer) for buffer in buffers], True
 
     def prefetch(self) -> None:
@@ -56,14 +67,14 @@ class Receiver:
         if not self._has_header and self._pending[0].done():
             self._read_header()
 
-    def take(self) -> Values | None:
-        """The next batch, or None at the end."""
+    def take(self) -> Values | End:
+        """The next batch, or the end of the stream."""
         if not self._has_header:
             self._read_header()
         for pending in self._pending:
             pending.wait()
         values = self._values
-        if values is not None:
+        if not isinstance(values, End):
             self._expect_header()
         return values
 

@@ -79,6 +79,11 @@ pub(super) fn split_tracing_nodes(
     }
     let read: HashSet<_> = plans.iter().flat_map(|plan| &plan.inputs).collect();
     let inputs = graph.inputs.iter().map(|input| &input.name);
+    let outputs: HashSet<_> = graph.outputs.iter().collect();
+    let given = plans.iter().flat_map(|plan| &plan.outputs);
+    let is_in_order = given
+        .filter(|name| outputs.contains(name))
+        .eq(&graph.outputs);
     let plan = Plan {
         dims: Default::default(),
         costs: graph.costs,
@@ -87,6 +92,10 @@ pub(super) fn split_tracing_nodes(
             .filter(|name| !read.contains(name))
             .cloned()
             .collect(),
+        output_order: match is_in_order {
+            true => Vec::new(),
+            false => graph.outputs.clone(),
+        },
         stages: plans,
         edges,
         shared,

@@ -4,6 +4,7 @@ import itertools
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,10 @@ def ranks_stream(gang, folder):
     else:
         assert result is None
 
+    swapped = {name: v.astype(v.dtype.newbyteorder()) for name, v in batch(3).items()}
+    if (result := runner.run(swapped)) is not None:
+        assert_outputs(folder, result, batch(3))
+
     sizes = [0, 1, 50_000, *range(2, 30), 80_000]
 
     def refilled():
@@ -110,10 +115,20 @@ def ranks_read_ahead(gang, folder):
         gang.recv(np.zeros(1), 0)
         with pytest.raises(ValueError, match="unfinished"):
             runner.run()
-        assert len(list(itertools.islice(results, 10))) == 10
+        for rows in range(1, 11):
+            assert_outputs(folder, next(results), batch(rows))
         results.close()
     # The tenth result was the last to be taken, and three more batches were under way.
     assert len(read) == (13 if gang.rank == 0 else 0)
+    assert (runner.run(batch(1)) is None) == (gang.rank < 2)
+
+    named = runner.stream(map(batch, itertools.count()))
+    for _ in named:
+        break
+    gang.barrier(timeout=30)
+    if gang.rank == 2:
+        with pytest.raises(ValueError, match="a loop over it was left"):
+            list(named)
     assert (runner.run(batch(1)) is None) == (gang.rank < 2)
 
 
@@ -154,6 +169,7 @@ def ranks_fail(gang, folder):
 
     fails("stage 1 failed while loading: .*No such file", lambda: runner(on_rank_1("absent")))
     fails("stage 1 failed while loading: .*the splits differ", lambda: runner(on_rank_1("other")))
+    fails("stage 1 failed while loading: in_flight", lambda: runner(in_flight=abs(gang.rank - 1)))
     fails("stage1.onnx is not the file that plan.json lists", lambda: runner("edited"))
     runner("edited", verify=False).run(batch(1))
 
@@ -167,10 +183,48 @@ def test_a_failure_reaches_every_rank_with_its_stage(folder):
     job(3, ranks_fail, folder)
 
 
+def ranks_deliver(gang, folder):
+    def good(k=0):
+        return {"x": X + k, "i": np.array([0]), "j": np.array([0]), "k": np.array([0])}
+
+    def source(faults):
+        for number in range(12):
+            if faults.get(number) == "source":
+                raise OSError("disk")
+            yield good(number) | ({faults[number]: np.array([9])} if number in faults else {})
+
+    for faults, stage in [
+        ({5: "source"}, 0),
+        ({5: "unknown"}, 0),
+        ({5: "i"}, 0),
+        ({5: "j"}, 1),
+        ({5: "k"}, 2),
+        ({5: "j", 6: "source"}, 1),
+        ({0: "j"}, 1),
+    ]:
+        runner, found, first = pipeline.Runner(folder / "out", gang, in_flight=12), [], min(faults)
+        with pytest.raises(rallier.GangError, match=f"stage {stage} failed on batch {first}:"):
+            for outputs in runner.stream(source(faults)):
+                found.append(outputs["y"])
+                # The earlier stages get ahead.
+                time.sleep(0.02)
+        expected = [X[:1] + number for number in range(first)]
+        np.testing.assert_equal(found, expected if gang.rank == 2 else [])
+
+
+def test_the_batches_before_a_failure_are_delivered(tmp_path):
+    text = """g (float[n,4] x, int64[1] i, int64[1] j, int64[1] k) => (float[1,4] y) {
+        a = Gather(x, i) b = Gather(a, j) y = Gather(b, k) }"""
+    split(save(tmp_path, text), tmp_path / "out", 3, "--label=b=1", "--label=y=2")
+    job(3, ranks_deliver, tmp_path)
+
+
 def ranks_compare(gang, folder):
     result = pipeline.Runner(folder / "out", gang).run({"x": X})
     if result is not None:
-        np.testing.assert_equal(result, run(session(folder / "model.onnx"), {"x": X}))
+        expected = run(session(folder / "model.onnx"), {"x": X})
+        np.testing.assert_equal(result, expected)
+        assert list(result) == list(expected)
 
 
 @pytest.mark.parametrize(
@@ -190,6 +244,8 @@ def test_edges_of_every_type(tmp_path, types):
     text = f"g (float[n,4] x) => ({results}, {kind} list) {{ {early} {there} {back} }}"
     plan = split(save(tmp_path, text, opset=21, ir=10), tmp_path / "out", 2, "--label=b=1")
     assert len(plan["edges"]) == len(types)
+    picture = (tmp_path / "out/plan.svg").read_text()
+    assert ("string[" if 8 in types else "i4[") in picture and "onnx(" not in picture
     job(2, ranks_compare, tmp_path)
 
 
@@ -198,8 +254,8 @@ def test_the_command_runs_a_model_or_its_stages_from_files(folder):
     for rows in (1, 2, 3):
         np.savez(folder / f"in/{rows}.npz", **batch(rows))
 
-    def command(ranks, model, out):
-        arguments = [folder / model, folder / "in", "--out", folder / out]
+    def command(ranks, model, out, *options):
+        arguments = [folder / model, folder / "in", "--out", folder / out, *options]
         return launch(ranks, "-m", "rallier.pipeline", "run", *arguments)
 
     for ranks, model, out in [(2, "model.onnx", "measured"), (3, "out", "given")]:
@@ -211,6 +267,14 @@ def test_the_command_runs_a_model_or_its_stages_from_files(folder):
             assert_outputs(folder, dict(np.load(folder / out / f"{rows}.npz")), batch(rows))
     assert "1.npz exists" in command(3, "out", "in").stderr
     assert "the plan has 3 stages, but the gang 2 ranks" in command(2, "out", "none").stderr
+
+    (folder / "in/3.npz").write_text("damaged")
+    stopped = command(3, "out", "resumed")
+    assert stopped.returncode != 0 and "stopped at 3.npz" in stopped.stderr, stopped.stderr
+    np.savez(folder / "in/3.npz", **batch(3))
+    assert "Skipping 2 of 3" in command(3, "out", "resumed", "--resume").stdout
+    for rows in (1, 2, 3):
+        assert_outputs(folder, dict(np.load(folder / f"resumed/{rows}.npz")), batch(rows))
 
 
 if __name__ == "__main__":
