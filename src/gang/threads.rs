@@ -33,7 +33,10 @@ impl Gang {
                 Ok(Err(error)) => error.message(),
                 Err(_) => "it panicked",
             };
-            first_to_fail.get_or_init(|| gang.rank());
+            first_to_fail.get_or_init(|| {
+                let earlier = gang.has_failed().then(|| gang.health().error("on_threads"));
+                (gang.rank(), earlier)
+            });
             gang.abort(reason);
             outcome
         };
@@ -52,14 +55,36 @@ impl Gang {
                 format!("cannot start a thread: {error}"),
             )
         })?;
-        // A panic drops its calls, so the others may meet an error before it is caught.
-        let first = first_to_fail.get().copied().unwrap_or(0);
-        let panicked = (first..size)
-            .chain(0..first)
-            .find(|&rank| outcomes[rank].is_err());
-        outcomes.rotate_left(panicked.unwrap_or(first));
+        if let Some((caught, earlier)) = first_to_fail.into_inner() {
+            let first = first_failure(&outcomes, caught, earlier);
+            outcomes.rotate_left(first);
+        }
         let pass_on =
             |outcome: thread::Result<_>| outcome.unwrap_or_else(|panic| resume_unwind(panic));
         outcomes.into_iter().map(pass_on).collect()
     }
+}
+
+/// The rank that failed first. That need not be the one that was `caught` first: a failing rank
+/// drops its calls and sub-gangs, and the others may meet that before it has returned.
+/// `earlier` is what the gang had failed with by then.
+fn first_failure<T>(
+    outcomes: &[thread::Result<Result<T>>],
+    caught: usize,
+    earlier: Option<Error>,
+) -> usize {
+    let has_failed = |&rank: &usize| matches!(outcomes.get(rank), Some(Err(_) | Ok(Err(_))));
+    let cause = match (earlier, &outcomes[caught]) {
+        (Some(error), _) if error.kind() == ErrorKind::Cancelled => {
+            error.culprit().filter(has_failed)
+        }
+        // A sub-gang's error has other rank numbers.
+        (None, Ok(Err(error)))
+            if matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Left) =>
+        {
+            outcomes.iter().position(|outcome| outcome.is_err())
+        }
+        _ => None,
+    };
+    cause.unwrap_or(caught)
 }

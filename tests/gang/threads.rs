@@ -71,7 +71,18 @@ fn the_first_error_or_panic_of_a_thread_is_passed_on() {
             1 => Err(error.clone()),
             _ => gang.barrier().await,
         });
-        assert_eq!(outcome, Err(error));
+        assert_eq!(outcome, Err(error.clone()));
+        for has_call in [false, true] {
+            let outcome = Gang::on_threads(3, async |gang| {
+                if gang.rank() == 2 {
+                    let _dropped = has_call.then(|| gang.barrier());
+                    return Err(error.clone());
+                }
+                gang.barrier().await.unwrap();
+                Ok(())
+            });
+            assert_eq!(outcome, Err(error.clone()));
+        }
         let panic = std::panic::catch_unwind(|| {
             Gang::on_threads(3, async |gang| {
                 let call = gang.barrier();
