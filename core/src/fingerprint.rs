@@ -145,6 +145,13 @@ impl Signature {
             Some("their element types")
         } else if flags & Self::LABELLED != 0 {
             Some("whether they have a label")
+        } else if self.kind >> 12 & 0xf == Purpose::AllReduceMany as u32 {
+            Some(match self.kind & Self::LABELLED {
+                _ if flags & 0xf0 != 0 => "their element types",
+                _ if flags & 0xf00 != 0 => "their reductions",
+                0 => "the number or lengths of their buffers",
+                _ => "their labels, or the number or lengths of their buffers",
+            })
         } else if self.purpose().is_some() {
             Some(match self.kind & Self::LABELLED {
                 0 => "their arguments",

@@ -31,9 +31,11 @@ fn buffers_that_are_cut_differently_are_a_mismatch_and_stay_as_they_were() {
         let outcome = gang
             .all_reduce_many(&mut [first, second], ReduceOp::Sum)
             .await;
-        assert_eq!(
-            (outcome.unwrap_err().kind(), values),
-            (ErrorKind::Mismatch, [1; 5])
+        let error = outcome.unwrap_err();
+        assert_eq!((error.kind(), values), (ErrorKind::Mismatch, [1; 5]));
+        assert!(
+            error.message().contains("lengths of their buffers"),
+            "{error}"
         );
     });
 }
