@@ -69,7 +69,9 @@ pub use gang::{
 pub use launch::{Launch, Outcome};
 pub use link::select::backends;
 pub use link::shared::{Part, SharedBuffer};
-pub use message::{Exchanging, MAX_EAGER_BYTES, Received, Receiving, ReceivingVec, Sending};
+pub use message::{
+    Exchanging, MAX_EAGER_BYTES, Receipt, Received, Receiving, ReceivingVec, Sending,
+};
 pub use net::store::{FolderStore, Store};
 pub use rallier_core::{
     Algorithm, Compression, DataType, Device, DeviceBuffer, Element, MAX_RANKS, Operation, Pod,

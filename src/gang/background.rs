@@ -39,7 +39,8 @@ impl Gang {
         calls: impl Future<Output = T> + Send + 'static,
     ) -> Result<Background<T>> {
         let mut calls = Box::pin(calls);
-        let first = calls.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        let first =
+            progress::first_poll(|| calls.as_mut().poll(&mut Context::from_waker(Waker::noop())));
         let rest = async move {
             match first {
                 Poll::Ready(output) => output,

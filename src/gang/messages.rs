@@ -50,6 +50,7 @@ impl Gang {
     ) -> Receiving<'a> {
         let element = ElementType::of::<T>(element_type);
         Receiving::new(&self.0.messages, buffer, element, from, tag)
+            .of_type(element_type.is_none().then(std::any::type_name::<T>))
     }
 
     /// Receives a message of any length up to 4 GiB, into a new vector: from rank `from`, or from
@@ -75,6 +76,7 @@ impl Gang {
             from,
             tag,
         )
+        .of_type(element_type.is_none().then(std::any::type_name::<T>))
     }
 
     /// Sends `input` to rank `to` while it receives `output` from rank `from`, both with `tag`.

@@ -14,6 +14,7 @@ mod options;
 mod shared;
 mod shrink;
 mod started;
+mod started_recv;
 mod starting;
 mod stream;
 mod subgangs;

@@ -197,9 +197,15 @@ impl Gang {
     }
 
     /// Sends `object` to rank `to`, as a [message](Self::send) for [`recv_object`](Self::recv_object).
-    /// It may take up to [`MAX_OBJECT_BYTES`].
-    pub fn send_object<'a, T: Serialize>(&'a self, object: &T, to: usize, tag: u64) -> Sending<'a> {
-        let encoded = encode(object);
+    /// It may take up to [`MAX_OBJECT_BYTES`]. A `str` arrives as a `String`, a slice as a `Vec`, and a
+    /// reference as what it refers to.
+    pub fn send_object<'a, T: Serialize + ?Sized>(
+        &'a self,
+        object: &T,
+        to: usize,
+        tag: u64,
+    ) -> Sending<'a> {
+        let encoded = encode(&object);
         let lengths = [(self.rank(), length_of(&encoded))].into_iter();
         let checked = check_lengths("send", encoded.as_ref().err(), lengths);
         let payload = checked.map(|_| encoded.unwrap_or_default().into());
@@ -221,14 +227,15 @@ impl Gang {
     ) -> ReceivingObject<'_, T> {
         let element = ElementType::of_object::<T>();
         ReceivingObject {
-            bytes: ReceivingVec::new(&self.0.messages, element, from.into(), tag),
+            bytes: ReceivingVec::new(&self.0.messages, element, from.into(), tag)
+                .of_type(Some(std::any::type_name::<T>())),
             gang: self,
             object: PhantomData,
         }
     }
 
     /// An object that is not this rank's `T` fails the gang, since its sender cannot know.
-    fn decode<T: Serialize + DeserializeOwned>(
+    pub(super) fn decode<T: Serialize + DeserializeOwned>(
         &self,
         operation: &'static str,
         rank: usize,
@@ -261,7 +268,7 @@ impl Gang {
 /// An object on its way in. It can be dropped as a [`Receiving`](crate::Receiving) can.
 #[must_use = "a receive does nothing unless it is polled"]
 pub struct ReceivingObject<'a, T> {
-    bytes: ReceivingVec<'a, u8>,
+    pub(super) bytes: ReceivingVec<'a, u8>,
     gang: &'a Gang,
     object: PhantomData<fn() -> T>,
 }

@@ -1,8 +1,11 @@
 //! Starts calls that own their buffers.
 
 use super::lists::digest_lengths;
+use super::started_recv::{GiveBack, StartedRecv};
 use super::{Gang, OwnedBuffer, Started};
-use crate::{Algorithm, Call, Element, Pending, Pod, Received, ReduceOp, Result, Sequence};
+use crate::{
+    Algorithm, Call, Element, Pending, Pod, Receipt, Received, ReduceOp, Result, Sequence,
+};
 use rallier_core::fingerprint::{digest_name, digest_type, mix};
 use serde::{Serialize, de::DeserializeOwned};
 use smol::future::yield_now;
@@ -70,6 +73,15 @@ impl Starting<'_> {
         Started::new(gang.spawn(call(gang.clone(), options)), race)
     }
 
+    fn spawn_recv<T, F>(self, call: impl FnOnce(Gang) -> F) -> Started<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<(T, GiveBack<T>)>> + Send + 'static,
+    {
+        let (recv, moving) = StartedRecv::new(Box::pin(call(self.gang.clone())));
+        Started::of_recv(recv, self.gang.spawn(moving))
+    }
+
     fn timeout_or_default(self) -> Duration {
         self.options.timeout.unwrap_or(self.gang.timeout())
     }
@@ -79,6 +91,21 @@ impl Starting<'_> {
 async fn later<T>(call: impl Future<Output = T>) -> T {
     yield_now().await;
     call.await
+}
+
+/// The result of a receive whose message is in `buffer`.
+fn returnable<T: Pod, B: OwnedBuffer<T>>(
+    result: (B, Received),
+    receipt: Option<Receipt>,
+) -> ((B, Received), GiveBack<(B, Received)>) {
+    let give_back = move |(buffer, _): (B, Received)| give_back(receipt, &buffer);
+    (result, Box::new(give_back))
+}
+
+fn give_back<T: Pod>(receipt: Option<Receipt>, buffer: &[T]) {
+    if let Some(receipt) = receipt {
+        receipt.give_back(bytemuck::cast_slice(buffer));
+    }
 }
 
 impl Options {
@@ -291,17 +318,20 @@ calls! {
         self, buffer: B, from: impl Into<Option<usize>>, tag: u64
     ) -> (B, Received) {
         let (mut buffer, from, timeout) = (buffer, from.into(), self.timeout_or_default());
-        self.spawn("recv", None, move |gang, _| async move {
-            let receiving = gang.recv_as(&mut buffer, None, from, tag).timeout(timeout);
-            let received = later(receiving).await?;
-            Ok((buffer, received))
+        self.spawn_recv(move |gang| async move {
+            let mut receiving = gang.recv_as(&mut buffer, None, from, tag).timeout(timeout);
+            let (received, receipt) = (later(&mut receiving).await?, receiving.receipt());
+            drop(receiving);
+            Ok(returnable((buffer, received), receipt))
         })
     }
 
     fn recv_vec / start_recv_vec [T: Pod + Send](self, from: impl Into<Option<usize>>, tag: u64) -> (Vec<T>, Received) {
         let (from, timeout) = (from.into(), self.timeout_or_default());
-        self.spawn("recv", None, move |gang, _| async move {
-            later(gang.recv_vec(from, tag).timeout(timeout)).await
+        self.spawn_recv(move |gang| async move {
+            let mut receiving = gang.recv_vec::<T>(from, tag).timeout(timeout);
+            let result = later(&mut receiving).await?;
+            Ok(returnable(result, receiving.receipt()))
         })
     }
 
@@ -318,8 +348,12 @@ calls! {
         self, from: impl Into<Option<usize>>, tag: u64
     ) -> (T, Received) {
         let (from, timeout) = (from.into(), self.timeout_or_default());
-        self.spawn("recv", None, move |gang, _| async move {
-            later(gang.recv_object(from, tag).timeout(timeout)).await
+        self.spawn_recv(move |gang| async move {
+            let mut receiving = gang.recv_object::<T>(from, tag).timeout(timeout).bytes;
+            let (bytes, received) = later(&mut receiving).await?;
+            let (object, receipt) = (gang.decode("recv", received.source, &bytes)?, receiving.receipt());
+            let undo: GiveBack<(T, Received)> = Box::new(move |_| give_back(receipt, &bytes));
+            Ok(((object, received), undo))
         })
     }
 }

@@ -2,7 +2,7 @@
 
 use super::channel::{Channel, Destination, MAX_ANNOUNCED};
 use super::frame::{ElementType, MessageInfo};
-use super::matching::{Body, Matching, PostedRecv};
+use super::matching::{Body, Envelope, Matching, PostedRecv};
 use super::{MAX_EAGER_BYTES, Received};
 use crate::error::invalid;
 use crate::link::{Claim, LinkTable};
@@ -86,6 +86,10 @@ pub(super) struct RecvState {
     pub posted: PostedRecv,
     /// The announced message that is arriving.
     pub incoming: Option<Incoming>,
+    /// The place of its message among the arrivals, once it has taken one.
+    pub arrival: u64,
+    /// The caller's type, for an error to name.
+    pub type_name: Option<&'static str>,
 }
 
 #[derive(Clone, Copy)]
@@ -198,6 +202,8 @@ impl<L: LinkSource> MessageEngine<L> {
             RecvState {
                 posted,
                 incoming: None,
+                arrival: 0,
+                type_name: None,
             },
         )
     }
@@ -222,7 +228,7 @@ impl<L: LinkSource> MessageEngine<L> {
             progress.note(None, now);
             let matched = self.matching.peek(posted);
             if let Some((source, info)) = self.matching.take_refusal(posted) {
-                return Some(Err(refusal(posted, source, info)));
+                return Some(Err(refusal(posted, recv.type_name, source, info)));
             }
             let (source, info) = matched?;
             let bytes = info.bytes as usize;
@@ -234,10 +240,16 @@ impl<L: LinkSource> MessageEngine<L> {
                 progress.note(Some(self.channel(source).data_read), now);
                 let payload = payload?;
                 buffer.room_for(bytes).copy_from_slice(&payload);
-                self.matching.take(posted);
+                (recv.arrival, _) = self.matching.take(posted)?;
                 return received(source, bytes);
             }
-            match self.matching.take(posted)? {
+            let body;
+            (recv.arrival, body) = self.matching.take(posted)?;
+            match body {
+                Body::Returned(payload) => {
+                    buffer.room_for(bytes).copy_from_slice(&payload);
+                    return received(source, bytes);
+                }
                 Body::Eager(payload) => {
                     buffer.room_for(bytes).copy_from_slice(&payload);
                     self.channel(source).repay(info);
@@ -276,6 +288,12 @@ impl<L: LinkSource> MessageEngine<L> {
     /// Forgets a receive that has taken nothing. Its message, if it had one, keeps its place.
     pub fn withdraw(&mut self, posted: PostedRecv) {
         self.matching.withdraw(posted);
+    }
+
+    /// Queues a message that a finished receive had taken, in its old place.
+    pub fn give_back(&mut self, arrival: u64, envelope: Envelope) {
+        self.matching.give_back(arrival, envelope);
+        self.matching.settle();
     }
 
     /// Serves the links that no call has served since the last time. True if something moved.
@@ -384,12 +402,23 @@ fn among(peer: Option<usize>) -> std::ops::RangeInclusive<usize> {
     peer.map_or(0..=usize::MAX, |peer| peer..=peer)
 }
 
-fn refusal(recv: PostedRecv, source: usize, info: MessageInfo) -> Error {
+fn refusal(recv: PostedRecv, type_name: Option<&str>, source: usize, info: MessageInfo) -> Error {
     let (ours, theirs, tag) = (recv.element.data_type, info.element.data_type, info.tag);
     let (sent, room) = (info.bytes / theirs.size() as u64, recv.room / ours.size());
     let problem = match recv.element.name == info.element.name {
         true => format!("is {sent} {theirs}, but the buffer is {room} {ours}"),
-        false => "has another element type than the buffer".into(),
+        false => {
+            // Only a digest of a type's name travels.
+            let held = match info.element.name {
+                0 => theirs.name(),
+                _ => "an object or elements whose type has another name",
+            };
+            let wanted = match recv.element.name {
+                0 => ours.name(),
+                _ => type_name.unwrap_or("an object or elements of a named type"),
+            };
+            format!("has another element type: the receive takes {wanted}, and it holds {held}")
+        }
     };
     let message = format!(
         "the message from rank {source} with tag {tag} {problem}; it stays queued for a buffer that fits"

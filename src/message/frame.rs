@@ -27,9 +27,27 @@ impl ElementType {
         }
     }
 
-    /// That of an encoded `T`.
-    pub fn of_object<T>() -> Self {
-        Self::bytes(digest_type::<T>(), 0)
+    /// That of an encoded `T`. What is borrowed is encoded as what owns it is, so `&str` counts as
+    /// `String`, `&[U]` as `Vec<U>` and `&U` as `U`, at any depth. Module paths do not count.
+    pub fn of_object<T: ?Sized>() -> Self {
+        let is_mark = |c: char| !c.is_alphanumeric() && c != '_';
+        let words = std::any::type_name::<T>().split_inclusive(is_mark);
+        let kept = words.filter(|word| !word.ends_with(':') && !["&", "mut "].contains(word));
+        let bytes = kept.flat_map(|word| {
+            let (name, mark) = word.split_at(word.trim_end_matches(is_mark).len());
+            let name = match (name, mark) {
+                ("String", _) => "str",
+                ("Vec", "<") => "",
+                _ => name,
+            };
+            let mark = match mark {
+                "[" => "<",
+                "]" => ">",
+                _ => mark,
+            };
+            name.bytes().chain(mark.bytes())
+        });
+        Self::bytes(bytes.fold(0, |digest, byte| mix(digest, byte.into())), 0)
     }
 
     fn bytes(digest: u32, size: usize) -> Self {

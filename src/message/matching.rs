@@ -18,6 +18,8 @@ pub(super) enum Body {
     Eager(Vec<u8>),
     /// The sender's id for it.
     Announced(u64),
+    /// A receive has given it back. Its sender has its credit already.
+    Returned(Vec<u8>),
 }
 
 /// A receive. Ids rise in the order of the calls.
@@ -112,7 +114,7 @@ impl Matching {
     pub fn announced(&self, recv: PostedRecv) -> Option<u64> {
         match self.matched.get(&(recv.tag, recv.id))?.2.body {
             Body::Announced(id) => Some(id),
-            Body::Eager(_) => None,
+            Body::Eager(_) | Body::Returned(_) => None,
         }
     }
 
@@ -123,10 +125,16 @@ impl Matching {
         Some((envelope.source, envelope.info))
     }
 
-    /// Takes the message that [`peek`](Self::peek) has just shown.
-    pub fn take(&mut self, recv: PostedRecv) -> Option<Body> {
-        let (_, _, envelope) = self.matched.remove(&(recv.tag, recv.id))?;
-        Some(envelope.body)
+    /// Takes the message that [`peek`](Self::peek) has just shown, with its place among the arrivals.
+    pub fn take(&mut self, recv: PostedRecv) -> Option<(u64, Body)> {
+        let (_, arrival, envelope) = self.matched.remove(&(recv.tag, recv.id))?;
+        Some((arrival, envelope.body))
+    }
+
+    /// Puts a message that a receive had back in its place.
+    pub fn give_back(&mut self, arrival: u64, envelope: Envelope) {
+        self.unsettled.insert(envelope.info.tag);
+        self.queue(arrival, envelope);
     }
 
     /// How many messages no receive has matched, and the source and tag of one of them.
@@ -140,8 +148,7 @@ impl Matching {
         self.refused.remove(&recv.id);
         self.posted.remove(&recv.key());
         if let Some((_, arrival, envelope)) = self.matched.remove(&(recv.tag, recv.id)) {
-            self.queue(arrival, envelope);
-            self.unsettled.insert(recv.tag);
+            self.give_back(arrival, envelope);
         }
     }
 

@@ -15,6 +15,7 @@ mod in_place;
 mod loopback;
 mod matching;
 mod outbox;
+mod receipt;
 mod receiving;
 mod request;
 mod sending;
@@ -24,6 +25,7 @@ mod sleepers;
 
 pub use exchanging::Exchanging;
 pub(crate) use frame::ElementType;
+pub use receipt::Receipt;
 pub use receiving::{Received, Receiving, ReceivingVec};
 pub use sending::Sending;
 

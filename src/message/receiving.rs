@@ -2,7 +2,8 @@
 
 use super::Messages;
 use super::engine::{RecvBuffer, RecvState};
-use super::frame::ElementType;
+use super::frame::{ElementType, MessageInfo};
+use super::receipt::{Receipt, Taken};
 use super::request::{Engine, Request};
 use crate::{Pod, Result};
 use std::pin::Pin;
@@ -44,6 +45,8 @@ struct Posted<'a> {
     request: Request<'a, RecvState>,
     /// The bytes of one number on the link, and of one of the caller's elements.
     sizes: [usize; 2],
+    type_name: Option<&'static str>,
+    taken: Option<Taken>,
 }
 
 impl<'a> Receiving<'a> {
@@ -61,6 +64,18 @@ impl<'a> Receiving<'a> {
     /// Whether it has begun to take a long message, so that dropping it would fail the gang.
     pub fn has_begun(&self) -> bool {
         self.posted.has_begun()
+    }
+
+    /// With which its message can be given back, once it has finished.
+    #[doc(hidden)]
+    pub fn receipt(&self) -> Option<Receipt> {
+        self.posted.receipt()
+    }
+
+    /// Has a refusal call the caller's type by this name.
+    pub(crate) fn of_type(mut self, name: Option<&'static str>) -> Self {
+        self.posted.type_name = name;
+        self
     }
 
     pub(crate) fn new<T: Pod>(
@@ -92,6 +107,18 @@ impl<'a, T> ReceivingVec<'a, T> {
     /// See [`Receiving::has_begun`].
     pub fn has_begun(&self) -> bool {
         self.posted.has_begun()
+    }
+
+    /// With which its message can be given back, once it has finished.
+    #[doc(hidden)]
+    pub fn receipt(&self) -> Option<Receipt> {
+        self.posted.receipt()
+    }
+
+    /// Has a refusal call the caller's type by this name.
+    pub(crate) fn of_type(mut self, name: Option<&'static str>) -> Self {
+        self.posted.type_name = name;
+        self
     }
 
     pub(crate) fn new(
@@ -140,7 +167,14 @@ impl<'a> Posted<'a> {
         Self {
             request: Request::new(messages, ("recv", from, tag), post),
             sizes: [room.0.data_type.size(), size_of::<T>()],
+            type_name: None,
+            taken: None,
         }
+    }
+
+    fn receipt(&self) -> Option<Receipt> {
+        let (taken, messages) = (self.taken?, Arc::downgrade(self.request.messages));
+        Some(Receipt { messages, taken })
     }
 
     fn has_begun(&self) -> bool {
@@ -154,7 +188,23 @@ impl<'a> Posted<'a> {
         buffer: &mut (impl RecvBuffer + ?Sized),
     ) -> Poll<Result<Received>> {
         let mut received = ready!(self.request.poll(cx, |engine, progress, recv, now| {
-            engine.advance_recv(progress, (recv, buffer), now)
+            recv.type_name = self.type_name;
+            let outcome = engine.advance_recv(progress, (&mut *recv, buffer), now);
+            if let Some(Ok(Received { source, tag, len })) = outcome {
+                let (element, arrival) = (recv.posted.element, recv.arrival);
+                let bytes = (len * self.sizes[0]) as u64;
+                let info = MessageInfo {
+                    tag,
+                    element,
+                    bytes,
+                };
+                self.taken = Some(Taken {
+                    source,
+                    info,
+                    arrival,
+                });
+            }
+            outcome
         }))?;
         let [number, element] = self.sizes;
         self.request.trace(received.source, received.len * number);

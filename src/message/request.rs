@@ -19,7 +19,7 @@ pub(super) type Engine = MessageEngine<Arc<LinkTable>>;
 
 /// A call with its own state `S`, unless it was refused.
 pub(super) struct Request<'a, S> {
-    messages: &'a Arc<Messages>,
+    pub messages: &'a Arc<Messages>,
     operation: &'static str,
     tag: u64,
     pub timeout: Duration,

@@ -10,6 +10,7 @@ static BULK: Executor<'static> = Executor::new();
 static THREAD: LazyThread = LazyThread::new("rallier-progress");
 
 thread_local!(static IS_THIS_THREAD: Cell<bool> = const { Cell::new(false) });
+thread_local!(static IS_IN_FIRST_POLL: Cell<bool> = const { Cell::new(false) });
 
 /// Runs `future` on the progress thread, until it ends or the task is dropped. Tasks that are
 /// `urgent` are polled before the others.
@@ -25,6 +26,23 @@ pub(crate) fn spawn<T: Send + 'static>(
 
 pub(crate) fn is_this_thread() -> bool {
     IS_THIS_THREAD.get()
+}
+
+/// Runs the first poll of a task, which its caller's thread makes.
+pub(crate) fn first_poll<T>(poll: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_IN_FIRST_POLL.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_IN_FIRST_POLL.replace(true));
+    poll()
+}
+
+/// Whether the caller is a task of the progress thread, even one in its first poll.
+pub(crate) fn is_in_task() -> bool {
+    is_this_thread() || IS_IN_FIRST_POLL.get()
 }
 
 fn run() {

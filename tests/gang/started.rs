@@ -101,3 +101,57 @@ fn a_started_call_takes_options_and_fails_as_any_other() {
         gang.close().await.unwrap();
     });
 }
+
+#[test]
+fn dropped_receives_give_their_messages_back_in_order() {
+    ranks(2, async |gang| {
+        let lengths = [1, 0, 100_000, 3];
+        let values = |index: usize| vec![index as u64; lengths[index]];
+        if gang.rank() == 1 {
+            for index in 0..4 {
+                gang.send(&values(index), 0, 0).await.unwrap();
+            }
+            return gang.send_object("kept", 0, 1).await.unwrap();
+        }
+        let first = gang.start_recv(vec![9u64; 5], 1, 0);
+        let others = [(); 2].map(|()| gang.start_recv_vec::<u64>(None, 0));
+        let object = gang.start_recv_object::<String>(1, 1);
+        while !(first.is_finished() && object.is_finished())
+            || others.iter().any(|call| !call.is_finished())
+        {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        drop((first, others, object));
+        for index in 0..4 {
+            assert!(gang.recv_vec::<u64>(1, 0).await.unwrap().0 == values(index));
+        }
+        assert_eq!(gang.recv_object::<String>(1, 1).await.unwrap().0, "kept");
+        // Whatever the progress thread has done by then.
+        for number in 0..500u32 {
+            let dropped = gang.start_recv_vec::<u32>(0, 2);
+            for each in [number, !number] {
+                gang.send(&[each], 0, 2).await.unwrap();
+            }
+            drop(dropped);
+            for each in [number, !number] {
+                assert_eq!(gang.recv_vec::<u32>(0, 2).await.unwrap().0, [each]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_wait_in_a_spawned_future_is_an_error_and_the_gang_goes_on() {
+    ranks(2, async |gang| {
+        let [first, second] = [(); 2].map(|()| gang.start_all_reduce(vec![1u8; 900_000], Sum));
+        let waits = gang.spawn(async move {
+            let first = first.wait();
+            smol::future::yield_now().await;
+            [first, second.wait()]
+        });
+        for outcome in waits.unwrap().await {
+            assert!(outcome.unwrap_err().message().contains("await the call"));
+        }
+        assert_eq!(gang.start_all_reduce(vec![1], Sum).wait(), Ok(vec![2]));
+    });
+}
