@@ -42,7 +42,11 @@ const DEFERRALS: u32 = 8;
 pub(super) struct Destination<'a> {
     pub id: u64,
     pub buffer: &'a mut [u8],
+    pub inspect: Option<Inspect<'a>>,
 }
+
+/// Is shown a piece of a message, and its offset.
+pub(super) type Inspect<'a> = &'a mut dyn FnMut(usize, &[u8]);
 
 #[derive(Default)]
 struct Inflow {
@@ -395,12 +399,18 @@ impl Channel {
                 let count = match destination
                     .filter(|destination| destination.id == *id && !inflow.is_short)
                 {
-                    Some(Destination { buffer, .. }) => {
+                    Some(Destination {
+                        buffer, inspect, ..
+                    }) => {
                         inflow.collect_stored(buffer);
                         let streamed = in_memory && buffer.len() >= STREAMED_BYTES;
                         let into = &mut buffer[inflow.received..][..*left];
                         let count = match streamed {
-                            true => stream(link, into)?,
+                            true => stream(link, into, |piece| {
+                                if let Some(inspect) = inspect {
+                                    inspect(inflow.received, piece);
+                                }
+                            })?,
                             false => link.try_recv(into)?,
                         };
                         inflow.received += count;
@@ -532,10 +542,15 @@ fn spend([messages, room]: [u64; 2], bytes: u64) -> Option<[u64; 2]> {
 }
 
 /// Moves arrived bytes into `into`, past the cache.
-fn stream(link: &mut dyn Link, into: &mut [u8]) -> Result<usize, LinkError> {
+fn stream(
+    link: &mut dyn Link,
+    into: &mut [u8],
+    inspect: impl FnOnce(&[u8]),
+) -> Result<usize, LinkError> {
     let arrived = link.peek(into.len())?;
     let count = arrived.len().min(into.len());
     stream_copy(&mut into[..count], &arrived[..count]);
+    inspect(&arrived[..count]);
     link.consume(count);
     Ok(count)
 }

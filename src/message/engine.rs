@@ -31,6 +31,16 @@ pub(super) trait LinkSource {
 pub(super) trait RecvBuffer {
     /// Room for a message of this many bytes, which the receive has said that it can take.
     fn room_for(&mut self, bytes: usize) -> &mut [u8];
+
+    /// The same, for the announced message `id`.
+    fn destination(&mut self, id: u64, bytes: usize) -> Destination<'_> {
+        let (buffer, inspect) = (self.room_for(bytes), None);
+        Destination {
+            id,
+            buffer,
+            inspect,
+        }
+    }
 }
 
 impl RecvBuffer for [u8] {
@@ -271,10 +281,7 @@ impl<L: LinkSource> MessageEngine<L> {
         let Incoming {
             source, id, bytes, ..
         } = *incoming;
-        let destination = &mut Destination {
-            id,
-            buffer: buffer.room_for(bytes),
-        };
+        let destination = &mut buffer.destination(id, bytes);
         if !is_first {
             self.pump(Some(source), Some(destination));
         }

@@ -1,6 +1,8 @@
 //! The futures of receives.
 
 use super::Messages;
+#[cfg(feature = "params")]
+use super::channel::Destination;
 use super::engine::{RecvBuffer, RecvState};
 use super::frame::{ElementType, MessageInfo};
 use super::receipt::{Receipt, Taken};
@@ -49,6 +51,23 @@ struct Posted<'a> {
     taken: Option<Taken>,
 }
 
+#[cfg(feature = "params")]
+struct Inspected<'a, F>(&'a mut [u8], F);
+
+#[cfg(feature = "params")]
+impl<F: FnMut(usize, &[u8])> RecvBuffer for Inspected<'_, F> {
+    fn room_for(&mut self, bytes: usize) -> &mut [u8] {
+        self.0.room_for(bytes)
+    }
+
+    fn destination(&mut self, id: u64, bytes: usize) -> Destination<'_> {
+        Destination {
+            inspect: Some(&mut self.1),
+            ..self.0.destination(id, bytes)
+        }
+    }
+}
+
 impl<'a> Receiving<'a> {
     /// Gives this message another timeout than the gang's.
     pub fn timeout(mut self, timeout: Duration) -> Self {
@@ -76,6 +95,15 @@ impl<'a> Receiving<'a> {
     pub(crate) fn of_type(mut self, name: Option<&'static str>) -> Self {
         self.posted.type_name = name;
         self
+    }
+
+    /// Shows `inspect` the pieces that are stored past the cache, in order and with their offsets,
+    /// while they can still be read cheaply. It is not shown the rest of the message.
+    #[cfg(feature = "params")]
+    pub(crate) async fn inspect(self, inspect: impl FnMut(usize, &[u8])) -> Result<Received> {
+        let Self { mut posted, buffer } = self;
+        let mut buffer = Inspected(buffer, inspect);
+        std::future::poll_fn(|cx| posted.poll(cx, &mut buffer)).await
     }
 
     pub(crate) fn new<T: Pod>(

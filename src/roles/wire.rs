@@ -164,13 +164,15 @@ impl RolePeer<'_> {
 
     /// Fills all of `bytes`.
     pub async fn recv(self, bytes: &mut [u8], tag: u64) -> Result<()> {
-        match self.recv_up_to(bytes, tag).await? {
-            len if len == bytes.len() => Ok(()),
-            len => {
-                let message = format!("{len} bytes came, not {}", bytes.len());
-                Err(self.translate(Error::new(ErrorKind::Protocol, "call", message)))
-            }
+        self.check_len(self.recv_up_to(bytes, tag).await?, bytes.len())
+    }
+
+    fn check_len(self, len: usize, wanted: usize) -> Result<()> {
+        if len == wanted {
+            return Ok(());
         }
+        let message = format!("{len} bytes came, not {wanted}");
+        Err(self.translate(Error::new(ErrorKind::Protocol, "call", message)))
     }
 
     pub async fn send_frame(self, id: u64, bytes: &[u8], tag: u64) -> Result<()> {
@@ -235,6 +237,23 @@ impl TensorStream<'_> {
     pub async fn recv(self, bytes: &mut [u8]) -> Result<()> {
         for chunk in bytes.chunks_mut(TENSOR_CHUNK_BYTES) {
             self.peer.recv(chunk, tensor_tag(self.call)).await?;
+        }
+        Ok(())
+    }
+
+    /// [`Self::recv`], which shows `inspect` [some pieces](crate::Receiving::inspect) as they come.
+    pub async fn recv_inspecting(
+        self,
+        bytes: &mut [u8],
+        mut inspect: impl FnMut(usize, &[u8]),
+    ) -> Result<()> {
+        let (peer, tag) = (self.peer, tensor_tag(self.call));
+        for (nth, chunk) in bytes.chunks_mut(TENSOR_CHUNK_BYTES).enumerate() {
+            let receiving = peer.gang.recv(chunk, peer.rank_in_gang, tag);
+            let received =
+                receiving.inspect(|at, piece| inspect(nth * TENSOR_CHUNK_BYTES + at, piece));
+            let received = received.await.map_err(|error| peer.translate(error))?;
+            peer.check_len(received.len, chunk.len())?;
         }
         Ok(())
     }

@@ -57,6 +57,19 @@ pub(crate) fn release(file: BorrowedFd<'_>, position: u64, len: usize) {
     let _ = rustix::fs::fallocate(file, hole, position, len as u64);
 }
 
+/// For a `buffer` that is always used whole. Passes over it then miss the TLB less often.
+#[cfg(feature = "params")]
+pub(crate) fn prefer_huge_pages<T>(buffer: &[T]) {
+    const LEAST_BYTES: usize = 8 << 20;
+    let (start, len) = (buffer.as_ptr().cast::<u8>(), size_of_val(buffer));
+    if len >= LEAST_BYTES {
+        let before = start.addr() % page_size();
+        let first_page = start.wrapping_sub(before).cast_mut().cast();
+        // SAFETY: these pages hold `buffer`, so they are mapped, and the advice changes no byte.
+        let _ = unsafe { mm::madvise(first_page, before + len, Advice::LinuxHugepage) };
+    }
+}
+
 /// Whole pages that can be read and written, until this is dropped.
 pub(crate) struct Mapping {
     start: *mut u8,

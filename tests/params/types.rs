@@ -127,3 +127,25 @@ fn a_large_push_that_is_not_finite_changes_no_shard() {
         servers.finish([client]).await;
     });
 }
+
+/// A push this long is checked piece by piece while it arrives, and takes more than one message.
+#[test]
+fn a_value_that_is_not_finite_is_found_anywhere_in_a_very_long_push() {
+    const LEN: usize = 6 << 20;
+    run(async {
+        let (servers, [mut client]) = start(1).await;
+        let (mut gradient, mut out) = (vec![1f32; LEN], vec![0f32; LEN]);
+        client.init("w", &out, Sgd::new(1.0)).await.unwrap();
+        for at in [0, 1_234_567, 5 << 20, LEN - 1] {
+            gradient[at] = f32::INFINITY;
+            let pulls = &mut [Pull::dense("w", &mut out)];
+            let outcome = client
+                .push_pull(&[Push::dense("w", &gradient)], pulls)
+                .await;
+            refused(outcome, &format!("element {at} is inf"));
+            gradient[at] = 1.0;
+        }
+        assert_eq!(client.status("w").await.unwrap().round, 0);
+        servers.finish([client]).await;
+    });
+}

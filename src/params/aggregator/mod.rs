@@ -12,6 +12,7 @@ pub use update::Update;
 use super::checks::{check_len, check_rate, refusal};
 use super::scalar::{Scalar, check_finite, zeroed};
 use crate::Result;
+use crate::sys::mapping::prefer_huge_pages;
 use rows::Rows;
 use scaling::Scaling;
 use std::collections::BTreeSet;
@@ -134,6 +135,13 @@ impl<T: Scalar> Aggregator<T> {
                 }
                 optimizer_state.push((name.into(), zeroed(weight.len())?));
             }
+        }
+        // A table's rows take memory only once they are used.
+        if rows.is_none() {
+            let state = optimizer_state.iter().map(|(_, buffer)| buffer);
+            state
+                .chain([&weight, &gradient])
+                .for_each(|buffer| prefer_huge_pages(buffer));
         }
         let learning_rate = learning_rate.unwrap_or(1.0);
         check_rate("learning rate", learning_rate, T::PRECISION).map_err(|m| refusal("init", m))?;

@@ -7,6 +7,7 @@ mod group;
 mod handle;
 mod integers;
 mod keys;
+mod largest;
 mod loading;
 mod service;
 mod shards;

@@ -3,6 +3,7 @@
 //! All the memory that an action needs is taken here, while a lack of it can still refuse the call.
 
 use super::keys::{Keys, Pins};
+use super::largest::Largest;
 use super::store::Store;
 use super::weight::StoredWeight;
 use crate::params::Precision;
@@ -12,6 +13,7 @@ use crate::params::protocol::{Action, PieceHead, TransactionId, WeightId};
 use crate::params::scalar::{Values, reserved, zeroed};
 use crate::params::spec::{Origin, Placement, Spec};
 use crate::roles::wire::TensorStream;
+use crate::sys::mapping::prefer_huge_pages;
 use crate::{Error, ErrorKind, Result};
 use std::collections::HashMap;
 
@@ -214,8 +216,14 @@ impl Expected {
                 (zeroed(id_count)?, id_count * width, set_aside)
             }
         };
-        let spare = self.spare.take();
-        let values = spare.map_or_else(|| Values::zeroed(self.precision, len), Ok)?;
+        let fresh = || {
+            let mut values = Values::zeroed(self.precision, len)?;
+            if let Size::Elements(_) = self.size {
+                prefer_huge_pages(values.bytes_mut());
+            }
+            Ok::<_, Error>(values)
+        };
+        let values = self.spare.take().map_or_else(fresh, Ok)?;
         Ok(Piece {
             ids,
             values,
@@ -242,8 +250,9 @@ impl Expected {
         let bytes = piece.values.bytes_mut();
         // Narrow values land in the second half of the room for their master copies.
         let start = sent_as.converter().map_or(0, |_| bytes.len() / 2);
-        stream.recv(&mut bytes[start..]).await?;
-        piece.largest = sent_as.largest_finite(&bytes[start..]).unwrap_or(f64::NAN);
+        let mut largest = Largest::new(sent_as);
+        (stream.recv_inspecting(&mut bytes[start..], |at, seen| largest.see(at, seen))).await?;
+        piece.largest = largest.finish(&bytes[start..]);
         widen(sent_as, bytes);
         Ok(())
     }
