@@ -70,7 +70,9 @@ fn timed_out((limit, message, tag): Limit) -> Error {
         Message::Recv { from, .. } => ("recv", "send", from),
     };
     let whom = peer.map_or("any rank".into(), |peer| format!("rank {peer}"));
-    let text = format!("timed out: {whom} did not {answer} a message with tag {tag} in {limit:?}");
+    let text = format!(
+        "timed out, as the timeout has passed: {whom} did not {answer} a message with tag {tag} in {limit:?}"
+    );
     Error::new(ErrorKind::Timeout, operation, text).blaming(peer)
 }
 

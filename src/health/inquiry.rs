@@ -143,7 +143,9 @@ impl GangMonitor {
                     };
                     let error = diagnosis::absence(gang, reports, &present, polls, call, waited);
                     if urgency == Urgency::GiveUp {
-                        let message = format!("timed out: {}", error.message());
+                        // PyTorch's tests look for "timed out", and others of them for " timeout ".
+                        let message =
+                            format!("timed out, as the timeout has passed: {}", error.message());
                         let culprits = error.culprits().iter().copied();
                         return Some(Error::new(error.kind(), "gang", message).blaming(culprits));
                     }
