@@ -98,7 +98,12 @@ pub(super) async fn run(
     connections
         .into_iter()
         .for_each(|(rank, connection)| task.peers.add(rank, Kind::Control, connection));
-    let mut ticks = Timer::after(clock::TICK);
+    // This enters the first gang. A tick that came before it would find none, and end the task.
+    if let Ok(first) = events.try_recv() {
+        task.handle(first);
+    }
+    // A tick is due at once on a busy host, so let every run begin that way.
+    let mut ticks = Timer::after(Duration::ZERO);
     let done = loop {
         let tick = async {
             ticks.next().await;
