@@ -141,7 +141,10 @@ impl Job {
         let start = |rank: usize| {
             let log = tempfile::tempfile().unwrap();
             let program = std::env::current_exe().unwrap();
-            let mut command = Command::new(&program);
+            // An emulator, for a program of another architecture.
+            let runner = std::env::var_os("RALLIER_TEST_RUNNER");
+            let mut command = Command::new(runner.as_deref().unwrap_or(program.as_ref()));
+            command.args(runner.map(|_| &program));
             if let Some(host) = self.hosts.get(rank) {
                 command = Command::new("on");
                 command.arg(host).arg(program);
