@@ -4,6 +4,7 @@
 //!     cargo run --manifest-path examples/candle_pipeline/Cargo.toml
 
 mod model;
+mod reference;
 mod stage;
 
 use model::{LAYERS, Layers, WIDTH, weights_of};
@@ -12,10 +13,10 @@ use rallier::pipeline::{
     StageResult, Value, split,
 };
 use rallier::{Gang, Launch, setup_parallel_gangs};
+use reference::{STEPS, compare, train_alone};
 use stage::CandleStage;
 
 const STAGES: usize = 2;
-const STEPS: usize = 20;
 /// Each replica's batch, which goes through in micro-batches of 3, 2 and 2.
 const SAMPLES: usize = 7;
 const MICRO_BATCHES: usize = 3;
@@ -86,35 +87,4 @@ async fn train_as_pipeline(gang: &Gang) -> StageResult<Vec<f64>> {
         }
     }
     Ok(losses)
-}
-
-/// The whole model on whole batches, without Rallier.
-fn train_alone(samples: usize) -> StageResult<Vec<f64>> {
-    let layers = Layers::new(LAYERS.map(String::from).into())?;
-    let mut losses = Vec::new();
-    for step in 0..STEPS {
-        let loss = layers.forward(None, step * samples..(step + 1) * samples)?;
-        losses.push(loss.to_scalar::<f32>()?.into());
-        let gradients = loss.backward()?;
-        for (name, weight) in &layers.weights {
-            layers.descend(
-                name,
-                gradients.get(weight).ok_or("a weight has no gradient")?,
-            )?;
-        }
-    }
-    Ok(losses)
-}
-
-fn compare(pipelined: &[f64], alone: &[f64]) -> StageResult<()> {
-    println!("step  pipeline  one process  difference");
-    for step in 0..STEPS {
-        let (ours, expected) = (pipelined[step], alone[step]);
-        let difference = (ours - expected).abs();
-        println!("{step:4}  {ours:8.6}  {expected:11.6}  {difference:10.1e}");
-        if difference.is_nan() || difference > 1e-4 {
-            return Err("the losses differ".into());
-        }
-    }
-    Ok(())
 }

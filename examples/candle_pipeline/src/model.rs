@@ -29,7 +29,7 @@ pub fn weights_of(layer: &str) -> Vec<(String, [usize; 2])> {
 }
 
 /// The characters of some samples, `shift` places on.
-fn characters(samples: Range<usize>, shift: usize) -> Result<Tensor> {
+pub fn characters(samples: Range<usize>, shift: usize) -> Result<Tensor> {
     let code = |at: usize| {
         ALPHABET
             .find(TEXT.as_bytes()[at % TEXT.len()] as char)
@@ -70,30 +70,35 @@ impl Layers {
             .cloned()
             .map_or_else(|| characters(samples.clone(), 0), Ok)?;
         for layer in &self.names {
-            let weight = |name| self.weights[&format!("{layer}.{name}")].as_tensor();
-            x = match layer.as_str() {
-                "embed" => {
-                    let positions = weight("positions").repeat((samples.len(), 1))?;
-                    (self.weights["table"].index_select(&x, 0)? + positions)?
-                }
-                "head" => {
-                    let logits = normalise(&x)?.matmul(&self.weights["table"].t()?)?;
-                    let next = characters(samples.clone(), 1)?.unsqueeze(1)?;
-                    softmax(&logits)?
-                        .gather(&next, 1)?
-                        .log()?
-                        .mean_all()?
-                        .neg()?
-                }
-                _ => {
-                    let attended = attend(&normalise(&x)?.matmul(weight("qkv"))?)?;
-                    let x = (x + attended.matmul(weight("out"))?)?;
-                    let hidden = normalise(&x)?.matmul(weight("up"))?.gelu()?;
-                    (x + hidden.matmul(weight("down"))?)?
-                }
-            };
+            x = self.apply(layer, x, samples.clone())?;
         }
         Ok(x)
+    }
+
+    /// One layer's output.
+    pub fn apply(&self, layer: &str, x: Tensor, samples: Range<usize>) -> Result<Tensor> {
+        let weight = |name| self.weights[&format!("{layer}.{name}")].as_tensor();
+        Ok(match layer {
+            "embed" => {
+                let positions = weight("positions").repeat((samples.len(), 1))?;
+                (self.weights["table"].index_select(&x, 0)? + positions)?
+            }
+            "head" => {
+                let logits = normalise(&x)?.matmul(&self.weights["table"].t()?)?;
+                let next = characters(samples, 1)?.unsqueeze(1)?;
+                softmax(&logits)?
+                    .gather(&next, 1)?
+                    .log()?
+                    .mean_all()?
+                    .neg()?
+            }
+            _ => {
+                let attended = attend(&normalise(&x)?.matmul(weight("qkv"))?)?;
+                let x = (x + attended.matmul(weight("out"))?)?;
+                let hidden = normalise(&x)?.matmul(weight("up"))?.gelu()?;
+                (x + hidden.matmul(weight("down"))?)?
+            }
+        })
     }
 
     /// One step of gradient descent on the weight `name`.
