@@ -4,7 +4,9 @@ use crc::{CRC_64_XZ, Crc};
 
 /// The longest frame, with its zeros.
 pub const FRAME_BYTES: usize = 128;
-const HEADER_BYTES: usize = 9;
+/// Positions never wrap, so that no old frame can pass for a new one.
+const POSITION_BYTES: usize = 6;
+const HEADER_BYTES: usize = 5 + 2 * POSITION_BYTES;
 const CHECKSUM_BYTES: usize = 8;
 pub const PAYLOAD_BYTES: usize = FRAME_BYTES - HEADER_BYTES - CHECKSUM_BYTES - 3;
 
@@ -22,6 +24,9 @@ pub enum Kind {
     Probe,
     /// It has ended its streams.
     End,
+    /// A `Hello` from one that has heard of streams that it does not have. Its position is the
+    /// `received` of the frame that it answers.
+    Restarted,
 }
 
 /// The two ends of a line, and the size of their gang.
@@ -32,16 +37,16 @@ pub struct Route {
     pub size: u8,
 }
 
-/// Positions count a stream's bytes, and wrap.
+/// Positions count a stream's bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
     pub kind: Kind,
     pub route: Route,
     /// The position of the payload.
-    pub position: u16,
-    /// How far the sender has received, and how far it has room.
-    pub received: u16,
-    pub limit: u16,
+    pub position: u64,
+    /// How far the sender has received, and for how many more bytes it has room.
+    pub received: u64,
+    pub room: u16,
 }
 
 /// Returns the bytes to write.
@@ -49,8 +54,11 @@ pub fn encode<'a>(header: Header, payload: &[u8], into: &'a mut [u8; FRAME_BYTES
     let Route { from, to, size } = header.route;
     let mut plain = [0; FRAME_BYTES];
     plain[..3].copy_from_slice(&[header.kind as u8, from << 4 | to, size]);
-    let positions = [header.position, header.received, header.limit].map(u16::to_le_bytes);
-    plain[3..HEADER_BYTES].copy_from_slice(positions.as_flattened());
+    plain[3..5].copy_from_slice(&header.room.to_le_bytes());
+    let fields = plain[5..].chunks_exact_mut(POSITION_BYTES);
+    for (field, position) in fields.zip([header.position, header.received]) {
+        field.copy_from_slice(&position.to_le_bytes()[..POSITION_BYTES]);
+    }
     let end = HEADER_BYTES + payload.len();
     plain[HEADER_BYTES..end].copy_from_slice(payload);
     let checksum = CHECKSUM.checksum(&plain[..end]);
@@ -92,8 +100,13 @@ impl Decoder {
             Kind::Data,
             Kind::Probe,
             Kind::End,
+            Kind::Restarted,
         ];
-        let position = |at: usize| u16::from_le_bytes([header[at], header[at + 1]]);
+        let position = |at: usize| {
+            let mut bytes = [0; 8];
+            bytes[..POSITION_BYTES].copy_from_slice(&header[at..][..POSITION_BYTES]);
+            u64::from_le_bytes(bytes)
+        };
         let header = Header {
             kind: *kinds.get(usize::from(header[0]))?,
             route: Route {
@@ -101,9 +114,9 @@ impl Decoder {
                 to: header[1] & 0xf,
                 size: header[2],
             },
-            position: position(3),
-            received: position(5),
-            limit: position(7),
+            position: position(5),
+            received: position(5 + POSITION_BYTES),
+            room: u16::from_le_bytes([header[3], header[4]]),
         };
         Some((header, payload))
     }

@@ -1,13 +1,13 @@
 //! The protocol of one line: go-back-N with a window. It does no I/O, and reads no clock.
 //!
-//! A line may damage, lose and repeat frames, but it keeps their order. So a `Hello` that comes after the
-//! greeting means that the peer has restarted.
+//! A line may damage and lose frames, and repeat them at any later time. So a `Hello` that comes after
+//! the greeting is answered by a probe, and only the answer to that shows that the peer has restarted.
 
 use super::frame::{Header, Kind, PAYLOAD_BYTES, Route};
 use crate::LinkError;
 use crate::ring::Ring;
 
-/// The most bytes of a ring: few enough that wrapped positions can be compared.
+/// The most bytes of a ring. A header tells of its room in 16 bits.
 pub const MOST_RING_BYTES: usize = 1 << 14;
 /// The most ticks between two tries.
 const MOST_PATIENCE: u8 = 8;
@@ -27,14 +27,16 @@ pub struct Line<'s> {
     outgoing: (Ring, &'s mut [u8]),
     incoming: (Ring, &'s mut [u8]),
     /// The position of `outgoing`, how much of it is sent, and how much the peer has room for.
-    acknowledged: u16,
+    acknowledged: u64,
     sent: usize,
     room: usize,
     /// The position after `incoming`, and the limit that the peer was last told.
-    received: u16,
-    told: u16,
+    received: u64,
+    told: u64,
     owes_frame: bool,
     probes: bool,
+    /// While it is new: how far a peer that knew its predecessor says it has received.
+    heard: Option<u64>,
     /// The ticks since the last try or the last progress, and how many may pass.
     ticks: u8,
     patience: u8,
@@ -55,6 +57,7 @@ impl<'s> Line<'s> {
             told: 0,
             owes_frame: true,
             probes: false,
+            heard: None,
             ticks: 0,
             patience: 1,
         }
@@ -87,7 +90,7 @@ impl<'s> Line<'s> {
 
     pub fn discard(&mut self, count: usize) {
         self.incoming.0.discard(self.incoming.1, count);
-        let untold = usize::from(self.limit().wrapping_sub(self.told));
+        let untold = (self.limit() - self.told) as usize;
         self.owes_frame |= 2 * untold >= self.incoming.1.len();
     }
 
@@ -102,9 +105,9 @@ impl<'s> Line<'s> {
         self.outgoing.0.len() == self.outgoing.1.len() && self.check().is_ok()
     }
 
-    fn limit(&self) -> u16 {
+    fn limit(&self) -> u64 {
         let room = self.incoming.1.len() - self.incoming.0.len();
-        self.received.wrapping_add(room as u16)
+        self.received + room as u64
     }
 
     /// Takes in a frame, and says whether the driver has something new to see.
@@ -121,13 +124,22 @@ impl<'s> Line<'s> {
         match (self.phase, header.kind) {
             // A new end has no streams with the peer that has ended.
             (Phase::New | Phase::Ended(_), Kind::End) => {}
-            (Phase::New, Kind::Data | Kind::Probe) | (Phase::Ended(_), _) => self.owes_frame = true,
-            (Phase::New | Phase::Greeted, Kind::Hello) => {
+            (Phase::New, Kind::Data | Kind::Probe) => {
+                (self.heard, self.owes_frame) = (Some(header.received), true);
+            }
+            (Phase::Ended(_), _) => self.owes_frame = true,
+            (Phase::New | Phase::Greeted, Kind::Hello | Kind::Restarted) => {
                 (self.phase, self.owes_frame) = (Phase::Greeted, true);
             }
-            (Phase::Open, Kind::Hello) => {
-                self.end(LinkError::Closed);
-                return true;
+            (Phase::Open, Kind::Hello | Kind::Restarted) => {
+                let is_answer = header.kind == Kind::Restarted && header.position == self.received;
+                // Until the peer has acknowledged a byte, a `Welcome` may be on its way to it. One
+                // that had restarted would take that for its own, and never answer the probe.
+                if is_answer || self.acknowledged == 0 {
+                    self.end(LinkError::Closed);
+                    return true;
+                }
+                (self.probes, self.owes_frame) = (true, true);
             }
             (_, kind) => {
                 self.phase = Phase::Open;
@@ -144,10 +156,10 @@ impl<'s> Line<'s> {
 
     fn acknowledge(&mut self, header: Header) -> bool {
         // A frame that the line has repeated may be behind.
-        let Ok(count) = usize::try_from(header.received.wrapping_sub(self.acknowledged) as i16)
-        else {
+        let Some(count) = header.received.checked_sub(self.acknowledged) else {
             return false;
         };
+        let count = usize::try_from(count).unwrap_or(usize::MAX);
         if count > self.outgoing.0.len() {
             self.end(LinkError::Corrupt);
             return false;
@@ -155,25 +167,26 @@ impl<'s> Line<'s> {
         self.outgoing.0.discard(self.outgoing.1, count);
         self.acknowledged = header.received;
         self.sent = self.sent.saturating_sub(count);
-        self.room = header.limit.wrapping_sub(header.received).into();
+        self.room = header.room.into();
         if count > 0 {
             (self.ticks, self.patience) = (0, 1);
         }
         count > 0
     }
 
-    fn accept(&mut self, position: u16, payload: &[u8]) -> bool {
+    fn accept(&mut self, position: u64, payload: &[u8]) -> bool {
         // After a gap, this is far beyond the payload's end.
-        let known = usize::from(self.received.wrapping_sub(position));
+        let known = usize::try_from(self.received.wrapping_sub(position)).unwrap_or(usize::MAX);
         let new = payload.get(known..).unwrap_or_default();
         let count = self.incoming.0.push(self.incoming.1, new);
-        self.received = self.received.wrapping_add(count as u16);
+        self.received += count as u64;
         count > 0
     }
 
     /// The next frame to send, if there is one, and how much of `payload` it has filled.
     pub fn transmit(&mut self, payload: &mut [u8; PAYLOAD_BYTES]) -> Option<(Header, usize)> {
         let kind = match self.phase {
+            Phase::New if self.heard.is_some() => Kind::Restarted,
             Phase::New => Kind::Hello,
             Phase::Greeted => Kind::Welcome,
             Phase::Open if self.probes => Kind::Probe,
@@ -193,9 +206,10 @@ impl<'s> Line<'s> {
         let header = Header {
             kind,
             route: self.route,
-            position: self.acknowledged.wrapping_add(self.sent as u16),
+            position: (self.heard.filter(|_| kind == Kind::Restarted))
+                .unwrap_or(self.acknowledged + self.sent as u64),
             received: self.received,
-            limit: self.told,
+            room: (self.told - self.received) as u16,
         };
         if count > 0 {
             (self.sent, self.ticks) = (self.sent + count, 0);
@@ -214,5 +228,74 @@ impl<'s> Line<'s> {
             (self.ticks, self.patience) = (0, (2 * self.patience).min(MOST_PATIENCE));
             (self.sent, self.probes, self.owes_frame) = (0, true, true);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    extern crate std;
+
+    use super::super::frame::{Decoder, FRAME_BYTES, encode};
+    use super::*;
+    use std::vec::Vec;
+
+    fn line(from: u8, storage: &mut [u8]) -> Line<'_> {
+        Line::new(
+            Route {
+                from,
+                to: 1 - from,
+                size: 2,
+            },
+            storage,
+        )
+    }
+
+    fn deliver(wire: &[u8], to: &mut Line<'_>) {
+        let mut decoder = Decoder::new();
+        for &byte in wire {
+            if let Some((header, payload)) = decoder.push(byte) {
+                to.receive(header, payload);
+            }
+        }
+    }
+
+    /// Moves frames both ways for a few turns, and adds them to the logs of their receivers.
+    fn exchange(lines: &mut [Line<'_>; 2], logs: &mut [Vec<u8>; 2]) {
+        let (mut payload, mut frame) = ([0; PAYLOAD_BYTES], [0; FRAME_BYTES]);
+        for from in [0, 1, 0, 1, 0, 1] {
+            while let Some((header, count)) = lines[from].transmit(&mut payload) {
+                let wire = encode(header, &payload[..count], &mut frame);
+                logs[1 - from].extend_from_slice(wire);
+                deliver(wire, &mut lines[1 - from]);
+            }
+        }
+    }
+
+    #[test]
+    fn old_frames_change_nothing_and_a_restart_is_still_seen() {
+        let [mut first, mut second, mut third] = [[0; 512]; 3];
+        let mut lines = [line(0, &mut first), line(1, &mut second)];
+        let (mut old, mut got) = ([Vec::new(), Vec::new()], [0; 256]);
+        // The first frames come again at every distance up to 75 KiB, exactly 64 KiB among them.
+        for round in 0..300u32 {
+            let bytes = [(round % 251) as u8; 256];
+            for line in &mut lines {
+                assert_eq!(line.write(&bytes), Ok(256));
+            }
+            match round {
+                0 => exchange(&mut lines, &mut old),
+                _ => exchange(&mut lines, &mut Default::default()),
+            }
+            for (line, old) in lines.iter_mut().zip(&old) {
+                assert_eq!((line.read(&mut got), got), (Ok(256), bytes));
+                line.discard(256);
+                deliver(old, line);
+                assert_eq!(line.read(&mut got), Ok(0), "round {round}");
+            }
+            exchange(&mut lines, &mut Default::default());
+        }
+        lines[1] = line(1, &mut third);
+        exchange(&mut lines, &mut old);
+        assert_eq!(lines[0].read(&mut got), Err(LinkError::Closed));
     }
 }

@@ -83,7 +83,7 @@ fn any_noise_gives_the_right_sum_or_an_error() {
 }
 
 #[test]
-fn a_call_outlasts_the_timeout_while_it_moves_and_its_positions_wrap() {
+fn a_call_outlasts_the_timeout_while_it_moves() {
     let wires = &Wires::new(u32::MAX, 0);
     let board = |rank| board(wires, (rank, 2), 100_000, 1);
     assert_eq!(both(wires, board(0), board(1)), [Ok(()); 2]);
