@@ -164,3 +164,23 @@ fn a_scatter_of_too_few_objects_is_refused_and_the_gang_goes_on() {
         assert_eq!(gang.scatter_objects(&[0, 1], 0).await, Ok(gang.rank()));
     });
 }
+
+#[test]
+fn a_borrowed_object_arrives_as_an_owned_one() {
+    ranks(1, async |gang| {
+        gang.send_object(&"hi", 0, 0).await.unwrap();
+        gang.send_object(&&Some(7u8), 0, 0).await.unwrap();
+        gang.send_object(&(&[1u8, 2][..], vec![Some("a")]), 0, 0)
+            .await
+            .unwrap();
+        let error = gang.recv_object::<Vec<u8>>(0, 0).await.unwrap_err();
+        assert!(error.message().contains("Vec<u8>"), "{error}");
+        assert_eq!(gang.recv_object::<String>(0, 0).await.unwrap().0, "hi");
+        assert_eq!(gang.recv_object(0, 0).await.map(|got| got.0), Ok(Some(7u8)));
+        let (pair, _) = gang
+            .recv_object::<(Vec<u8>, Vec<Option<String>>)>(0, 0)
+            .await
+            .unwrap();
+        assert_eq!(pair, (vec![1, 2], vec![Some("a".into())]));
+    });
+}
