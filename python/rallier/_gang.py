@@ -486,6 +486,7 @@ class Gang:
         self, value: float, *, label: int | None = None, timeout: float | None = None
     ) -> float:
         """The sum of every member's `value`: an exact int if all give integers, else a float."""
+        value = _real_number(value)
         whole = operator.index(value) if isinstance(value, numbers.Integral) else None
         if whole is not None and whole.bit_length() > 64:
             raise ValueError(f"an integer must be below 2**64 in size, not {whole}")
@@ -624,7 +625,7 @@ class Gang:
         tag = natural(tag, "the tag")
         if async_op:
             handle = self._native.start_message(None, message, tag, timeout=timeout)
-            return Pending(handle, lambda source, length: Received(source, tag, length))
+            return Pending(handle, lambda source, length: Received(source, tag, length), array)
         return _received(self._native.message(None, message, tag, timeout), tag)
 
     @overload
@@ -677,6 +678,7 @@ class Gang:
             return pending.wait()
         finally:
             handle.cancel()  # After Ctrl-C, it must not take a later receive's message.
+            handle.give_back(None)
 
     def send_recv(
         self,
@@ -744,6 +746,16 @@ def _reduction(op: str) -> int:
 
 def _counts(counts: Counts) -> Counts:
     return None if counts is None else [natural(count, "a count", 56) for count in counts]
+
+
+def _real_number(value: Any) -> Any:
+    """`value`, or the one element of an array. `float` would also take text, or drop a part."""
+    is_time = getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M")
+    number = value.item() if hasattr(value, "item") else value
+    is_complex = isinstance(number, numbers.Complex) and not isinstance(number, numbers.Real)
+    if is_time or is_complex or not isinstance(number, numbers.Number):
+        raise TypeError(f"all_sum takes one real number, not {value!r}")
+    return number
 
 
 def _received(received: tuple[int, int] | None, tag: int) -> Received:

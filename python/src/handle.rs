@@ -1,6 +1,8 @@
 //! What Python holds of an asynchronous call.
 
+use crate::buffer::Buffer;
 use crate::errors::exception;
+use crate::memory::Memory;
 use crate::progress::{Task, duration, lock, report};
 use crate::request::{Message, SharedState};
 use pyo3::exceptions::PyTimeoutError;
@@ -86,6 +88,9 @@ impl Handle {
     #[pyo3(signature = (seconds=None))]
     fn wait(&self, py: Python<'_>, seconds: Option<f64>) -> PyResult<Option<(usize, usize)>> {
         let received = self.outcome(py, seconds.map(duration).transpose()?)?;
+        if let Some(state) = &self.message {
+            lock(state).receipt = None;
+        }
         Ok(received.map(|received| (received.source, received.len)))
     }
 
@@ -111,6 +116,22 @@ impl Handle {
     fn withdraw(&self, py: Python<'_>) -> bool {
         let may = || (self.message.as_ref()).is_some_and(|state| lock(state).can_withdraw);
         py.detach(|| self.task.cancel_if("the receive was cancelled", may))
+    }
+
+    /// Queues the message of a finished receive again, unless a wait has given its result, and says
+    /// whether it did. `array` is the one that it received into, if it had one.
+    fn give_back(&self, array: Option<Py<Memory>>) -> PyResult<bool> {
+        let has_message = matches!(self.task.outcome(), Some(Ok(_)));
+        let state = self.message.as_ref().filter(|_| has_message);
+        let Some(receipt) = state.and_then(|state| lock(state).receipt.take()) else {
+            return Ok(false);
+        };
+        let Some(array) = array else {
+            return Ok(receipt.give_back(&self.take_bytes()));
+        };
+        let mut buffer = Buffer::unpacked(array, &[])?;
+        buffer.pack();
+        Ok(receipt.give_back(buffer.slice::<u8>()))
     }
 
     /// Drops the call, unless it has finished.

@@ -9,7 +9,7 @@ use crate::racing::Shape;
 use futures::future::{BoxFuture, FutureExt, TryFutureExt, try_join_all};
 use pyo3::prelude::*;
 use rallier::{Algorithm, DataType, Element, Error, ErrorKind, Gang, Pending, Received, ReduceOp};
-use rallier::{Operation, Receiving, ReceivingVec, Result, Sending, Sequence, bf16, f16};
+use rallier::{Operation, Receipt, Receiving, ReceivingVec, Result, Sending, Sequence, bf16, f16};
 use smol::future::{poll_fn, yield_now};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -73,6 +73,8 @@ pub struct MessageState {
     pub can_withdraw: bool,
     /// What a receive with no array has taken.
     pub bytes: Vec<u8>,
+    /// That of a finished receive, until a wait has given its result.
+    pub receipt: Option<Receipt>,
 }
 
 pub type SharedState = Arc<Mutex<MessageState>>;
@@ -175,7 +177,7 @@ impl Request {
         let mut received = match what {
             Message::Send { to } => {
                 let sending = typed!(data_type, T => settings.send::<T>(gang, &inputs[0], to, tag));
-                return watched(sending, |it| (it.idle_time(), false), pause, state)
+                return watched(sending, |it| (it.idle_time(), false, None), pause, state)
                     .await
                     .map(|()| None);
             }
@@ -191,7 +193,7 @@ impl Request {
             Message::Recv { from, exact } => {
                 let (room, output) = (outputs[0].memory().bytes, &mut outputs[0]);
                 let receiving = typed!(data_type, T => settings.recv::<T>(gang, output, from, tag));
-                let look = |it: &Receiving<'_>| (it.idle_time(), !it.has_begun());
+                let look = |it: &Receiving<'_>| (it.idle_time(), !it.has_begun(), it.receipt());
                 let received = watched(receiving, look, pause, state).await?;
                 if exact {
                     settings.require_exact(gang, Ok(received), room)?;
@@ -214,7 +216,7 @@ pub async fn receive_bytes(
     state: SharedState,
 ) -> Outcome {
     let receiving = (gang.recv_vec_as(element.name.as_deref(), from, tag)).timeout(timeout);
-    let look = |it: &ReceivingVec<'_, u8>| (it.idle_time(), !it.has_begun());
+    let look = |it: &ReceivingVec<'_, u8>| (it.idle_time(), !it.has_begun(), it.receipt());
     let (bytes, received) = watched(receiving, look, false, Some(state.clone())).await?;
     lock(&state).bytes = bytes;
     Ok(Some(received))
@@ -222,14 +224,14 @@ pub async fn receive_bytes(
 
 async fn watched<F: Future + Unpin>(
     mut call: F,
-    look: impl Fn(&F) -> (Duration, bool),
+    look: impl Fn(&F) -> (Duration, bool, Option<Receipt>),
     pause: bool,
     state: Option<SharedState>,
 ) -> F::Output {
     let note = move |call: &F| {
         if let Some(state) = &state {
             let state = &mut *lock(state);
-            (state.idle, state.can_withdraw) = look(call);
+            (state.idle, state.can_withdraw, state.receipt) = look(call);
         }
     };
     if pause {

@@ -138,6 +138,11 @@ def test_all_sum_takes_an_int_here_and_a_float_there(gang):
     assert repr(gang.all_sum([2**64 - 1, 2**63, -3][gang.rank])) == repr(2**64 + 2**63 - 4)
     with pytest.raises(ValueError, match="below 2"):
         gang.all_sum(2**64)
+    assert repr(gang.all_sum(np.array(2**53 + 1))) == repr(3 * (2**53 + 1))
+    assert repr(gang.all_sum(np.array(0.5, "f4"))) == "1.5"
+    for other in ["12", b"12", np.str_("12"), np.complex64(1j), np.array(1j), np.timedelta64(1)]:
+        with pytest.raises(TypeError, match="real number"):
+            gang.all_sum(other)
 
 
 @gang_of(2)

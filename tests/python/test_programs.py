@@ -1,10 +1,13 @@
 """What whole programs need of rallier.Gang: scans, objects, asyncio, time limits and spawn."""
 
 import asyncio
+import contextlib
+import itertools
 import os
 import subprocess
 import sys
 import time
+from concurrent.futures import CancelledError
 
 import numpy as np
 import pytest
@@ -64,8 +67,10 @@ def test_a_cancelled_receive_leaves_its_message_to_the_next(gang):
     other, first, second = 1 - gang.rank, np.zeros(100_000), np.zeros(100_000)
     for pending in (gang.recv(first, async_op=True), gang.recv_object(async_op=True)):
         assert pending.cancel() and pending.done() and pending.cancel()
-        with pytest.raises(rallier.GangError, match="cancelled"):
+        with pytest.raises(CancelledError):
             pending.wait()
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(pending)
     barrier = gang.barrier(async_op=True)
     assert not barrier.cancel() and barrier.wait() is None
     sending, receiving = (
@@ -104,6 +109,49 @@ def test_calls_are_awaited_while_the_loop_goes_on(gang):
 
     asyncio.run(main())
     assert not rallier._pending._Watcher.of_loop
+    gang.close()
+
+
+@gang_of(2)
+def test_a_cancelled_task_loses_no_message(gang):
+    own, strided, array = gang.rank, np.zeros(6)[::2], np.zeros(2)
+
+    async def cancel(pending, message, has_stepped, has_arrived):
+        task = asyncio.ensure_future(pending)
+        if has_stepped:
+            await asyncio.sleep(0)
+        if has_arrived:
+            message()
+            while not pending.done():
+                time.sleep(0.001)  # noqa: ASYNC251 - the loop must not see it finish
+        task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        if not has_arrived:
+            message()
+
+    async def main():
+        for stage in itertools.product([False, True], repeat=2):
+            pending = gang.recv_object(own, async_op=True)
+            await cancel(pending, lambda: gang.send_object("m", own), *stage)
+            assert gang.recv_object(own, timeout=10)[0] == "m"
+            pending = gang.recv(strided, own, async_op=True)
+            await cancel(pending, lambda: gang.send(np.array([1.0, 2]), own), *stage)
+            assert gang.recv(array, own, timeout=10).len == 2
+            same(array, [1, 2])
+        for number in range(100):
+            message = number, bytes(3_000_000 * (number % 10 == 0))
+            if own == 1:
+                gang.send_object(message, 0)
+                await asyncio.sleep(0.001)
+                continue
+            for limit in (0, 1e-4, 1e-3, LIMIT):
+                with contextlib.suppress(TimeoutError):
+                    got, _ = await asyncio.wait_for(gang.recv_object(1, async_op=True), limit)
+                    break
+            assert got == message
+
+    asyncio.run(main())
     gang.close()
 
 
