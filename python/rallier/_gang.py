@@ -189,7 +189,10 @@ class Gang:
 
     @property
     def completed_calls(self) -> int:
-        """How many collective calls this rank has completed."""
+        """How many collective calls this rank has completed.
+
+        A method that is made of several, such as `split`, counts for each of them.
+        """
         return self._native.completed_calls()
 
     @property

@@ -29,7 +29,7 @@ impl Turn<'_> {
         let kind = (call.operation(), call.data_type(), op.ok_or_else(refusal)?);
         let ([output, input], in_place) = (call.memory(), call.buffers().1.is_none());
         let source = if in_place { output } else { input };
-        if matches!(obstacle, Obstacle::Loose) && source.len() >= SLOW_BYTES {
+        if source.len() >= SLOW_BYTES {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {
                 warn!(
