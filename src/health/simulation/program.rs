@@ -249,10 +249,16 @@ impl Gang {
                 unheard.iter().copied().find(is_broken)
             };
             // As `FaultReport` and `Stall` do, but on virtual time.
-            let waited = self.now() - began;
+            let (waited, lost) = (
+                self.now() - began,
+                broken.and_then(|it| members.rank_of(it)),
+            );
+            if lost.is_some_and(|peer| health.fail_if_left(peer)) {
+                return Err(health.error("call"));
+            }
             if waited >= next_report {
                 next_report += REPORT_PAUSE;
-                match broken.and_then(|peer| members.rank_of(peer)) {
+                match lost {
                     Some(peer) => health.suspect(Suspicion::Lost {
                         peer,
                         reason: "it was reset".into(),
