@@ -68,7 +68,7 @@ def test_the_first_cause_is_named_across_groups(rank):
     if rank == 2:
         time.sleep(0.2)
         die()
-    with pytest.raises(rallier.GangError, match=r"RANK=2, .* died"):
+    with pytest.raises(rallier.GangError, match=r"rank 2 of the job, .* died"):
         dist.barrier(near if rank else far)
     if rank == 1:
         dist.destroy_process_group(far)
@@ -81,7 +81,7 @@ def test_timeouts(rank):
     with pytest.raises(rallier.GangError, match="goes on"):
         work.wait(timedelta(seconds=0.1))
     if rank == 0:
-        with pytest.raises(rallier.GangError, match="rank 1 .* has made no call"):
+        with pytest.raises(rallier.GangError, match="rank 1 .* last call was #1 create_gang"):
             dist.barrier(group, timeout=timedelta(seconds=0.3))
     dist.barrier()
     dist.send(torch.ones(1), 1 - rank)
@@ -131,7 +131,7 @@ def test_a_new_timeout_applies_to_later_calls(rank, call):
     if rank == 0:
         outputs = [list(torch.ones(2, 1))] if call == "all_gather" else []
         work = getattr(dist, call)(*outputs, torch.ones(1), group=group, async_op=True)
-        with pytest.raises(rallier.GangError, match="rank 1 .* has made no call"):
+        with pytest.raises(rallier.GangError, match="rank 1 .* last call was #1 create_gang"):
             work.wait()
         assert not work.is_success()
         assert group._get_backend(torch.device("cpu")).get_error().name == "TIMEOUT"
