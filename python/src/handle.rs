@@ -81,7 +81,7 @@ fn timed_out((limit, message, tag): Limit) -> Error {
 #[pymethods]
 impl Handle {
     fn done(&self) -> bool {
-        self.task.is_finished()
+        self.task.is_finished_after_poll()
     }
 
     /// Raises the call's error. A receive gives its source and its number of elements.

@@ -9,6 +9,7 @@ use rallier::{Error, ErrorKind, Gang, Received};
 use smol::future;
 use std::collections::VecDeque;
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -18,6 +19,7 @@ pub type Call = Pin<Box<dyn Future<Output = Outcome> + Send>>;
 
 /// How long leaving, or exiting, waits for calls that nobody has waited for.
 const LAST_CALLS: Duration = Duration::from_secs(10);
+const LONGEST_POLL: Duration = Duration::from_secs(1);
 
 /// The tasks that may be unfinished, each with a number that tells its gang.
 static TASKS: Mutex<Vec<(usize, Weak<Task>)>> = Mutex::new(Vec::new());
@@ -33,6 +35,8 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Task {
     /// Locked while it is polled, which can take milliseconds.
     call: Mutex<Option<Call>>,
+    /// How many polls have left it unfinished.
+    polls: AtomicU64,
     outcome: OnceLock<Outcome>,
     watchers: Mutex<Watchers>,
     is_receive: bool,
@@ -96,10 +100,28 @@ impl Task {
         self.outcome.get().is_some()
     }
 
+    /// The same, once a poll that is under way has ended. A call lets the next one run before its
+    /// last poll returns, and must not look unfinished after that one.
+    pub fn is_finished_after_poll(&self) -> bool {
+        // In a forked child that poll never ends.
+        let (polls, deadline) = (self.polls.load(Relaxed), Instant::now() + LONGEST_POLL);
+        while !self.is_finished()
+            && self.call.try_lock().is_err()
+            && self.polls.load(Relaxed) == polls
+            && Instant::now() < deadline
+        {
+            std::thread::yield_now();
+        }
+        self.is_finished()
+    }
+
     fn poll(&self, cx: &mut Context<'_>) -> Poll<()> {
         let mut call = lock(&self.call);
         if let Some(running) = &mut *call {
-            let outcome = std::task::ready!(running.as_mut().poll(cx));
+            let Poll::Ready(outcome) = running.as_mut().poll(cx) else {
+                self.polls.fetch_add(1, Relaxed);
+                return Poll::Pending;
+            };
             self.finish(call, outcome);
         }
         Poll::Ready(())
