@@ -93,6 +93,15 @@ pub(super) enum Frame {
 }
 
 impl Frame {
+    /// An empty frame to go before long data. On Zen 3, a kernel copies a large `Vec` ten times
+    /// slower after one header than after two.
+    pub fn padding(self) -> Option<Self> {
+        match self {
+            Self::Data { id, bytes } if bytes >= 16 << 10 => Some(Self::Data { id, bytes: 0 }),
+            _ => None,
+        }
+    }
+
     pub fn encode(self) -> [u8; HEADER_BYTES] {
         let describing = |kind: u64, id, info: MessageInfo| {
             [

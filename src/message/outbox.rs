@@ -1,7 +1,7 @@
 //! The sending half of a message link.
 
 use super::engine::Ready;
-use super::frame::{Frame, HEADER_BYTES};
+use super::frame::Frame;
 use crate::link::Port;
 use rallier_core::LinkError;
 use std::collections::VecDeque;
@@ -59,7 +59,7 @@ impl Outbox {
     /// Sends a frame now or later.
     pub fn post(&mut self, port: Option<&mut Port>, frame: Frame, payload: &[u8]) {
         if !port.is_some_and(|port| self.offer(port, frame, payload)) {
-            self.keep(frame, payload, 0);
+            self.keep(&frame.encode(), payload, 0);
         }
     }
 
@@ -69,10 +69,13 @@ impl Outbox {
         if !self.unsent.is_empty() || self.broken.is_some() {
             return false;
         }
-        let mut written = self.write(port, &frame.encode(), payload);
+        let (padding, header) = (frame.padding(), frame.encode());
+        let padded = [padding.map_or(header, Frame::encode), header];
+        let head = padded[usize::from(padding.is_none())..].as_flattened();
+        let mut written = self.write(port, head, payload);
         // A link may take a long frame in parts, and what is kept is copied twice.
         while let Some(rest @ [_, ..]) = written
-            .checked_sub(HEADER_BYTES)
+            .checked_sub(head.len())
             .map(|start| &payload[start..])
         {
             match self.write(port, &[], rest) {
@@ -81,20 +84,19 @@ impl Outbox {
             }
         }
         if written > 0 {
-            self.keep(frame, payload, written);
+            self.keep(head, payload, written);
         }
         // Also when it took nothing, since what it holds may be why.
         self.flush(port);
         written > 0
     }
 
-    fn keep(&mut self, frame: Frame, payload: &[u8], written: usize) {
-        self.posted += (HEADER_BYTES + payload.len()) as u64;
-        if self.broken.is_none() && written < HEADER_BYTES + payload.len() {
+    fn keep(&mut self, head: &[u8], payload: &[u8], written: usize) {
+        self.posted += (head.len() + payload.len()) as u64;
+        if self.broken.is_none() && written < head.len() + payload.len() {
+            self.unsent.extend(&head[written.min(head.len())..]);
             self.unsent
-                .extend(&frame.encode()[written.min(HEADER_BYTES)..]);
-            self.unsent
-                .extend(&payload[written.saturating_sub(HEADER_BYTES)..]);
+                .extend(&payload[written.saturating_sub(head.len())..]);
         }
     }
 

@@ -18,7 +18,7 @@ use crate::sys::random::{Token, digest, random};
 use std::io;
 
 /// The version of everything that follows the handshake: frames, fingerprints and schedules.
-pub(crate) const PROTOCOL: u32 = 3;
+pub(crate) const PROTOCOL: u32 = 4;
 const MAGIC: [u8; 8] = *b"RALLIER\n";
 /// Room for the longest [`Terms`].
 const TERMS_BYTES: usize = 32;

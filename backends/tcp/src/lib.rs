@@ -14,6 +14,7 @@ const PIECE: usize = 256 << 10;
 const LEAST_READ: usize = 4 << 10;
 /// A message up to this long is joined to its header first, which is cheaper than a gather.
 const JOINED: usize = 2 << 10;
+const LINE: usize = 64;
 /// `TC_PRIO_INTERACTIVE`: the highest socket priority that needs no privilege.
 const HIGH_PRIORITY: u32 = 6;
 
@@ -96,11 +97,14 @@ impl Link for TcpLink {
     fn peek(&mut self, wanted: usize) -> Result<&[u8], LinkError> {
         if self.start == self.end {
             let room = wanted.clamp(LEAST_READ, PIECE);
-            if self.staged.len() < room {
-                self.staged
-                    .resize(if room > LEAST_READ { PIECE } else { room }, 0);
+            if self.staged.len() < LINE + room {
+                let most = if room > LEAST_READ { PIECE } else { room };
+                self.staged.resize(LINE + most, 0);
             }
-            (self.start, self.end) = (0, moved(self.stream.read(&mut self.staged[..room]))?);
+            // On Zen 3, the kernel copies ten times slower to where a large `Vec` starts.
+            let start = self.staged.as_ptr().addr().wrapping_neg() % LINE;
+            let count = moved(self.stream.read(&mut self.staged[start..][..room]))?;
+            (self.start, self.end) = (start, start + count);
         }
         Ok(&self.staged[self.start..self.end])
     }

@@ -21,6 +21,14 @@ pub(super) const DIRECT_BYTES: usize = 16 << 10;
 const PIECES: usize = 8;
 const LEAST_PIECE: usize = 4 << 10;
 
+/// How many bytes go before a payload of `bytes`: the fingerprint, and before a long one as many
+/// zeros. A kernel copies a message to the start of a page, and a large allocation starts 16 bytes
+/// into one. On Zen 3, a copy that moves bytes up by less than 32 within a page is ten times slower.
+#[inline(always)]
+fn head_bytes(bytes: usize) -> usize {
+    HEADER_BYTES << usize::from(bytes >= DIRECT_BYTES)
+}
+
 /// How far the running call has come.
 #[derive(Default)]
 pub(super) struct Progress {
@@ -192,9 +200,10 @@ impl<T: Transport> Transfer<'_, T> {
         let progress = &mut *self.progress;
         if let Some(send) = send {
             let payload = self.memory.read(send.from);
-            let header = self.fingerprint.encode(payload.len());
-            let head = &header[progress.sent.min(HEADER_BYTES)..];
-            let body = &payload[progress.sent.saturating_sub(HEADER_BYTES)..];
+            let padded = [self.fingerprint.encode(payload.len()), [0; HEADER_BYTES]];
+            let head = &padded.as_flattened()[..head_bytes(payload.len())];
+            let body = &payload[progress.sent.saturating_sub(head.len())..];
+            let head = &head[progress.sent.min(head.len())..];
             let most = match in_pieces {
                 true => (payload.len() / PIECES).next_multiple_of(LEAST_PIECE),
                 false => usize::MAX,
@@ -221,9 +230,10 @@ impl<T: Transport> Transfer<'_, T> {
     /// overwrite bytes still to be sent.
     #[inline]
     fn receivable(&self, step: &Step, work: &Work, sending: bool) -> usize {
+        let bytes = work.into.len << self.memory.shift;
         match sending && step.send.is_some_and(|send| send.from == work.into) {
-            true => self.progress.sent.max(HEADER_BYTES),
-            false => HEADER_BYTES + (work.into.len << self.memory.shift),
+            true => self.progress.sent.max(head_bytes(bytes)),
+            false => head_bytes(bytes) + bytes,
         }
     }
 
@@ -248,7 +258,7 @@ impl<T: Transport> Transfer<'_, T> {
                 let taken = self.pull(work, *peer, bytes, limit)?;
                 self.progress.turn += taken;
                 self.progress.worked += taken;
-                self.progress.work_done = self.progress.worked == HEADER_BYTES + bytes;
+                self.progress.work_done = self.progress.worked == head_bytes(bytes) + bytes;
             }
         }
         Ok(())
@@ -275,16 +285,16 @@ impl<T: Transport> Transfer<'_, T> {
         bytes: usize,
         limit: usize,
     ) -> Result<usize, Error> {
-        let at = self.progress.worked;
+        let (at, head) = (self.progress.worked, head_bytes(bytes));
         if at == limit {
             return Ok(0);
         }
         let direct = bytes >= DIRECT_BYTES && work.action == Action::Copy && !self.memory.streamed;
-        if direct && at >= HEADER_BYTES {
-            let into = &mut self.memory.write(work.into)[at - HEADER_BYTES..limit - HEADER_BYTES];
+        if direct && at >= head {
+            let into = &mut self.memory.write(work.into)[at - head..limit - head];
             return self.transport.try_recv(peer, into).map_err(lost(peer));
         }
-        let wanted = if direct { HEADER_BYTES } else { limit } - at;
+        let wanted = if direct { head } else { limit } - at;
         let arrived = self.transport.peek(peer, wanted).map_err(lost(peer))?;
         let arrived = &arrived[..arrived.len().min(limit - at)];
         if arrived.is_empty() {
@@ -292,7 +302,7 @@ impl<T: Transport> Transfer<'_, T> {
         }
         let expected = self.fingerprint.encode(bytes);
         let element = 1 << self.memory.shift;
-        match arrived.split_first_chunk() {
+        match arrived.first_chunk().zip(arrived.get(head..)) {
             // Most messages start with their whole header, and hold whole elements.
             Some((header, payload)) if at == 0 && payload.len() & (element - 1) == 0 => {
                 check(peer, expected, *header)?;
@@ -302,15 +312,15 @@ impl<T: Transport> Transfer<'_, T> {
             }
             _ => {
                 let partial = &mut self.progress.partial;
-                let (header, payload) =
-                    arrived.split_at(HEADER_BYTES.saturating_sub(at).min(arrived.len()));
+                let until = |end: usize| end.saturating_sub(at).min(arrived.len());
+                let (header, payload) = (&arrived[..until(HEADER_BYTES)], &arrived[until(head)..]);
                 if !header.is_empty() {
                     partial[at..at + header.len()].copy_from_slice(header);
                     if at + header.len() == HEADER_BYTES {
                         check(peer, expected, *partial)?;
                     }
                 }
-                let offset = at.saturating_sub(HEADER_BYTES);
+                let offset = at.saturating_sub(head);
                 land_split(&mut self.memory, work, offset, payload, partial, direct);
             }
         }

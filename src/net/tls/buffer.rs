@@ -1,5 +1,7 @@
 //! A queue of bytes that lie in one piece.
 
+const LINE: usize = 64;
+
 /// It grows to the most that it has had to hold, and is never zeroed again.
 #[derive(Default)]
 pub(crate) struct Buffer {
@@ -32,9 +34,13 @@ impl Buffer {
         write: impl FnOnce(&mut [u8]) -> Result<usize, E>,
     ) -> Result<usize, E> {
         if self.is_empty() || self.bytes.len() - self.end < room {
-            self.bytes.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
-            self.bytes.resize(self.bytes.len().max(self.end + room), 0);
+            let held = self.end - self.start;
+            self.bytes
+                .resize(self.bytes.len().max(LINE + held + room), 0);
+            // On Zen 3, the kernel copies ten times slower to where a large `Vec` starts.
+            let start = self.bytes.as_ptr().addr().wrapping_neg() % LINE;
+            self.bytes.copy_within(self.start..self.end, start);
+            (self.start, self.end) = (start, start + held);
         }
         let written = write(&mut self.bytes[self.end..][..room])?.min(room);
         self.end += written;
