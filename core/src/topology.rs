@@ -35,6 +35,8 @@ pub struct Topology<'a> {
     pub(crate) lends_in_place: bool,
     /// In a larger gang, an algorithm that links a rank to all others is the last choice.
     pub(crate) most_links: usize,
+    /// See [`contended`](Self::contended).
+    pub(crate) contended_message: f32,
 }
 
 impl<'a> Topology<'a> {
@@ -45,6 +47,7 @@ impl<'a> Topology<'a> {
             far: cost,
             hosts: None,
             most_links: usize::MAX,
+            contended_message: 0.0,
             lends_in_place: false,
         }
     }
@@ -64,6 +67,7 @@ impl<'a> Topology<'a> {
             far,
             hosts: Some(hosts),
             most_links: usize::MAX,
+            contended_message: 0.0,
             lends_in_place: false,
         }
     }
@@ -71,6 +75,15 @@ impl<'a> Topology<'a> {
     /// For links that take time to open and memory to keep.
     pub const fn most_links(self, most_links: usize) -> Self {
         Self { most_links, ..self }
+    }
+
+    /// For ranks that slow each other down, as on shared cores: the nanoseconds of a message while
+    /// all of them send. Fewer messages in all can then beat fewer rounds.
+    pub const fn contended(self, contended_message: f32) -> Self {
+        Self {
+            contended_message,
+            ..self
+        }
     }
 }
 

@@ -33,9 +33,15 @@ pub(super) fn describe(speeds: &[Speed], setting: &Setting<'_>) -> Vec<(&'static
         round: latency(2),
         message: USUAL_OVERHEAD.min(latency(2)),
     });
+    // Hosts that slow each other down, as on shared cores, keep the latency of an idle link.
+    let is_contended = short.message > latency(0) && latency(4) - latency(0) < LEAST_EXTRA_LATENCY;
     let usual = Network {
         bandwidth: bandwidth(2),
-        latency: short.round,
+        latency: if is_contended {
+            latency(0)
+        } else {
+            short.round
+        },
         overhead: short.message,
     };
     let place = if setting.spans_hosts {
@@ -102,6 +108,10 @@ mod tests {
 
     /// About three hosts, whose links to the last have `bandwidth` and `latency`.
     fn said(bandwidth: f64, latency: f64, cipher: f64) -> String {
+        said_with(4e-6, bandwidth, latency, cipher)
+    }
+
+    fn said_with(message: f64, bandwidth: f64, latency: f64, cipher: f64) -> String {
         let speeds = [(0, 1), (1, 0), (0, 2), (2, 0), (1, 2), (2, 1)].map(|(from, to)| {
             let (bandwidth, latency) = if from + to > 1 {
                 (bandwidth, latency)
@@ -119,12 +129,18 @@ mod tests {
             spans_hosts: true,
             short_calls: Some(ShortCalls {
                 round: 70e-6,
-                message: 4e-6,
+                message,
             }),
             cipher: Some(cipher),
             name: &|rank| format!("rank {rank}"),
         };
         format!("{:?}", describe(&speeds, &setting))
+    }
+
+    #[test]
+    fn only_near_hosts_are_taken_to_slow_each_other_down() {
+        assert!(said_with(50e-6, 1e9, 60e-6, 30e9).contains("=1Gbit,30us,50us"));
+        assert!(said_with(50e-6, 1e9, 5e-3, 30e9).contains("=1Gbit,70us,50us"));
     }
 
     #[test]

@@ -18,6 +18,8 @@ pub(crate) struct Costs {
     near: LinkCost,
     /// Between hosts.
     far: LinkCost,
+    /// The nanoseconds of a message between hosts while all of them send, if that was measured.
+    contended: f32,
     shares_memory: bool,
     hosts: usize,
     size: usize,
@@ -63,9 +65,13 @@ pub(super) fn check_agreement(roster: &Roster) -> Result<()> {
 }
 
 fn cost_of(network: Network) -> LinkCost {
-    let delay = (network.latency - network.overhead).max(0.0);
-    let [per_message, per_byte, delay] =
-        [network.overhead, 8.0 / network.bandwidth, delay].map(|seconds| (seconds * 1e9) as f32);
+    let overhead = network.overhead.min(network.latency);
+    let [per_message, per_byte, delay] = [
+        overhead,
+        8.0 / network.bandwidth,
+        network.latency - overhead,
+    ]
+    .map(|seconds| (seconds * 1e9) as f32);
     LinkCost::new(per_message, per_byte, delay)
 }
 
@@ -92,8 +98,8 @@ impl Costs {
         let usual = Capabilities::default();
         let shares_memory = firsts().all(|offer| offer.lends_in_place);
         let mut near = dearest(firsts().map(|offer| offer.local_cost)).unwrap_or(usual.local_cost);
-        let given = gang.member(0).and_then(network).map(cost_of);
-        let far = given.or(dearest(remote)).unwrap_or(usual.remote_cost);
+        let given = gang.member(0).and_then(network);
+        let far = (given.map(cost_of).or(dearest(remote))).unwrap_or(usual.remote_cost);
         if crowding > 1.0 {
             // Ranks that share a core work in turn, and each wait costs a round of switches.
             let delay = near.delay + SWITCH * crowding;
@@ -108,6 +114,7 @@ impl Costs {
         Self {
             near,
             far,
+            contended: given.map_or(0.0, |given| (given.overhead * 1e9) as f32),
             shares_memory,
             hosts: hosts.len(),
             size,
@@ -126,7 +133,7 @@ impl Costs {
         let topology = match self.hosts {
             ..=1 if self.shares_memory => Topology::shared_memory(self.near),
             ..=1 => Topology::uniform(self.near),
-            _ if self.table.is_empty() => Topology::uniform(self.far),
+            _ if self.table.is_empty() => Topology::uniform(self.far).contended(self.contended),
             _ => Topology::two_level(Hosts::new(&self.table, self.size), self.near, self.far),
         };
         topology.most_links(MOST_LINKS)

@@ -14,7 +14,7 @@ const STEPS: usize = if cfg!(feature = "std") { 8 } else { 0 };
 const CHOICES: usize = if cfg!(feature = "std") { 64 } else { 1 };
 /// Up to the first length, a call's time hardly depends on it. Beyond the second, pricing the
 /// algorithms takes no time worth saving.
-const SHORT_BYTES: usize = 256;
+const SHORT_BYTES: usize = 32;
 const LONG_BYTES: usize = 256 << 10;
 
 /// Every step of a call whose steps are few and short.

@@ -228,3 +228,33 @@ impl Model<'_> {
         elements as f32 * self.sizes.element as f32
     }
 }
+
+#[test]
+fn ranks_that_slow_each_other_down_send_fewer_messages() {
+    let shape = Shape {
+        operation: Operation::AllReduce,
+        rank: 0,
+        size: 8,
+        root: 0,
+        count: 8,
+        output_counts: None,
+        input_counts: None,
+        in_place: true,
+        unit: 1,
+        hosts: None,
+    };
+    let (element, wide, scratch) = (4, 4, 1 << 20);
+    let sizes = Sizes {
+        element,
+        wide,
+        scratch,
+    };
+    let alone = Topology::uniform(crate::LinkCost::new(15_000.0, 8.0, 0.0));
+    let chosen = [alone, alone.contended(15_000.0), alone.contended(60_000.0)].map(|topology| {
+        Plan::choose(&shape, sizes, &topology, None, false)
+            .unwrap()
+            .algorithm
+    });
+    use Algorithm::*;
+    assert_eq!(chosen, [RecursiveDoubling, RecursiveDoubling, BinomialTree]);
+}

@@ -19,7 +19,31 @@ const COMPETING: f32 = 1.08;
 impl Model<'_> {
     /// The expected nanoseconds.
     pub(super) fn price(&self, plan: &Plan) -> f32 {
-        self.price_moving(plan) + self.price_converting(plan)
+        let contended = self.mean_messages(plan) * self.topology.contended_message;
+        self.price_moving(plan).max(contended) + self.price_converting(plan)
+    }
+
+    /// How many messages a rank sends, as a mean over the ranks. Those of two levels are left out.
+    fn mean_messages(&self, plan: &Plan) -> f32 {
+        use {Algorithm::*, Operation::*};
+        let (operation, size) = (self.shape.operation, self.shape.size);
+        let (p, log) = (size as f32, log2_ceil(size) as f32);
+        let (others, both_ways) = (p - 1.0, matches!(operation, AllReduce | AllReduceWith));
+        let phases = if both_ways { 2.0 } else { 1.0 };
+        let in_a_pass = match (plan.algorithm, operation) {
+            (TwoLevel, _) => 0.0,
+            (Naive | BinomialTree | LinearPipeline, _) | (RankOrder, Reduce) => phases * others / p,
+            (ScatterGather, _) => others / p + others,
+            (RecursiveDoubling, _) if both_ways => {
+                let (rounds, paired) = (size.ilog2() as f32, (1 << size.ilog2()) as f32);
+                (paired * rounds + 2.0 * (p - paired)) / p
+            }
+            (RecursiveDoubling | Circulant | Bruck | Dissemination, _) => phases * log,
+            (OneShot, _) => others,
+            (Direct | Pairwise | Ring | RankOrder, _) => phases * others,
+        };
+        let trailing = (plan.algorithm, operation) == (LinearPipeline, Broadcast) && size > 1;
+        in_a_pass * (plan.passes - usize::from(trailing)) as f32
     }
 
     /// A reduction that widens its elements is slow enough to be worth sharing among the ranks.
