@@ -3,7 +3,7 @@
 use super::{LazyThread, clock, wait};
 use crate::Result;
 use crate::sys::{process, quota::Quota};
-use smol::{Executor, Task};
+use smol::{Executor, Task, future};
 use std::sync::atomic::Ordering::Relaxed;
 
 static EXECUTOR: Executor<'static> = Executor::new();
@@ -11,7 +11,8 @@ static THREAD: LazyThread = LazyThread::new("rallier-control");
 
 /// Starts the control thread, unless it runs already.
 pub(crate) fn start(operation: &'static str) -> Result<()> {
-    if THREAD.start(operation, || smol::block_on(EXECUTOR.run(clock::run())))? {
+    // Not `smol::block_on`: while that runs, the reactor's own thread pauses after every event.
+    if THREAD.start(operation, || future::block_on(EXECUTOR.run(clock::run())))? {
         process::install_hooks();
         wait::HAS_QUOTA.store(Quota::of_this_process().is_some(), Relaxed);
     }

@@ -19,9 +19,14 @@ pub(crate) fn spawn<T: Send + 'static>(
     urgent: bool,
     future: impl Future<Output = T> + Send + 'static,
 ) -> Result<Task<T>> {
-    control::start(operation)?;
-    THREAD.start(operation, run)?;
+    start(operation)?;
     Ok(if urgent { &URGENT } else { &BULK }.spawn(future))
+}
+
+/// Starts the thread, unless it runs already.
+pub(crate) fn start(operation: &'static str) -> Result<()> {
+    control::start(operation)?;
+    THREAD.start(operation, run).map(drop)
 }
 
 pub(crate) fn is_this_thread() -> bool {
@@ -40,9 +45,13 @@ pub(crate) fn first_poll<T>(poll: impl FnOnce() -> T) -> T {
     poll()
 }
 
+pub(crate) fn is_in_first_poll() -> bool {
+    IS_IN_FIRST_POLL.get()
+}
+
 /// Whether the caller is a task of the progress thread, even one in its first poll.
 pub(crate) fn is_in_task() -> bool {
-    is_this_thread() || IS_IN_FIRST_POLL.get()
+    is_this_thread() || is_in_first_poll()
 }
 
 fn run() {

@@ -87,6 +87,10 @@ impl Waiter {
 
     /// Gives way, and has the task polled again. False once it is time to sleep instead.
     pub fn give_way(&mut self, cx: &mut Context<'_>) -> bool {
+        // Its caller has other things to do. With no waker, the progress thread polls it next anyway.
+        if progress::is_in_first_poll() {
+            return cx.waker().data().is_null();
+        }
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
         // The progress thread shares its core with the program's computation.

@@ -3,6 +3,7 @@
 mod average;
 mod buffer;
 mod failure;
+mod overlapped;
 mod stage;
 mod step;
 mod tensor;

@@ -1,8 +1,9 @@
 //! One step's transfers between stages, whether or not they are on the same rank.
 
 use super::Pipeline;
+use super::overlapped::Overlapped;
 use super::tensor::Tensor;
-use super::transport::{self, Transfer};
+use super::transport;
 use crate::Result;
 use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
@@ -34,8 +35,8 @@ pub(super) struct Transfers<'a> {
     pipeline: &'a Pipeline,
     /// Between two stages of this rank.
     local: HashMap<u64, Option<Tensor>>,
-    incoming: HashMap<u64, Transfer<Option<Tensor>>>,
-    outgoing: VecDeque<(Item, Transfer<()>)>,
+    incoming: HashMap<u64, Overlapped<Option<Tensor>>>,
+    outgoing: VecDeque<(Item, Overlapped<()>)>,
 }
 
 impl<'a> Transfers<'a> {
