@@ -105,7 +105,8 @@ impl Signature {
     #[inline]
     pub fn digest(self) -> u32 {
         let kind = (u64::from(self.kind) << 32 | u64::from(self.detail)).wrapping_mul(ODD);
-        mix(self.root.into(), kind.rotate_left(32) ^ self.count)
+        let all = kind.rotate_left(32) ^ self.count ^ u64::from(self.root) << 48;
+        (all.wrapping_mul(ODD) >> 32) as u32
     }
 
     /// The algorithm that runs the call.

@@ -5,7 +5,7 @@
 
 use super::waiting::Waiting;
 use crate::link::LinkTable;
-use crate::link::shared::{self, HostRanks, PeerMemory, Segment, arena, fits};
+use crate::link::shared::{self, HostRanks, PeerMemory, Segment, View, arena, fits};
 use crate::sys::limits::Limit;
 use futures::future::{BoxFuture, FutureExt};
 use rallier_core::host::board::DOORBELL;
@@ -67,7 +67,7 @@ impl Host {
     /// memory, which would otherwise outlive those that have died.
     pub fn abandon(&mut self) {
         if let Some(segment) = &self.segment {
-            self.exchange.abandon(&**segment);
+            self.exchange.abandon(&segment.view());
             arena::withdraw(segment);
         }
         self.state.peers.fill_with(PeerMemory::default);
@@ -92,19 +92,48 @@ impl Host {
         table: &Arc<LinkTable>,
         waiting: &mut Waiting,
     ) -> Poll<Result<(), Error>> {
+        if let Some((exchange, mut memory)) = self.memory(table, waiting)
+            && call.is_short(&memory)
+        {
+            return exchange.poll_short(&mut memory, call, cx);
+        }
+        // Only a copy has its address taken, so a short call can stay in registers.
+        self.poll_any(cx, &mut call.reborrow(), table, waiting)
+    }
+
+    #[inline(never)]
+    fn poll_any(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &mut HostCall<'_>,
+        table: &Arc<LinkTable>,
+        waiting: &mut Waiting,
+    ) -> Poll<Result<(), Error>> {
         loop {
-            if let (Some(segment), true) = (&self.segment, self.joined >= self.size()) {
-                let mut memory = Memory {
-                    segment,
-                    host: &self.ranks,
-                    state: &mut self.state,
-                    table,
-                    waiting,
-                };
-                return self.exchange.poll(&mut memory, call, cx);
+            if let Some((exchange, mut memory)) = self.memory(table, waiting) {
+                return exchange.poll(&mut memory, call, cx);
             }
             ready!(self.poll_start(cx, table, waiting))?;
         }
+    }
+
+    /// None until all have joined.
+    #[inline(always)]
+    fn memory<'a>(
+        &'a mut self,
+        table: &'a Arc<LinkTable>,
+        waiting: &'a mut Waiting,
+    ) -> Option<(&'a mut Exchange, Memory<'a>)> {
+        let segment = self.segment.as_ref()?;
+        let memory = Memory {
+            segment,
+            view: segment.view(),
+            host: &self.ranks,
+            state: &mut self.state,
+            table,
+            waiting,
+        };
+        (self.joined >= memory.size()).then_some((&mut self.exchange, memory))
     }
 
     /// Joins the segment, or waits for the next rank that has yet to.
@@ -125,12 +154,12 @@ impl Host {
             word: DOORBELL,
             least: 1,
         };
-        if wait.is_over(&**segment) {
+        if wait.is_over(&segment.view()) {
             self.joined += 1;
             waiting.reset();
             return Poll::Ready(Ok(()));
         }
-        poll_wait(segment, waiting, cx, wait, rank).map_err(|cause| Error::link(rank, cause))
+        poll_wait(segment, waiting, cx, wait, rank, false).map_err(|cause| Error::link(rank, cause))
     }
 
     #[cold]
@@ -185,6 +214,7 @@ impl State {
 
 struct Memory<'a> {
     segment: &'a Arc<Segment>,
+    view: View<'a>,
     host: &'a HostRanks,
     state: &'a mut State,
     table: &'a Arc<LinkTable>,
@@ -192,6 +222,7 @@ struct Memory<'a> {
 }
 
 /// A call's buffers, through one pointer each, since a merge reads and writes the same bytes.
+#[derive(Clone, Copy)]
 struct Raw {
     output: *mut [u8],
     input: *const [u8],
@@ -208,7 +239,7 @@ impl Raw {
 
     /// Where the `len` bytes at `at` start. It panics unless they are all there.
     #[inline(always)]
-    fn find(&self, segment: &Segment, peers: &[PeerMemory], at: At, len: usize) -> *mut u8 {
+    fn find(&self, segment: View<'_>, peers: &[PeerMemory], at: At, len: usize) -> *mut u8 {
         let (buffer, at) = match at {
             At::Peer(peer, at) => return peers[peer].at(at, len),
             At::Slot(rank, at) => return segment.slots(rank, at, len),
@@ -224,54 +255,59 @@ impl Raw {
 impl Board for Memory<'_> {
     #[inline]
     fn rank(&self) -> usize {
-        self.segment.rank()
+        self.view.rank()
     }
 
     #[inline]
     fn size(&self) -> usize {
-        self.segment.size()
+        self.view.size()
     }
 
     #[inline]
     fn load(&self, rank: usize, word: usize, order: Ordering) -> u64 {
-        self.segment.load(rank, word, order)
+        self.view.load(rank, word, order)
     }
 
     #[inline]
     fn store(&self, word: usize, value: u64, order: Ordering) {
-        self.segment.store(word, value, order);
+        self.view.store(word, value, order);
     }
 
     #[inline(always)]
     fn load_all<const N: usize>(&self, rank: usize, word: usize) -> [u64; N] {
-        self.segment.load_all(rank, word)
+        self.view.load_all(rank, word)
     }
 
     #[inline(always)]
     fn store_all<const N: usize>(&self, word: usize, values: [u64; N]) {
-        self.segment.store_all(word, values);
+        self.view.store_all(word, values);
     }
 
     #[inline]
     fn own(&self, word: usize) -> u64 {
-        self.segment.own(word)
+        self.view.own(word)
     }
 
     fn take(&self, word: usize) -> u64 {
-        self.segment.take(word)
+        self.view.take(word)
     }
 
     fn fetch_or(&self, rank: usize, word: usize, bits: u64) {
-        self.segment.fetch_or(rank, word, bits);
+        self.view.fetch_or(rank, word, bits);
     }
 
     #[inline]
     fn fence(&self, order: Ordering) {
-        self.segment.fence(order);
+        self.view.fence(order);
     }
 
     fn wake(&self, peer: usize) {
-        self.segment.wake(peer);
+        self.view.wake(peer);
+    }
+
+    #[inline(always)]
+    fn wake_sleepers(&self) {
+        self.view.wake_sleepers();
     }
 }
 
@@ -286,6 +322,7 @@ impl HostMemory for Memory<'_> {
         LEAST_BYTES
     }
 
+    #[inline]
     fn gang_rank(&self, peer: usize) -> usize {
         self.host.ranks[peer]
     }
@@ -315,14 +352,14 @@ impl HostMemory for Memory<'_> {
 
     #[inline(always)]
     fn prefetch(&self, pass: u64, len: usize) {
-        self.segment.prefetch(pass, len);
+        self.view.prefetch(pass, len);
     }
 
     #[inline(always)]
     fn copy(&mut self, buffers: &mut Buffers<'_>, into: At, from: At, len: usize, streamed: bool) {
         let (raw, is_staging) = (Raw::new(buffers), matches!(into, At::Slot(..)));
-        let into = raw.find(self.segment, &self.state.peers, into, len);
-        let from = raw.find(self.segment, &self.state.peers, from, len);
+        let into = raw.find(self.view, &self.state.peers, into, len);
+        let from = raw.find(self.view, &self.state.peers, from, len);
         // SAFETY: both ranges were checked, and an exchange writes no input and makes no copy that
         // overlaps. What it stages is its own buffer, into a slot that no peer is using.
         unsafe {
@@ -346,7 +383,7 @@ impl HostMemory for Memory<'_> {
         len: usize,
     ) {
         let (raw, state) = (Raw::new(buffers), &mut *self.state);
-        let (segment, peers) = (&**self.segment, &state.peers[..]);
+        let (segment, peers) = (self.view, &state.peers[..]);
         let (one, two);
         let (into, from): (&[_], &[_]) = if let (&[into], &[first, second]) = (into, from) {
             one = [raw.find(segment, peers, into, len)];
@@ -354,11 +391,11 @@ impl HostMemory for Memory<'_> {
             two = [first, raw.find(segment, peers, second, len)];
             (&one, &two)
         } else {
-            let find = |&at: &At| raw.find(segment, peers, at, len);
+            let find = move |&at: &At| raw.find(segment, peers, at, len);
             state.into.0.clear();
             state.into.0.extend(into.iter().map(find));
             state.from.0.clear();
-            (state.from.0).extend(from.iter().map(|at| find(at).cast_const()));
+            (state.from.0).extend(from.iter().map(move |at| find(at).cast_const()));
             (&state.into.0, &state.from.0)
         };
         // SAFETY: every range was checked. Each is the same slice of another buffer or slot, or
@@ -366,36 +403,33 @@ impl HostMemory for Memory<'_> {
         unsafe { merge.run(into, from, len) }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn poll_wait(
         &mut self,
         cx: &mut Context<'_>,
         wait: Wait,
         moved: bool,
     ) -> Poll<Result<(), LinkError>> {
-        if moved {
-            self.waiting.reset();
-        }
-        poll_wait(
-            self.segment,
-            self.waiting,
-            cx,
-            wait,
-            self.host.ranks[wait.peer],
-        )
+        let rank = self.host.ranks[wait.peer];
+        poll_wait(self.segment, self.waiting, cx, wait, rank, moved)
     }
 }
 
 /// `rank` is that of the awaited peer in the gang.
-#[inline(always)]
+#[inline(never)]
 fn poll_wait(
     segment: &Segment,
     waiting: &mut Waiting,
     cx: &mut Context<'_>,
     wait: Wait,
     rank: usize,
+    moved: bool,
 ) -> Poll<Result<(), LinkError>> {
-    if waiting.waiter.spin(|| wait.is_over(segment)) {
+    if moved {
+        waiting.reset();
+    }
+    let view = segment.view();
+    if waiting.waiter.spin(|| wait.is_over(&view)) {
         return Poll::Ready(Ok(()));
     }
     poll_sleep(segment, waiting, cx, wait, rank)
@@ -413,7 +447,7 @@ fn poll_sleep(
         return Poll::Pending;
     }
     waiting.arm(cx);
-    match segment.listen(cx) && wait.may_sleep(segment) {
+    match segment.listen(cx) && wait.may_sleep(&segment.view()) {
         true => waiting.sleep(Some(rank)),
         false => Poll::Ready(Ok(())),
     }

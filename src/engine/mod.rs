@@ -6,6 +6,7 @@ pub(crate) mod offload;
 mod order;
 mod pending;
 mod race;
+mod rare;
 mod runner;
 mod sequence;
 mod trace;

@@ -1,6 +1,7 @@
 //! The future of a collective call.
 
 use super::Engine;
+use super::rare::Rare;
 use super::runner::{Real, Runner, Runners};
 use super::turn::{Shape, Turn};
 use crate::error::invalid;
@@ -113,7 +114,7 @@ pub(crate) struct Run {
     pub timeout: Option<Duration>,
     /// The call's signature, if that is known already.
     asked: Option<Signature>,
-    fault: Option<Box<(Box<FaultReport>, Sleeper)>>,
+    fault: Rare<(Box<FaultReport>, Sleeper)>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -238,7 +239,7 @@ impl Run {
         match ready!(self.advance(call, gang, real, guard, cx)) {
             Ok(()) => Poll::Ready(Ok(())),
             Err(error) => {
-                self.report_fault(gang, real, operation, error)?;
+                self.report_fault(gang, real, operation, *error)?;
                 Poll::Pending
             }
         }
@@ -252,12 +253,12 @@ impl Run {
         real: &mut Real,
         guard: &mut Call<'static>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), CoreError>> {
+    ) -> Poll<Result<(), Box<CoreError>>> {
         if self.phase != Phase::Running {
             if gang.options.monitored && call.operation() != Operation::Barrier {
                 ready!(self.guard(call, gang, real, guard, cx))?;
             }
-            real.start(gang, call, self.asked, self.timeout)?;
+            real.start(gang, call, self.asked.as_ref(), self.timeout)?;
             self.phase = Phase::Running;
         }
         real.poll(gang, call, cx)
@@ -271,7 +272,7 @@ impl Run {
         real: &mut Real,
         guard: &mut Call<'static>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), CoreError>> {
+    ) -> Poll<Result<(), Box<CoreError>>> {
         if self.phase == Phase::New {
             call.check(real.driver.rank(), real.driver.size())?;
             *guard = Call::barrier().serving(Purpose::MonitoredBarrier, 0);
@@ -319,7 +320,7 @@ impl Run {
             }
             _ => return Err(gang.error(operation)),
         };
-        self.fault = Some(Box::new((fault, Sleeper::default())));
+        *self.fault = Some(Box::new((fault, Sleeper::default())));
         Ok(())
     }
 }

@@ -33,7 +33,7 @@ impl Engine {
             order: &self.order,
             ticket: turn.place.ticket,
             steps: async move {
-                turn.place.options = self.order.take_options(turn.place.ticket).map(Box::new);
+                *turn.place.options = self.order.take_options(turn.place.ticket).map(Box::new);
                 let is_exempt = (turn.place.options.as_ref())
                     .is_some_and(|options| options.label.is_some() || options.is_watched);
                 turn.place.shape = match shape.filter(|_| !is_exempt) {

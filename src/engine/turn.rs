@@ -3,6 +3,7 @@
 use super::Engine;
 use super::pending::Run;
 use super::race::{self, this_thread};
+use super::rare::Rare;
 use crate::runtime::{clock, control};
 use crate::{ErrorKind, Result};
 use rallier_core::Call;
@@ -26,13 +27,13 @@ pub(crate) struct Turn<'a> {
 pub(crate) struct Place {
     pub(super) ticket: u64,
     /// What the caller set on a [`Sequence`](super::Sequence).
-    pub(super) options: Option<Box<CallOptions>>,
+    pub(super) options: Rare<CallOptions>,
     pub(super) shape: Shape,
     /// The thread that made the call, and the task that waits in it, or zero.
     thread: usize,
     task: usize,
     is_open: bool,
-    queued: Option<Box<Queued>>,
+    queued: Rare<Queued>,
 }
 
 #[derive(Default)]
@@ -178,7 +179,7 @@ impl<'a> Turn<'a> {
 
     /// `call`, with the label and the element type that the caller gave.
     pub fn apply_options<'b>(&self, mut call: Call<'b>) -> Call<'b> {
-        let Some(options) = &self.place.options else {
+        let Some(options) = &*self.place.options else {
             return call;
         };
         if let Some(label) = options.label {
@@ -211,6 +212,13 @@ impl<'a> Turn<'a> {
     }
 
     #[cold]
+    #[inline(never)]
+    fn abandon(&self) {
+        self.gang.health.abandon(self.operation);
+        self.end_loan();
+    }
+
+    #[cold]
     fn end_loan(&self) {
         if self.gang.order.is_serving(self.place.ticket) {
             self.gang.end_loan();
@@ -229,11 +237,10 @@ impl<'a> Turn<'a> {
 }
 
 impl Drop for Turn<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         if self.place.is_open {
-            self.gang.health.abandon(self.operation);
-            self.end_loan();
+            self.abandon();
         }
     }
 }

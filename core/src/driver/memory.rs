@@ -174,6 +174,7 @@ impl<'a> Memory<'a> {
         };
         HostCall {
             operation: phase.operation,
+            size: phase.ranks,
             root: phase.leader,
             bytes: output.len(),
             buffers: Buffers { output, input },

@@ -83,7 +83,8 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
     #[inline(always)]
     pub fn start_checked(&mut self, call: &mut Call<'_>, asked: Signature) -> Result<(), Error> {
         self.require_idle()?;
-        self.fingerprint.signature = self.prepare(call, asked)?;
+        self.fingerprint.signature = asked;
+        self.prepare(call)?;
         self.state = State::Running;
         call.started = Some(self.fingerprint.sequence);
         Ok(())
@@ -99,19 +100,21 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         Ok(())
     }
 
-    /// Plans `call`, and returns what the ranks must agree on.
+    /// Plans `call`, and adds the plan to the signature that it asks for.
     #[inline(always)]
-    fn prepare(&mut self, call: &Call<'_>, asked: Signature) -> Result<Signature, Error> {
+    fn prepare(&mut self, call: &Call<'_>) -> Result<(), Error> {
         #[cfg(feature = "std")]
-        if segment::takes(&self.transport, call, asked) {
-            let kind = asked.kind & !Signature::ALGORITHM | Signature::ON_SEGMENT;
-            return Ok(Signature { kind, ..asked });
+        if segment::takes(&self.transport, call, self.signature()) {
+            let kind = &mut self.fingerprint.signature.kind;
+            *kind = *kind & !Signature::ALGORITHM | Signature::ON_SEGMENT;
+            return Ok(());
         }
-        self.plan_on_links(call, asked)
+        self.plan_on_links(call)
     }
 
     #[inline(never)]
-    fn plan_on_links(&mut self, call: &Call<'_>, asked: Signature) -> Result<Signature, Error> {
+    fn plan_on_links(&mut self, call: &Call<'_>) -> Result<(), Error> {
+        let asked = self.signature();
         let kind = asked.kind & !Signature::ALGORITHM;
         self.short_steps.clear();
         self.progress.restart();
@@ -135,22 +138,22 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         }
         self.plan = plan;
         let segment = if plan.passes > 1 { plan.segment } else { 0 };
-        Ok(Signature {
+        self.fingerprint.signature = Signature {
             kind: kind | (plan.algorithm as u32) << Signature::ALGORITHM_SHIFT,
             detail: match (segment as u64) << 1 | u64::from(plan.long) {
                 0 => asked.detail,
                 layout => mix(asked.detail, layout),
             },
             ..asked
-        })
+        };
+        Ok(())
     }
 
     #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>, call: &mut Call<'_>) -> Poll<Result<(), Error>> {
         #[cfg(feature = "std")]
         if self.fingerprint.signature.is_on_segment() {
-            let mut call = crate::host::HostCall::whole(call, self.size(), &self.fingerprint);
-            return self.transport.poll_segment(cx, &mut call);
+            return self.advance_on_segment(cx, call);
         }
         self.advance_on_links(cx, call)
     }

@@ -1,9 +1,10 @@
 //! Which calls, and which parts of calls, go through the host's segment in place of the links.
 
+use super::Driver;
 use super::transfer::Transfer;
-use crate::Operation::*;
+use crate::Operation::{self, *};
 use crate::fingerprint::Signature;
-use crate::host::{LEAST_BYTES, MAX_SHORT_RANKS};
+use crate::host::{HostCall, LEAST_BYTES, MAX_SHORT_RANKS};
 use crate::schedule::Shape;
 use crate::{Call, Error, Transport};
 use core::task::{Context, Poll, ready};
@@ -26,6 +27,47 @@ fn is_long(call: &Call<'_>, asked: Signature, size: usize) -> bool {
         _ => 1,
     };
     (asked.count as usize).saturating_mul(blocks * call.element_size()) >= LEAST_BYTES
+}
+
+impl<T: Transport, S> Driver<T, S> {
+    /// Between two ranks, the instructions of a short call take as long as its cache misses. So the
+    /// common operations have code of their own, from which most branches fall away.
+    #[inline(always)]
+    pub(super) fn advance_on_segment(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &mut Call<'_>,
+    ) -> Poll<Result<(), Error>> {
+        match (self.transport.size(), call.operation) {
+            (2, AllReduce) => self.advance_pair::<{ AllReduce as usize }>(cx, call),
+            (2, Broadcast) => self.advance_pair::<{ Broadcast as usize }>(cx, call),
+            (2, AllGather) => self.advance_pair::<{ AllGather as usize }>(cx, call),
+            (2, ReduceScatter) => self.advance_pair::<{ ReduceScatter as usize }>(cx, call),
+            (2, AllToAll) => self.advance_pair::<{ AllToAll as usize }>(cx, call),
+            _ => self.advance_any(cx, call),
+        }
+    }
+
+    #[inline(never)]
+    fn advance_pair<const OPERATION: usize>(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &mut Call<'_>,
+    ) -> Poll<Result<(), Error>> {
+        let mut call = HostCall::whole(call, 2, &self.fingerprint);
+        call.operation = const { Operation::ALL[OPERATION] };
+        self.transport.poll_segment(cx, &mut call)
+    }
+
+    #[inline(never)]
+    fn advance_any(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: &mut Call<'_>,
+    ) -> Poll<Result<(), Error>> {
+        let mut call = HostCall::whole(call, self.transport.size(), &self.fingerprint);
+        self.transport.poll_segment(cx, &mut call)
+    }
 }
 
 impl<T: Transport> Transfer<'_, T> {

@@ -88,15 +88,21 @@ pub trait Board {
         }
     }
 
-    #[cold]
+    /// See [`wake_sleepers`].
     fn wake_sleepers(&self) {
-        for index in 0..self.size().div_ceil(64) {
-            if self.own(SLEEPERS + index) != 0 {
-                let bits = self.take(SLEEPERS + index);
-                (64 * index..self.size().min(64 * index + 64))
-                    .filter(|peer| bits >> (peer % 64) & 1 == 1)
-                    .for_each(|peer| self.wake(peer));
-            }
+        wake_sleepers(self);
+    }
+}
+
+/// Wakes the peers that have asked this rank to.
+#[cold]
+pub fn wake_sleepers(board: &(impl Board + ?Sized)) {
+    for index in 0..board.size().div_ceil(64) {
+        if board.own(SLEEPERS + index) != 0 {
+            let bits = board.take(SLEEPERS + index);
+            (64 * index..board.size().min(64 * index + 64))
+                .filter(|peer| bits >> (peer % 64) & 1 == 1)
+                .for_each(|peer| board.wake(peer));
         }
     }
 }
@@ -112,7 +118,7 @@ pub struct Wait {
 
 impl Wait {
     /// Whether the peer has come that far.
-    #[inline]
+    #[inline(always)]
     pub fn is_over(self, board: &impl Board) -> bool {
         board.load(self.peer, self.word, Acquire) >= self.least
     }

@@ -33,6 +33,7 @@ pub const LEAST_BYTES: usize = 8 << 10;
 /// A call, or the part of one that stays within a host. Ranks are counted within the host.
 pub struct HostCall<'a> {
     pub(crate) operation: Operation,
+    pub(crate) size: usize,
     pub(crate) root: usize,
     pub(crate) buffers: Buffers<'a>,
     pub(crate) output_counts: Option<&'a [usize]>,
@@ -53,6 +54,7 @@ impl<'a> HostCall<'a> {
         let element = call.element_size();
         Self {
             operation: call.operation,
+            size,
             root: call.root,
             output_counts: call.output_counts,
             input_counts: call.input_counts,
@@ -69,6 +71,16 @@ impl<'a> HostCall<'a> {
                 output: call.output,
                 input: (!call.in_place).then_some(call.input),
             },
+        }
+    }
+
+    /// The same call, for a shorter time.
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> HostCall<'_> {
+        let (output, input) = (&mut *self.buffers.output, self.buffers.input);
+        HostCall {
+            buffers: Buffers { output, input },
+            ..*self
         }
     }
 

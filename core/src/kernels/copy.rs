@@ -29,14 +29,35 @@ pub unsafe fn copy_raw(into: *mut u8, from: *const u8, len: usize, streamed: boo
     // SAFETY: the caller's promise is passed on.
     unsafe {
         match streamed {
+            // A call of `memcpy` would take longer than these, and make the caller save its registers.
+            _ if (8..=16).contains(&len) => copy_ends::<u64>(into, from, len),
+            _ if (4..8).contains(&len) => copy_ends::<u32>(into, from, len),
             #[cfg(target_arch = "x86_64")]
             true => super::x86::stream_raw(into, from, len),
             #[cfg(target_arch = "x86_64")]
             _ if super::x86::stalls_memcpy(into, from, len) => {
-                super::x86::copy_in_pieces(into, from, len)
+                super::x86::copy_forwards(into, from, len)
             }
             _ => into.copy_from_nonoverlapping(from, len),
         }
+    }
+}
+
+/// Copies `len` bytes, which are at least one `T` and at most two.
+#[inline(always)]
+unsafe fn copy_ends<T>(into: *mut u8, from: *const u8, len: usize) {
+    for at in [0, len - size_of::<T>()] {
+        // SAFETY: the caller promises `len` bytes, and each `T` lies within them.
+        unsafe { (into.add(at)).copy_from_nonoverlapping(from.add(at), size_of::<T>()) }
+    }
+}
+
+#[test]
+fn every_short_length_copies_its_bytes_alone() {
+    for len in 0..40 {
+        let (mut into, from) = ([0; 41], core::array::from_fn::<_, 41, _>(|at| at as u8 + 1));
+        cached_copy(&mut into[..len], &from[..len]);
+        assert!(into[..len] == from[..len] && into[len] == 0);
     }
 }
 

@@ -30,7 +30,7 @@ impl Merge {
     /// # Safety
     ///
     /// Each pointer is valid for `len` bytes. Any two ranges are the same or disjoint.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn run(self, into: &[*mut u8], from: &[*const u8], len: usize) {
         // SAFETY: the caller's promise is passed on, and the table suits this processor.
         unsafe {

@@ -136,14 +136,31 @@ pub fn stalls_memcpy(into: *mut u8, from: *const u8, len: usize) -> bool {
     len > VECTOR_COPY && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096))
 }
 
+/// Short calls of `memcpy` would not do: at such a distance each runs backwards, which defeats the
+/// processor's prefetching.
+///
 /// # Safety
 ///
 /// As for [`core::ptr::copy_nonoverlapping`].
 #[inline(never)]
-pub unsafe fn copy_in_pieces(into: *mut u8, from: *const u8, len: usize) {
-    for at in (0..len).step_by(VECTOR_COPY) {
-        // SAFETY: the piece lies within `len`.
-        unsafe { (into.add(at)).copy_from_nonoverlapping(from.add(at), VECTOR_COPY.min(len - at)) };
+pub unsafe fn copy_forwards(into: *mut u8, from: *const u8, len: usize) {
+    type Block = [__m128i; 8];
+    let end = len - len % size_of::<Block>();
+    // SAFETY: every access lies within `len`.
+    unsafe {
+        for at in (0..end).step_by(size_of::<Block>()) {
+            let (into, from) = (
+                into.add(at).cast::<__m128i>(),
+                from.add(at).cast::<__m128i>(),
+            );
+            let block: Block = core::array::from_fn(|i| from.add(i).read_unaligned());
+            // Keeps the loads before the stores, and the loop from becoming a `memcpy`.
+            core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
+            for (i, part) in block.into_iter().enumerate() {
+                into.add(i).write_unaligned(part);
+            }
+        }
+        (into.add(end)).copy_from_nonoverlapping(from.add(end), len - end);
     }
 }
 

@@ -10,5 +10,5 @@ mod windows;
 pub use buffer::{Part, SharedBuffer};
 pub(crate) use handover::join;
 pub(super) use handover::{File, serve};
-pub(crate) use segment::{HostRanks, Segment, fits};
+pub(crate) use segment::{HostRanks, Segment, View, fits};
 pub(crate) use windows::PeerMemory;

@@ -7,7 +7,7 @@ use crate::net::Offer;
 use crate::sys::mapping::{self, Mapping};
 use crate::sys::{process::Private, random::random};
 use rallier_core::host::board::{
-    DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header, header_payload,
+    self, DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header, header_payload,
 };
 use rallier_core::host::{Board, MAX_HOST_RANKS, SLOTS};
 use smol::Async;
@@ -52,8 +52,6 @@ impl HostRanks {
 
 pub(crate) struct Segment {
     memory: Mapping,
-    /// Where this rank's part starts.
-    own: usize,
     rank: usize,
     size: usize,
     _private: Private,
@@ -100,57 +98,36 @@ impl Segment {
         let doorbell = Async::new(UnixDatagram::bind_addr(&address(number)?)?)?;
         let segment = Self {
             memory: Mapping::shared(file, 0, size * RANK_BYTES)?.not_inherited()?,
-            own: rank * RANK_BYTES,
             rank,
             size,
             _private: Private::new(doorbell.as_fd()),
             doorbell,
         };
-        segment.post(DOORBELL, number);
+        segment.view().post(DOORBELL, number);
         Ok(segment)
     }
 
-    /// `N` words of the board of `rank`, or of this rank's.
     #[inline(always)]
-    fn words<const N: usize>(&self, rank: Option<usize>, word: usize) -> &[AtomicU64; N] {
-        assert!(rank.is_none_or(|rank| rank < self.size) && word <= WORDS - N);
-        let board = rank.map_or(self.own, |rank| rank * RANK_BYTES);
-        // SAFETY: the words are aligned and inside the mapping, which outlives the reference. All
-        // ranks touch them only atomically, unless they are a payload, which has a slot to itself.
-        unsafe { &*self.memory.start().add(board + word * 8).cast() }
-    }
-
-    /// Starts to take back the lines in which `pass` stages `len` bytes. Peers have read them, so
-    /// writing one would wait for their cores.
-    #[inline(always)]
-    pub fn prefetch(&self, pass: u64, len: usize) {
-        let own = self.memory.start().wrapping_add(self.own);
-        prefetch_for_write(own.wrapping_add(header(pass) * 8));
-        if (HEADER_PAYLOAD + 1..=MOST_PREFETCHED).contains(&len) {
-            let slot = own.wrapping_add(BOARD_BYTES + pass as usize % SLOTS * Self::SLOT_BYTES);
-            (0..len.div_ceil(64)).for_each(|line| prefetch_for_write(slot.wrapping_add(64 * line)));
+    pub fn view(&self) -> View<'_> {
+        let start = self.memory.start();
+        View {
+            segment: self,
+            start,
+            own: start.wrapping_add(self.rank * RANK_BYTES),
+            rank: self.rank,
+            size: self.size,
         }
-    }
-
-    /// Where `len` bytes start, `at` bytes into the slots of `rank`.
-    #[inline]
-    pub fn slots(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
-        assert!(rank < self.size && fits(at, len, SLOTS * Self::SLOT_BYTES));
-        (self.memory.start()).wrapping_add(rank * RANK_BYTES + BOARD_BYTES + at)
-    }
-
-    /// The same, for the bytes that lie beside the slot's header.
-    #[inline]
-    pub fn header(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
-        let (slot, at) = (at / Self::SLOT_BYTES, at % Self::SLOT_BYTES);
-        assert!(rank < self.size && fits(at, len, HEADER_PAYLOAD));
-        (self.memory.start()).wrapping_add(rank * RANK_BYTES + header_payload(slot) * 8 + at)
     }
 
     /// Tells the peers that what they read of the loan `number` from now on does not count.
     pub(super) fn withdraw(&self, number: u64) {
-        self.store(WITHDRAWN, number, Ordering::Relaxed);
+        self.view().store(WITHDRAWN, number, Ordering::Relaxed);
         fence(Ordering::SeqCst);
+    }
+
+    #[cold]
+    fn wake_sleepers(&self) {
+        board::wake_sleepers(&self.view());
     }
 
     /// Has `cx` woken by the next ring of the doorbell. False if there has been one.
@@ -160,7 +137,64 @@ impl Segment {
     }
 }
 
-impl Board for Segment {
+/// The addresses in a segment. As a copy it can stay in registers, where the segment's own fields
+/// would be read again after every atomic access.
+#[derive(Clone, Copy)]
+pub(crate) struct View<'a> {
+    segment: &'a Segment,
+    start: *mut u8,
+    own: *mut u8,
+    rank: usize,
+    size: usize,
+}
+
+impl View<'_> {
+    /// Where the board and the slots of `rank` start.
+    #[inline(always)]
+    fn part(&self, rank: usize) -> *mut u8 {
+        assert!(rank < self.size);
+        self.start.wrapping_add(rank * RANK_BYTES)
+    }
+
+    /// `N` words of the board of `rank`, or of this rank's.
+    #[inline(always)]
+    fn words<const N: usize>(&self, rank: Option<usize>, word: usize) -> &[AtomicU64; N] {
+        assert!(word <= WORDS - N);
+        let board = rank.map_or(self.own, |rank| self.part(rank));
+        // SAFETY: the words are aligned and inside the mapping, which outlives the reference. All
+        // ranks touch them only atomically, unless they are a payload, which has a slot to itself.
+        unsafe { &*board.add(word * 8).cast() }
+    }
+
+    /// Starts to take back the lines in which `pass` stages `len` bytes. Peers have read them, so
+    /// writing one would wait for their cores.
+    #[inline(always)]
+    pub fn prefetch(&self, pass: u64, len: usize) {
+        let own = self.own;
+        prefetch_for_write(own.wrapping_add(header(pass) * 8));
+        if (HEADER_PAYLOAD + 1..=MOST_PREFETCHED).contains(&len) {
+            let slot = own.wrapping_add(BOARD_BYTES + pass as usize % SLOTS * Segment::SLOT_BYTES);
+            (0..len.div_ceil(64)).for_each(|line| prefetch_for_write(slot.wrapping_add(64 * line)));
+        }
+    }
+
+    /// Where `len` bytes start, `at` bytes into the slots of `rank`.
+    #[inline(always)]
+    pub fn slots(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
+        assert!(fits(at, len, SLOTS * Segment::SLOT_BYTES));
+        self.part(rank).wrapping_add(BOARD_BYTES + at)
+    }
+
+    /// The same, for the bytes that lie beside the slot's header.
+    #[inline(always)]
+    pub fn header(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
+        let (slot, at) = (at / Segment::SLOT_BYTES, at % Segment::SLOT_BYTES);
+        assert!(fits(at, len, HEADER_PAYLOAD));
+        self.part(rank).wrapping_add(header_payload(slot) * 8 + at)
+    }
+}
+
+impl Board for View<'_> {
     #[inline]
     fn rank(&self) -> usize {
         self.rank
@@ -215,6 +249,12 @@ impl Board for Segment {
     fn wake(&self, peer: usize) {
         // A full socket will wake the peer anyway, and so would its next tick.
         let address = address(self.load(peer, DOORBELL, Ordering::Relaxed));
-        let _ = address.and_then(|address| self.doorbell.get_ref().send_to_addr(&[0], &address));
+        let doorbell = self.segment.doorbell.get_ref();
+        let _ = address.and_then(|address| doorbell.send_to_addr(&[0], &address));
+    }
+
+    #[inline(always)]
+    fn wake_sleepers(&self) {
+        self.segment.wake_sleepers();
     }
 }

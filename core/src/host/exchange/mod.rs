@@ -71,13 +71,19 @@ enum Stop {
 
 type Step = Result<(), Stop>;
 
-#[inline]
-fn reach(memory: &impl HostMemory, peer: usize, word: usize, least: u64) -> Step {
-    let wait = Wait { peer, word, least };
-    wait.is_over(memory).then_some(()).ok_or(Stop::Wait(wait))
+impl From<Wait> for Stop {
+    fn from(wait: Wait) -> Self {
+        Self::Wait(wait)
+    }
 }
 
-#[inline]
+#[inline(always)]
+fn reach(memory: &impl HostMemory, peer: usize, word: usize, least: u64) -> Result<(), Wait> {
+    let wait = Wait { peer, word, least };
+    wait.is_over(memory).then_some(()).ok_or(wait)
+}
+
+#[inline(always)]
 fn others(memory: &impl HostMemory) -> core::iter::Chain<Range<usize>, Range<usize>> {
     (memory.rank() + 1..memory.size()).chain(0..memory.rank())
 }
@@ -87,18 +93,11 @@ fn lost(memory: &impl HostMemory, peer: usize, cause: LinkError) -> Error {
     Error::link(memory.gang_rank(peer), cause)
 }
 
-/// `bytes` is the length of the block that this rank expects, if the peer says one.
+/// `peer` is a rank in the gang. `bytes` is the length of the block that this rank expects, if the peer says one.
 #[cold]
-fn mismatch(
-    memory: &impl HostMemory,
-    peer: usize,
-    ours: &Fingerprint,
-    bytes: usize,
-    theirs: [u64; 4],
-) -> Error {
+fn mismatch(peer: usize, ours: &Fingerprint, bytes: usize, theirs: [u64; 4]) -> Error {
     let decode = |words: [u64; 4]| Fingerprint::decode(bytemuck::cast(words.map(u64::to_le)));
-    let (peer, ours) = (memory.gang_rank(peer), decode(ours.words(bytes)));
-    let theirs = decode(theirs);
+    let (ours, theirs) = (decode(ours.words(bytes)), decode(theirs));
     Error::Mismatch(Mismatch { peer, ours, theirs })
 }
 
@@ -125,7 +124,7 @@ impl Exchange {
                 Err(Stop::Pending) => break Poll::Pending,
                 Err(Stop::Wait(wait)) => match self.wait(memory, wait, cx) {
                     Poll::Ready(Ok(())) => {}
-                    outcome => break outcome,
+                    outcome => break outcome.map_err(|cause| lost(memory, wait.peer, cause)),
                 },
             }
         };
@@ -139,11 +138,11 @@ impl Exchange {
         memory: &mut impl HostMemory,
         wait: Wait,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
+    ) -> Poll<Result<(), LinkError>> {
         let turn = core::mem::take(&mut self.turn);
         let waited = ready!(memory.poll_wait(cx, wait, core::mem::take(&mut self.moved)));
         self.turn = turn;
-        Poll::Ready(waited.map_err(|cause| lost(memory, wait.peer, cause)))
+        Poll::Ready(waited)
     }
 
     #[inline]
@@ -237,8 +236,8 @@ impl Exchange {
     }
 
     /// Waits until nobody needs what lay in the slot of `pass` before.
-    #[inline]
-    fn reserve(&mut self, memory: &impl HostMemory, pass: u64) -> Step {
+    #[inline(always)]
+    fn reserve(&mut self, memory: &impl HostMemory, pass: u64) -> Result<(), Wait> {
         let least = (pass + 1).saturating_sub(SLOTS as u64);
         if self.released < least {
             let mut lowest = u64::MAX;
@@ -300,7 +299,12 @@ impl Exchange {
         );
         match ours.words(0) == theirs {
             true => Ok(()),
-            false => Err(Stop::Failed(mismatch(memory, peer, ours, 0, theirs))),
+            false => Err(Stop::Failed(mismatch(
+                memory.gang_rank(peer),
+                ours,
+                0,
+                theirs,
+            ))),
         }
     }
 
@@ -334,7 +338,7 @@ impl Exchange {
                 return Err(corrupt(memory));
             } else if end - start != known.block.len() {
                 let (ours, bytes) = (call.fingerprint, known.block.len());
-                let error = mismatch(memory, peer, ours, bytes, ours.words(end - start));
+                let error = mismatch(memory.gang_rank(peer), ours, bytes, ours.words(end - start));
                 return Err(Stop::Failed(error));
             }
             known.block = start..end;

@@ -1,12 +1,13 @@
 //! A short call, which takes one slot and one wait: each rank stages all that its peers read, and
 //! works out its own result alone. Nothing is offered.
 
-use super::{Exchange, FINGERPRINT, Stop, mismatch};
-use crate::Error;
+use super::{Exchange, FINGERPRINT, mismatch};
 use crate::Operation::{self, *};
+use crate::fingerprint::Fingerprint;
 use crate::host::board::{self, FINISHED, HEADER_PAYLOAD, Wait};
 use crate::host::moves::{has_blocks, reads_in};
 use crate::host::{At, HostCall, HostMemory, MAX_SHORT_RANKS, SLOTS};
+use crate::{Error, LinkError};
 use core::task::{Context, Poll, ready};
 
 /// What decides the moves of a short call. Where it is constant, most branches fall away.
@@ -16,15 +17,53 @@ struct Form {
     size: usize,
 }
 
-impl Form {
-    /// The bytes that a rank stages if `call` is short. That follows from its signature.
+/// An [`Error`] is too large to pass through every step.
+struct Fault {
+    peer: usize,
+    /// None if its fingerprint differs.
+    cause: Option<LinkError>,
+}
+
+#[cold]
+#[inline(never)]
+fn failure(
+    peer: usize,
+    cause: Option<LinkError>,
+    ours: &Fingerprint,
+    theirs: [u64; 4],
+) -> Poll<Result<(), Error>> {
+    Poll::Ready(Err(match cause {
+        Some(cause) => Error::link(peer, cause),
+        None => mismatch(peer, ours, 0, theirs),
+    }))
+}
+
+impl HostCall<'_> {
+    /// Whether it takes one slot and one wait. That follows from its signature.
     #[inline(always)]
-    fn staged_bytes(self, memory: &impl HostMemory, call: &HostCall<'_>) -> Option<usize> {
-        let (size, most, bytes) = (self.size, memory.short_bytes(), call.bytes);
-        let blocks = if has_blocks(self.operation) { size } else { 1 };
-        let is_even = self.is_in_place() || !call.has_counts();
-        (is_even && size <= MAX_SHORT_RANKS && bytes < most && bytes * blocks * (size - 1) < most)
-            .then(|| bytes * blocks)
+    pub fn is_short(&self, memory: &impl HostMemory) -> bool {
+        let (form, most, bytes) = (self.form(), memory.short_bytes(), self.bytes);
+        (form.is_in_place() || !self.has_counts())
+            && form.size <= MAX_SHORT_RANKS
+            && bytes < most
+            && bytes * form.blocks() * (form.size - 1) < most
+    }
+
+    #[inline(always)]
+    fn form(&self) -> Form {
+        let (operation, size) = (self.operation, self.size);
+        Form { operation, size }
+    }
+}
+
+impl Form {
+    /// How many blocks a rank stages.
+    #[inline(always)]
+    fn blocks(self) -> usize {
+        match has_blocks(self.operation) {
+            true => self.size,
+            false => 1,
+        }
     }
 
     #[inline(always)]
@@ -34,7 +73,7 @@ impl Form {
 
     #[inline(always)]
     fn has_input(self, call: &HostCall<'_>) -> bool {
-        self.operation != Broadcast && call.buffers.input.is_some()
+        !self.is_in_place() && call.buffers.input.is_some()
     }
 
     #[inline(always)]
@@ -46,7 +85,10 @@ impl Form {
     /// The `index`th rank that is not `rank`.
     #[inline(always)]
     fn peer(self, rank: usize, index: usize) -> usize {
-        index + usize::from(index >= rank)
+        match self.size {
+            2 => rank ^ 1,
+            _ => index + usize::from(index >= rank),
+        }
     }
 
     /// Where byte `at` of this rank's source lies.
@@ -75,13 +117,6 @@ impl Form {
             0
         };
         let (own, has_input) = (self.own(call, rank, block), self.has_input(call));
-        let source = |owner| {
-            if owner == rank {
-                own
-            } else {
-                slot(owner, block)
-            }
-        };
         if operation == Barrier || operation == Reduce && rank != call.root {
         } else if let (Some(merge), true) = (call.merge, operation.reduces()) {
             let (into, buffers) = (
@@ -93,7 +128,13 @@ impl Form {
                 (2, _) => memory.merge(buffers, merge, &into, &[slot(0, block), own], bytes),
                 (size, _) => {
                     from.clear();
-                    from.extend((0..size).map(source));
+                    for owner in 0..size {
+                        from.push(if owner == rank {
+                            own
+                        } else {
+                            slot(owner, block)
+                        });
+                    }
                     memory.merge(buffers, merge, &into, from, bytes);
                 }
             }
@@ -123,68 +164,64 @@ impl Exchange {
         call: &mut HostCall<'_>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Error>> {
-        // Between two ranks, the instructions of a short call take as long as its cache misses.
-        let poll = match (memory.size(), call.operation) {
-            (2, AllReduce) => Self::poll_pair::<_, { AllReduce as usize }>,
-            (2, Broadcast) => Self::poll_pair::<_, { Broadcast as usize }>,
-            (2, AllGather) => Self::poll_pair::<_, { AllGather as usize }>,
-            (2, ReduceScatter) => Self::poll_pair::<_, { ReduceScatter as usize }>,
-            (2, AllToAll) => Self::poll_pair::<_, { AllToAll as usize }>,
-            _ => Self::poll_any,
-        };
-        poll(self, memory, call, cx)
+        match call.is_short(memory) {
+            true => self.poll_short(memory, call, cx),
+            false => self.poll_long(memory, call, cx),
+        }
     }
 
-    fn poll_pair<M: HostMemory, const OPERATION: usize>(
-        &mut self,
-        memory: &mut M,
-        call: &mut HostCall<'_>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        let operation = const { Operation::ALL[OPERATION] };
-        self.poll_as(Form { operation, size: 2 }, memory, call, cx)
-    }
-
-    fn poll_any(
+    /// The same, for a call that [is short](HostCall::is_short).
+    #[inline(always)]
+    pub fn poll_short(
         &mut self,
         memory: &mut impl HostMemory,
         call: &mut HostCall<'_>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Error>> {
-        let (operation, size) = (call.operation, memory.size());
-        self.poll_as(Form { operation, size }, memory, call, cx)
+        match self.advance_short(memory, call, cx) {
+            Poll::Pending => Poll::Pending,
+            Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
+            Poll::Ready(Err(Fault { peer, cause })) => {
+                let theirs = memory.load_all(peer, board::header(self.first) + FINGERPRINT);
+                failure(memory.gang_rank(peer), cause, call.fingerprint, theirs)
+            }
+        }
     }
 
     #[inline(always)]
-    fn poll_as(
+    fn advance_short(
         &mut self,
-        form: Form,
         memory: &mut impl HostMemory,
         call: &mut HostCall<'_>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        let Some(staged) = form.staged_bytes(memory, call) else {
-            return self.poll_long(memory, call, cx);
-        };
+    ) -> Poll<Result<(), Fault>> {
+        let (form, staged) = (call.form(), call.bytes * call.form().blocks());
+        // This lets the compiler drop later checks.
+        assert!(memory.size() == form.size && memory.rank() < form.size);
         let (rank, pass) = (memory.rank(), self.first);
         let (header, start) = (
             board::header(pass),
             pass as usize % SLOTS * memory.slot_bytes(),
         );
-        let (words, in_header) = (call.fingerprint.words(0), staged <= HEADER_PAYLOAD);
+        let in_header = staged <= HEADER_PAYLOAD;
         if !self.has_staged {
             if self.released + SLOTS as u64 <= pass {
-                ready!(self.poll_reserve(memory, pass, cx))?;
+                while let Err(wait) = self.reserve(memory, pass) {
+                    ready!(self.wait_short(memory, wait, cx))?;
+                }
             }
-            let is_read = |index| form.reads(call, form.peer(rank, index), rank);
-            if staged > 0 && (0..form.size - 1).any(is_read) {
+            let mut is_read = false;
+            for index in 0..form.size - 1 {
+                is_read |= form.reads(call, form.peer(rank, index), rank);
+            }
+            if staged > 0 && is_read {
                 let (own, buffers) = (form.own(call, rank, 0), &mut call.buffers);
                 match in_header {
                     true => memory.copy(buffers, At::Header(rank, start), own, staged, false),
                     false => memory.copy(buffers, At::Slot(rank, start), own, staged, false),
                 }
             }
-            memory.store_all(header + FINGERPRINT, words);
+            memory.store_all(header + FINGERPRINT, call.fingerprint.words(0));
             memory.post(header, pass + 1);
             memory.prefetch(pass + 1, staged);
             (self.has_staged, self.moved) = (true, true);
@@ -199,11 +236,12 @@ impl Exchange {
             while !(Wait { peer, word, least }).is_over(memory) {
                 // Peers are met in order, so a later one shows that the call has moved.
                 self.moved |= core::mem::replace(&mut self.awaited, peer) != peer;
-                ready!(self.wait(memory, Wait { peer, word, least }, cx))?;
+                ready!(self.wait_short(memory, Wait { peer, word, least }, cx))?;
             }
-            let theirs = memory.load_all(peer, header + FINGERPRINT);
-            if (0..4).any(|index| words[index] != theirs[index]) {
-                return Poll::Ready(Err(mismatch(memory, peer, call.fingerprint, 0, theirs)));
+            let ours = call.fingerprint.words(0);
+            let theirs: [_; 4] = memory.load_all(peer, header + FINGERPRINT);
+            if (0..4).any(|index| ours[index] != theirs[index]) {
+                return Poll::Ready(Err(Fault { peer, cause: None }));
             }
         }
         if has_met_all {
@@ -220,16 +258,17 @@ impl Exchange {
         Poll::Ready(Ok(()))
     }
 
-    #[inline(never)]
-    fn poll_reserve(
+    #[inline(always)]
+    fn wait_short(
         &mut self,
         memory: &mut impl HostMemory,
-        pass: u64,
+        wait: Wait,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Error>> {
-        while let Err(Stop::Wait(wait)) = self.reserve(memory, pass) {
-            ready!(self.wait(memory, wait, cx))?;
-        }
-        Poll::Ready(Ok(()))
+    ) -> Poll<Result<(), Fault>> {
+        let peer = wait.peer;
+        self.wait(memory, wait, cx).map_err(|cause| Fault {
+            peer,
+            cause: Some(cause),
+        })
     }
 }
