@@ -150,7 +150,7 @@ class Runner:
         if self._is_streaming:
             raise ValueError("the last stream is unfinished; exhaust it or close it first")
         if self._failure is not None:
-            raise self._failure
+            raise copy.copy(self._failure)
         self._is_streaming = True
         results = self._results(batches)
         # Once started, it tells the other ranks even if it is dropped unread.
@@ -272,12 +272,13 @@ class Runner:
         except BaseException as error:
             reason = f"stage {self._stage} failed {self._doing}: {str(error) or repr(error)}"
             self._gang.abort(reason)
+            # An error that is raised refers to this runner, so keeping it would keep both alive.
             if isinstance(error, GangError):
-                self._failure = error
+                self._failure = copy.copy(error)
                 raise
             self._failure = GangError(reason, "Aborted", "pipeline", [self._stage])
             if isinstance(error, Exception):
-                raise self._failure from error
+                raise copy.copy(self._failure) from error
             raise
         finally:
             self._is_streaming = False

@@ -1,10 +1,13 @@
 """`Runner` in real processes. Each function named `ranks_*` is the program of a job."""
 
+import contextlib
+import gc
 import itertools
 import shutil
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -172,6 +175,13 @@ def ranks_fail(gang, folder):
     fails("stage 1 failed while loading: in_flight", lambda: runner(in_flight=abs(gang.rank - 1)))
     fails("stage1.onnx is not the file that plan.json lists", lambda: runner("edited"))
     runner("edited", verify=False).run(batch(1))
+
+    gc.disable()
+    alive = weakref.ref(failed := runner())
+    with contextlib.suppress(rallier.GangError):
+        failed.run(bad)
+    failed = None
+    assert alive() is None, "a runner that has failed holds its stage until a collection"
 
 
 def test_a_failure_reaches_every_rank_with_its_stage(folder):
