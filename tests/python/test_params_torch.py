@@ -139,6 +139,27 @@ def asynchronous(client, rank):
     assert optimizer.steps == int(os.environ["DONE"]) + 3
 
 
+def lowered_rates(client, rank):
+    """Each run makes three more steps, whose gradients are all 1."""
+    for kind in ("by hand", "StepLR", "set at each step"):
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        optimizer = params.TorchOptimizer(client, model, params.Sgd(1.0), prefix=kind)
+        schedule = optim.lr_scheduler.StepLR(optimizer, 2, 0.5) if kind == "StepLR" else None
+        for _ in range(optimizer.steps if schedule else 0):
+            schedule.step()
+        for step in range(optimizer.steps, optimizer.steps + 3):
+            if kind == "by hand" and step in (2, 4):
+                optimizer.param_groups[0]["lr"] /= 2
+            elif kind == "set at each step":
+                optimizer.param_groups[0]["lr"] = [1.0, 1.0, 0.5, 1.0, 0.0, 0.0][step]
+            model.weight.grad = torch.ones(1, 1)
+            optimizer.step()
+            if schedule:
+                schedule.step()
+        assert model.weight.item() == {3: -2.5, 6: -3.5}[optimizer.steps], kind
+
+
 def dies_before_its_optimizer(client, rank):
     if rank == 0 and not client.is_newcomer:
         os._exit(9)
@@ -302,6 +323,11 @@ def test_asynchronous_clients_resume_at_their_own_step(tmp_path, monkeypatch):
     for done in ("0", "3"):
         monkeypatch.setenv("DONE", done)
         run(f"--servers 1 --checkpoint-dir {tmp_path}", asynchronous)
+
+
+def test_a_lowered_learning_rate_outlasts_a_resume(tmp_path):
+    for _ in range(2):
+        run(f"--servers 2 --checkpoint-dir {tmp_path}", lowered_rates)
 
 
 def test_a_client_is_replaced_before_it_has_made_the_weights():

@@ -15,6 +15,10 @@ from .replica import Push, Replica, is_trainable, named_tensors, on_wire
 _UNSUPPORTED = ("amsgrad", "maximize", "dampening", "initial_accumulator_value")
 
 
+class _InitialRate(float):
+    """Marks a learning rate that neither the program nor a scheduler has set since a resume."""
+
+
 class TorchOptimizer(torch.optim.Optimizer):
     """Stands where a `torch.optim` optimizer would. Every client makes one at the same point.
 
@@ -48,6 +52,10 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._is_asynchronous = isinstance(mode, Asynchronous)
         # An asynchronous weight's round counts every client's pushes.
         self._own_steps = self._replica.round // client.gang.size
+        # A scheduler must start from the first rate, so the stored one waits for the first step.
+        for group in self.param_groups:
+            if self._replica.round > 0 and not isinstance(group["lr"], torch.Tensor):
+                group["lr"] = _InitialRate(group["lr"])
 
     @property
     def steps(self) -> int:
@@ -63,6 +71,7 @@ class TorchOptimizer(torch.optim.Optimizer):
             loss = None if closure is None else closure()
         tensors = self._replica.tensors()
         self._refuse_local_changes(tensors)
+        self._restore_rates(tensors)
         pushes: list[Push] = []
         for name, rule in self._grouped(tensors).items():
             if rule != dataclasses.replace(self._rules[name], lr=rule.lr):
@@ -111,6 +120,14 @@ class TorchOptimizer(torch.optim.Optimizer):
                 if is_trainable(parameter):
                     rules[names[id(parameter)]] = rule
         return rules
+
+    def _restore_rates(self, tensors: dict[str, torch.Tensor]) -> None:
+        for group in self.param_groups:
+            if isinstance(group["lr"], _InitialRate):
+                trained = {id(each) for each in group["params"] if each.requires_grad}
+                if names := [name for name, each in tensors.items() if id(each) in trained]:
+                    # The shortest decimal of a float32 is most likely what the program had.
+                    group["lr"] = float(str(self._client.get(names[0], "learning_rate")[0]))
 
     def _refuse_local_changes(self, tensors: dict[str, torch.Tensor]) -> None:
         for name in self._rules:
