@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import sys
 from pathlib import Path
 
@@ -15,20 +14,16 @@ def choices(traces: Path, operation: str) -> list[str]:
 
 
 def main() -> None:
-    samples: dict[str, dict[int, dict[str, list[float]]]] = {}
+    medians: dict[str, dict[int, dict[str, float]]] = {}
     for line in Path(sys.argv[1]).read_text().splitlines():
-        for row in json.loads(line)["results"]:
-            # On hosts of one rank, that name is left to the model.
-            if row["algorithm"] != "two_level":
-                named = samples.setdefault(row["op"], {}).setdefault(row["size"], {})
-                named.setdefault(row["algorithm"], []).append(row["time_us"])
+        operation, length, algorithm, time = line.split()
+        medians.setdefault(operation, {}).setdefault(int(length), {})[algorithm] = float(time)
     print("bytes, with the variable, without it, and each algorithm's microseconds")
     every_ratio = []
-    for operation, sizes in samples.items():
+    for operation, sizes in medians.items():
         print(operation)
         chosen = [choices(Path(folder), operation) for folder in sys.argv[2:]]
-        for (size, named), *names in zip(sizes.items(), *chosen, strict=True):
-            times = {name: statistics.median(each) for name, each in named.items()}
+        for (size, times), *names in zip(sizes.items(), *chosen, strict=True):
             order = sorted(times, key=times.__getitem__)
             ratios = [times[name] / times[order[0]] for name in names]
             every_ratio.append(ratios)

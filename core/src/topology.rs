@@ -37,6 +37,8 @@ pub struct Topology<'a> {
     pub(crate) most_links: usize,
     /// See [`contended`](Self::contended).
     pub(crate) contended_message: f32,
+    /// See [`buffered`](Self::buffered).
+    pub(crate) is_buffered: bool,
 }
 
 impl<'a> Topology<'a> {
@@ -48,6 +50,7 @@ impl<'a> Topology<'a> {
             hosts: None,
             most_links: usize::MAX,
             contended_message: 0.0,
+            is_buffered: false,
             lends_in_place: false,
         }
     }
@@ -68,6 +71,7 @@ impl<'a> Topology<'a> {
             hosts: Some(hosts),
             most_links: usize::MAX,
             contended_message: 0.0,
+            is_buffered: false,
             lends_in_place: false,
         }
     }
@@ -84,6 +88,20 @@ impl<'a> Topology<'a> {
             contended_message,
             ..self
         }
+    }
+
+    /// For links that take a message before it has left, as sockets do. A rank's messages to several
+    /// peers then leave side by side, and share its bandwidth.
+    pub const fn buffered(self) -> Self {
+        Self {
+            is_buffered: true,
+            ..self
+        }
+    }
+
+    /// Whether ranks wait longer for a core than for each other.
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.contended_message > self.far.per_message + self.far.delay
     }
 }
 

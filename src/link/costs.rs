@@ -133,7 +133,9 @@ impl Costs {
         let topology = match self.hosts {
             ..=1 if self.shares_memory => Topology::shared_memory(self.near),
             ..=1 => Topology::uniform(self.near),
-            _ if self.table.is_empty() => Topology::uniform(self.far).contended(self.contended),
+            _ if self.table.is_empty() => Topology::uniform(self.far)
+                .buffered()
+                .contended(self.contended),
             _ => Topology::two_level(Hosts::new(&self.table, self.size), self.near, self.far),
         };
         topology.most_links(MOST_LINKS)

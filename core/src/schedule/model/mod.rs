@@ -162,7 +162,10 @@ impl Model<'_> {
         let latent = SEGMENT_LATENCIES * (far.per_message + far.delay) / far.per_byte;
         let cached = CACHED_BYTES.max(latent as usize) / element;
         let chunk = |ranks: usize| {
-            let latency = far.per_message + far.delay;
+            let latency = match self.topology.is_buffered {
+                true => far.per_message.max(self.topology.contended_message),
+                false => far.per_message + far.delay,
+            };
             let squared = ranks.saturating_sub(2) as f32 * self.bytes(extent) * far.per_byte;
             // Rounds to the nearest whole root.
             let chunks = ((4.0 * squared / latency) as usize).isqrt().div_ceil(2);
@@ -229,32 +232,56 @@ impl Model<'_> {
     }
 }
 
-#[test]
-fn ranks_that_slow_each_other_down_send_fewer_messages() {
-    let shape = Shape {
-        operation: Operation::AllReduce,
-        rank: 0,
-        size: 8,
-        root: 0,
-        count: 8,
-        output_counts: None,
-        input_counts: None,
-        in_place: true,
-        unit: 1,
-        hosts: None,
-    };
-    let (element, wide, scratch) = (4, 4, 1 << 20);
-    let sizes = Sizes {
-        element,
-        wide,
-        scratch,
-    };
-    let alone = Topology::uniform(crate::LinkCost::new(15_000.0, 8.0, 0.0));
-    let chosen = [alone, alone.contended(15_000.0), alone.contended(60_000.0)].map(|topology| {
-        Plan::choose(&shape, sizes, &topology, None, false)
-            .unwrap()
-            .algorithm
-    });
-    use Algorithm::*;
-    assert_eq!(chosen, [RecursiveDoubling, RecursiveDoubling, BinomialTree]);
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::LinkCost;
+    use {Algorithm::*, Operation::*};
+
+    /// The plan for `size` ranks and `bytes` of the buffer, or of each block.
+    fn plan(operation: Operation, size: usize, bytes: usize, topology: Topology) -> Plan {
+        let shape = Shape {
+            operation,
+            rank: 0,
+            size,
+            root: 0,
+            count: bytes / 4,
+            output_counts: None,
+            input_counts: None,
+            in_place: true,
+            unit: 1,
+            hosts: None,
+        };
+        let (element, wide, scratch) = (4, 4, 4 << 20);
+        let sizes = Sizes {
+            element,
+            wide,
+            scratch,
+        };
+        Plan::choose(&shape, sizes, &topology, None, false).unwrap()
+    }
+
+    #[test]
+    fn ranks_that_slow_each_other_down_send_fewer_messages() {
+        let alone = Topology::uniform(LinkCost::new(15_000.0, 8.0, 0.0));
+        let topologies = [alone, alone.contended(15_000.0), alone.contended(60_000.0)];
+        let chosen = topologies.map(|topology| plan(AllReduce, 8, 32, topology).algorithm);
+        assert_eq!(chosen, [RecursiveDoubling, RecursiveDoubling, BinomialTree]);
+    }
+
+    #[test]
+    fn a_tree_loses_where_its_sends_share_a_link() {
+        let far = Topology::uniform(LinkCost::new(60_000.0, 8.2, 2e6));
+        let chosen = [far, far.buffered()].map(|it| plan(Broadcast, 8, 128 << 10, it).algorithm);
+        assert_eq!(chosen, [BinomialTree, Naive]);
+    }
+
+    #[test]
+    fn a_delay_does_not_make_the_chunks_of_a_buffered_pipeline_longer() {
+        let [near, far] = [0.0, 5e6].map(|delay| {
+            let topology = Topology::uniform(LinkCost::new(45_000.0, 83.0, delay));
+            plan(Broadcast, 4, 1 << 20, topology.buffered())
+        });
+        assert_eq!((near.algorithm, near), (LinearPipeline, far));
+    }
 }

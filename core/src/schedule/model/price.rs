@@ -1,4 +1,5 @@
-//! What a plan is expected to take. The simulator holds these prices against the driver's times.
+//! What a plan is expected to take. The simulator holds these prices against the driver's times, and
+//! `benches/network/choice` holds those of buffered links against real sockets.
 
 use super::{Model, Plan};
 use crate::schedule::{Shape, bruck, doubling, log2_ceil};
@@ -15,12 +16,25 @@ const QUEUED_BYTES: f32 = 1e6;
 const UNCACHED_BYTE: f32 = 0.05;
 /// Streams that compete for one network link take this much longer than a ring's single stream.
 const COMPETING: f32 = 1.08;
+/// On buffered links, messages of up to this many bytes wait in the queues without competing.
+const UNCOMPETING_BYTES: f32 = 512e3;
+/// On buffered links, messages of over this many bytes leave side by side, and shorter ones in turn.
+const INTERLEAVED_BYTES: f32 = 32e3;
+/// On buffered links, a rank that begins a round early sends to a peer that is still receiving.
+const COLLIDING: f32 = 1.2;
+/// Where ranks wait for cores, the links and the cores work side by side, except for this share.
+const UNHIDDEN: f32 = 0.25;
 
 impl Model<'_> {
     /// The expected nanoseconds.
     pub(super) fn price(&self, plan: &Plan) -> f32 {
         let contended = self.mean_messages(plan) * self.topology.contended_message;
-        self.price_moving(plan).max(contended) + self.price_converting(plan)
+        let moving = self.price_moving(plan);
+        let both = match self.topology.is_crowded() {
+            true => moving.max(contended) + UNHIDDEN * moving.min(contended),
+            false => moving.max(contended),
+        };
+        both + self.price_converting(plan)
     }
 
     /// How many messages a rank sends, as a mean over the ranks. Those of two levels are left out.
@@ -86,7 +100,17 @@ impl Model<'_> {
                 widest
             }
         };
+        let is_buffered = self.topology.is_buffered;
         let mut link = self.topology.far;
+        if self.topology.is_crowded() {
+            // Messages are counted with those of all ranks. Each round of a call with a root waits for
+            // a core. In other calls, the other ranks' work fills that wait.
+            link.delay = match operation {
+                Broadcast | Scatter | Reduce | Gather => self.topology.contended_message,
+                _ => 0.0,
+            };
+            link.per_message = 0.0;
+        }
         link.per_byte *= match plan.algorithm {
             Ring | LinearPipeline => sharers(1),
             // Its rounds differ, and are counted one by one below.
@@ -94,7 +118,14 @@ impl Model<'_> {
             _ => widest,
         } as f32;
         let net = |rounds: f32, messages: f32, bytes: f32| {
-            time(link, rounds * passes, messages * passes, bytes)
+            // One message of a round is prepared while the last one leaves.
+            let hidden = (messages * passes * link.per_message).min(bytes * link.per_byte);
+            let share = if is_buffered && messages > rounds {
+                1.0 - rounds / messages
+            } else {
+                0.0
+            };
+            time(link, rounds * passes, messages * passes, bytes) - share * hidden
         };
         let local = |steps: f32, bytes: f32| steps * passes * LOCAL_STEP + bytes * LOCAL_BYTE;
         let (phases, block) = if matches!(operation, AllReduce | AllReduceWith) {
@@ -103,6 +134,7 @@ impl Model<'_> {
             (1.0, m)
         };
         let others = p - 1.0;
+        let interleaves = |bytes: f32| is_buffered && size > 2 && bytes > INTERLEAVED_BYTES;
         // In rank order the last rank's messages all come last, and queue at its end of the
         // network. Shared memory has no such queue.
         let queued = if self.topology.lends_in_place {
@@ -110,13 +142,25 @@ impl Model<'_> {
         } else {
             2.0 * others - 1.0
         };
+        let streams_compete = match is_buffered {
+            true => block > UNCOMPETING_BYTES,
+            false => !self.topology.lends_in_place,
+        };
         match (plan.algorithm, operation) {
             (Naive, _) => net(1.0, others, others * m),
-            (Direct, _) if size > 2 && !self.topology.lends_in_place => {
+            (Direct, _) if size > 2 && streams_compete => {
                 phases * net(1.0, others, COMPETING * (p - widest as f32) * block)
             }
             (Direct | Pairwise, _) => phases * net(1.0, others, (p - widest as f32) * block),
             (Ring, _) => phases * net(others, others, others * block),
+            (BinomialTree, Broadcast) if is_buffered => {
+                let copies = if interleaves(m) {
+                    sends_on_a_path(size) as f32
+                } else {
+                    log
+                };
+                net(size.ilog2() as f32, log, copies * m)
+            }
             (BinomialTree, Broadcast | Reduce) => net(log, log, log * m),
             (BinomialTree, Gather | Scatter) => net(log, log, others * m) + local(p, p * m),
             (BinomialTree, _) => 2.0 * net(log, log, log * m),
@@ -140,7 +184,14 @@ impl Model<'_> {
                 } else {
                     p
                 };
-                phases * (net(log, log, others * block) + local(copies + log, p * block))
+                let bytes = others
+                    * block
+                    * if interleaves(p * block) {
+                        COLLIDING
+                    } else {
+                        1.0
+                    };
+                phases * (net(log, log, bytes) + local(copies + log, p * block))
             }
             (Bruck, _) => {
                 let (mut moved, mut shared) = (0.0, 0.0);
@@ -193,6 +244,16 @@ impl Model<'_> {
             }
         }
     }
+}
+
+/// The most messages that the ranks on one path down a binomial tree send, to any child.
+fn sends_on_a_path(size: usize) -> usize {
+    let Some(below) = log2_ceil(size).checked_sub(1) else {
+        return 0;
+    };
+    // The first child has the ranks that are left over, and the second a whole tree.
+    let second = below * below.saturating_sub(1) / 2;
+    below + 1 + sends_on_a_path(size - (1 << below)).max(second)
 }
 
 /// The time of `messages` that carry `bytes` in all, of which `rounds` must be waited for.
