@@ -49,8 +49,9 @@ static long long deliver(int to) {
 static void hold(int to, const unsigned char *bytes, long length, long long delay, long mbit) {
     struct packet *packet = malloc(sizeof *packet + length);
     if (!packet) err(1, "malloc");
-    long long arrival = now() + delay, turn = last_due[to] + length * 8000 / mbit;
-    packet->due = last_due[to] = arrival > turn ? arrival : turn;
+    // The sender's limit lets a lone packet through at once, so its time on the wire is charged here.
+    long long arrival = now() + delay, turn = arrival > last_due[to] ? arrival : last_due[to];
+    packet->due = last_due[to] = turn + length * 8000 / mbit;
     packet->length = length;
     memcpy(packet->bytes, bytes, length);
     STAILQ_INSERT_TAIL(&queues[to], packet, next);

@@ -23,7 +23,7 @@ const INTERLEAVED_BYTES: f32 = 32e3;
 /// On buffered links, a rank that begins a round early sends to a peer that is still receiving.
 const COLLIDING: f32 = 1.2;
 /// Where ranks wait for cores, the links and the cores work side by side, except for this share.
-const UNHIDDEN: f32 = 0.25;
+const UNHIDDEN: f32 = 0.5;
 
 impl Model<'_> {
     /// The expected nanoseconds.
@@ -104,10 +104,10 @@ impl Model<'_> {
         let mut link = self.topology.far;
         if self.topology.is_crowded() {
             // Messages are counted with those of all ranks. Each round of a call with a root waits for
-            // a core. In other calls, the other ranks' work fills that wait.
+            // a core. In other calls, the other ranks' work fills part of that wait.
             link.delay = match operation {
                 Broadcast | Scatter | Reduce | Gather => self.topology.contended_message,
-                _ => 0.0,
+                _ => UNHIDDEN * link.per_message,
             };
             link.per_message = 0.0;
         }
@@ -169,6 +169,8 @@ impl Model<'_> {
                 let hops = p + chunks - 2.0;
                 time(link, others, hops, hops * m / chunks)
             }
+            // The ring begins while the scatter's messages are on their way.
+            (ScatterGather, _) if is_buffered => net(others, log + others, 2.0 * others * m / p),
             (ScatterGather, _) => net(log + others, log + others, 2.0 * others * m / p),
             (RecursiveDoubling, _) => {
                 let rounds = match operation {
