@@ -28,6 +28,18 @@ impl Gang {
         Sending::new(&self.0.messages, cast_slice(buffer), element, to, tag)
     }
 
+    /// [`send`](Self::send), of a `range` of bytes that are made while the earlier ones leave.
+    #[cfg(feature = "params")]
+    pub(crate) async fn send_from(
+        &self,
+        source: &impl crate::message::Source,
+        range: std::ops::Range<usize>,
+        to: usize,
+        tag: u64,
+    ) -> crate::Result<()> {
+        Sending::from_source(&self.0.messages, source, range, to, tag).await
+    }
+
     /// Receives the next message with `tag` from rank `from`, into the start of `buffer`.
     ///
     /// A message of another element type, or longer than `buffer`, is refused and stays queued.

@@ -32,7 +32,7 @@ const WINDOW: u64 = 4 << 20;
 const PIECE_IN_MEMORY: usize = 64 << 10;
 const PIECE: usize = 256 << 10;
 /// About the most that one poll moves, so that grants keep coming and other tasks get a turn.
-const BYTES_PER_POLL: usize = 1 << 20;
+pub(super) const BYTES_PER_POLL: usize = 1 << 20;
 /// A message this long would only push everything else out of the cache.
 const STREAMED_BYTES: usize = 8 << 20;
 /// How often bytes are left in the link for their own receive, before another poller stores them.
@@ -42,11 +42,11 @@ const DEFERRALS: u32 = 8;
 pub(super) struct Destination<'a> {
     pub id: u64,
     pub buffer: &'a mut [u8],
-    pub inspect: Option<Inspect<'a>>,
+    pub store: Option<Store<'a>>,
 }
 
-/// Is shown a piece of a message, and its offset.
-pub(super) type Inspect<'a> = &'a mut dyn FnMut(usize, &[u8]);
+/// Copies a piece of a message to its place, which lies at the given offset.
+pub(super) type Store<'a> = &'a mut dyn FnMut(usize, &mut [u8], &[u8]);
 
 #[derive(Default)]
 struct Inflow {
@@ -195,8 +195,14 @@ impl Channel {
         left.is_some()
     }
 
-    /// Sends what is granted of an announced message, from `*sent` on. True once all has gone.
-    pub fn continue_send(&mut self, id: u64, payload: &[u8], sent: &mut usize) -> bool {
+    /// Sends up to `most` granted bytes of an announced message, from `*sent` on. True once all has gone.
+    pub fn continue_send(
+        &mut self,
+        id: u64,
+        payload: &[u8],
+        sent: &mut usize,
+        most: usize,
+    ) -> bool {
         let outflow = self.outflows.get(&id);
         if let Some(Outflow {
             offered,
@@ -219,12 +225,12 @@ impl Channel {
         };
         let granted = &payload[..granted.min(payload.len() as u64) as usize];
         let rest = granted.get(*sent..).unwrap_or_default();
-        let most = if port.capabilities.lends_in_place {
+        let piece = if port.capabilities.lends_in_place {
             PIECE_IN_MEMORY
         } else {
             PIECE
         };
-        for piece in rest.chunks(most).take(BYTES_PER_POLL / most) {
+        for piece in rest[..most.min(rest.len())].chunks(piece) {
             let bytes = piece.len() as u64;
             if !self.outbox.offer(port, Frame::Data { id, bytes }, piece) {
                 self.blocked.insert(id);
@@ -399,17 +405,14 @@ impl Channel {
                 let count = match destination
                     .filter(|destination| destination.id == *id && !inflow.is_short)
                 {
-                    Some(Destination {
-                        buffer, inspect, ..
-                    }) => {
+                    Some(Destination { buffer, store, .. }) => {
                         inflow.collect_stored(buffer);
                         let streamed = in_memory && buffer.len() >= STREAMED_BYTES;
                         let into = &mut buffer[inflow.received..][..*left];
                         let count = match streamed {
-                            true => stream(link, into, |piece| {
-                                if let Some(inspect) = inspect {
-                                    inspect(inflow.received, piece);
-                                }
+                            true => stream(link, into, |into, piece| match store {
+                                Some(store) => store(inflow.received, into, piece),
+                                None => stream_copy(into, piece),
                             })?,
                             false => link.try_recv(into)?,
                         };
@@ -545,12 +548,11 @@ fn spend([messages, room]: [u64; 2], bytes: u64) -> Option<[u64; 2]> {
 fn stream(
     link: &mut dyn Link,
     into: &mut [u8],
-    inspect: impl FnOnce(&[u8]),
+    copy: impl FnOnce(&mut [u8], &[u8]),
 ) -> Result<usize, LinkError> {
     let arrived = link.peek(into.len())?;
     let count = arrived.len().min(into.len());
-    stream_copy(&mut into[..count], &arrived[..count]);
-    inspect(&arrived[..count]);
+    copy(&mut into[..count], &arrived[..count]);
     link.consume(count);
     Ok(count)
 }

@@ -34,12 +34,8 @@ pub(super) trait RecvBuffer {
 
     /// The same, for the announced message `id`.
     fn destination(&mut self, id: u64, bytes: usize) -> Destination<'_> {
-        let (buffer, inspect) = (self.room_for(bytes), None);
-        Destination {
-            id,
-            buffer,
-            inspect,
-        }
+        let (buffer, store) = (self.room_for(bytes), None);
+        Destination { id, buffer, store }
     }
 }
 
@@ -160,11 +156,12 @@ impl<L: LinkSource> MessageEngine<L> {
         Ok((progress, stage))
     }
 
-    /// Moves a send on. True once the link has all of it.
+    /// Moves a send on, by up to `most` bytes. True once the link has all of it.
     pub fn advance_send(
         &mut self,
         progress: &mut Progress,
         (to, stage, payload): (usize, &mut SendStage, &[u8]),
+        most: usize,
         now: Duration,
     ) -> bool {
         if self.is_sent(to, stage) {
@@ -175,7 +172,7 @@ impl<L: LinkSource> MessageEngine<L> {
         let channel = self.channel(to);
         let before = channel.outbox.sent;
         if let SendStage::Announced(sent) = stage
-            && channel.continue_send(progress.id, payload, sent)
+            && channel.continue_send(progress.id, payload, sent, most)
         {
             *stage = SendStage::Posted(channel.outbox.notify_when_flushed(progress.id));
         }

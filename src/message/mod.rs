@@ -28,6 +28,8 @@ pub(crate) use frame::ElementType;
 pub use receipt::Receipt;
 pub use receiving::{Received, Receiving, ReceivingVec};
 pub use sending::Sending;
+#[cfg(feature = "params")]
+pub(crate) use sending::Source;
 
 use crate::engine::Trace;
 use crate::health::GangHealth;

@@ -52,17 +52,17 @@ struct Posted<'a> {
 }
 
 #[cfg(feature = "params")]
-struct Inspected<'a, F>(&'a mut [u8], F);
+struct Storing<'a, F>(&'a mut [u8], F);
 
 #[cfg(feature = "params")]
-impl<F: FnMut(usize, &[u8])> RecvBuffer for Inspected<'_, F> {
+impl<F: FnMut(usize, &mut [u8], &[u8])> RecvBuffer for Storing<'_, F> {
     fn room_for(&mut self, bytes: usize) -> &mut [u8] {
         self.0.room_for(bytes)
     }
 
     fn destination(&mut self, id: u64, bytes: usize) -> Destination<'_> {
         Destination {
-            inspect: Some(&mut self.1),
+            store: Some(&mut self.1),
             ..self.0.destination(id, bytes)
         }
     }
@@ -97,12 +97,15 @@ impl<'a> Receiving<'a> {
         self
     }
 
-    /// Shows `inspect` the pieces that are stored past the cache, in order and with their offsets,
-    /// while they can still be read cheaply. It is not shown the rest of the message.
+    /// Has `store` copy the pieces that go past the cache, in order and with their offsets, so that
+    /// it can read them cheaply. It is not shown the rest of the message.
     #[cfg(feature = "params")]
-    pub(crate) async fn inspect(self, inspect: impl FnMut(usize, &[u8])) -> Result<Received> {
+    pub(crate) async fn stored_by(
+        self,
+        store: impl FnMut(usize, &mut [u8], &[u8]),
+    ) -> Result<Received> {
         let Self { mut posted, buffer } = self;
-        let mut buffer = Inspected(buffer, inspect);
+        let mut buffer = Storing(buffer, store);
         std::future::poll_fn(|cx| posted.poll(cx, &mut buffer)).await
     }
 

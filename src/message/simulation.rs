@@ -152,7 +152,12 @@ impl Rank {
         };
         let before = engine.activity(None);
         let is_done = match call {
-            Call::Send(stage, payload) => engine.advance_send(progress, (0, stage, payload), now),
+            Call::Send(stage, payload) => engine.advance_send(
+                progress,
+                (0, stage, payload),
+                super::channel::BYTES_PER_POLL,
+                now,
+            ),
             Call::Recv(recv, buffer, wanted) => {
                 let outcome = engine.advance_recv(progress, (recv, &mut buffer[..]), now);
                 let check = |got: crate::Result<super::Received>| {

@@ -66,6 +66,10 @@ impl<T: Scalar> OptimizerKernel<T> for Sgd {
         ])
     }
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn step(&self, mut step: Step<'_, T>) {
         let [rate, momentum, decay] =
             [step.learning_rate, self.momentum, self.weight_decay].map(T::from_f64);
@@ -158,6 +162,10 @@ impl<T: Scalar> OptimizerKernel<T> for Adam {
         check_rates::<T>(&[("weight decay", self.weight_decay)])
     }
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn step(&self, mut step: Step<'_, T>) {
         let [averages, squares] = &mut step.state[..] else {
             return;
@@ -241,6 +249,10 @@ impl<T: Scalar> OptimizerKernel<T> for Adagrad {
         ])
     }
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn step(&self, mut step: Step<'_, T>) {
         let Some(sums) = step.state.pop() else { return };
         let rate = step.learning_rate / (1.0 + (step.number - 1) as f64 * self.rate_decay);
@@ -263,6 +275,10 @@ impl<T: Scalar> OptimizerKernel<T> for Adagrad {
 pub struct Replace;
 
 impl<T: Scalar> OptimizerKernel<T> for Replace {
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn step(&self, step: Step<'_, T>) {
         step.weight.copy_from_slice(step.gradient);
     }

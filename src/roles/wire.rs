@@ -4,6 +4,7 @@
 //! head with the call's id and the length, which holds the bytes too if they fit.
 
 use super::{Role, lost};
+use crate::message::Source;
 use crate::{Error, ErrorKind, Gang, Result};
 use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
@@ -234,6 +235,18 @@ impl TensorStream<'_> {
         Ok(())
     }
 
+    /// [`Self::send`], of bytes that are made while the earlier ones leave.
+    pub async fn send_from(self, source: &impl Source) -> Result<()> {
+        let (peer, len) = (self.peer, source.lend(0, <[u8]>::len));
+        for start in (0..len).step_by(TENSOR_CHUNK_BYTES) {
+            let range = start..len.min(start + TENSOR_CHUNK_BYTES);
+            let sent =
+                (peer.gang).send_from(source, range, peer.rank_in_gang, tensor_tag(self.call));
+            sent.await.map_err(|error| peer.translate(error))?;
+        }
+        Ok(())
+    }
+
     pub async fn recv(self, bytes: &mut [u8]) -> Result<()> {
         for chunk in bytes.chunks_mut(TENSOR_CHUNK_BYTES) {
             self.peer.recv(chunk, tensor_tag(self.call)).await?;
@@ -241,17 +254,17 @@ impl TensorStream<'_> {
         Ok(())
     }
 
-    /// [`Self::recv`], which shows `inspect` [some pieces](crate::Receiving::inspect) as they come.
-    pub async fn recv_inspecting(
+    /// [`Self::recv`], in which `store` copies [some pieces](crate::Receiving::stored_by) as they come.
+    pub async fn recv_storing(
         self,
         bytes: &mut [u8],
-        mut inspect: impl FnMut(usize, &[u8]),
+        mut store: impl FnMut(usize, &mut [u8], &[u8]),
     ) -> Result<()> {
         let (peer, tag) = (self.peer, tensor_tag(self.call));
         for (nth, chunk) in bytes.chunks_mut(TENSOR_CHUNK_BYTES).enumerate() {
             let receiving = peer.gang.recv(chunk, peer.rank_in_gang, tag);
-            let received =
-                receiving.inspect(|at, piece| inspect(nth * TENSOR_CHUNK_BYTES + at, piece));
+            let received = receiving
+                .stored_by(|at, into, piece| store(nth * TENSOR_CHUNK_BYTES + at, into, piece));
             let received = received.await.map_err(|error| peer.translate(error))?;
             peer.check_len(received.len, chunk.len())?;
         }

@@ -1,5 +1,9 @@
 //! Copies of payload, through the cache or past it.
 
+use core::ops::Range;
+
+pub(super) const LINE: usize = 64;
+
 /// Copies `from` to `into`, which is as long.
 #[inline]
 pub fn cached_copy(into: &mut [u8], from: &[u8]) {
@@ -10,6 +14,40 @@ pub fn cached_copy(into: &mut [u8], from: &[u8]) {
 #[inline]
 pub fn stream_copy(into: &mut [u8], from: &[u8]) {
     copy(into, from, true);
+}
+
+/// [`stream_copy`], which shows `see` each whole cache line of `into` while it waits for the stores.
+/// Returns where those lie.
+#[inline(always)]
+pub fn stream_copy_seeing(
+    into: &mut [u8],
+    from: &[u8],
+    see: impl FnMut([u8; LINE]),
+) -> Range<usize> {
+    assert_eq!(into.len(), from.len());
+    let lines = whole_lines(into.as_ptr(), into.len());
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: these are two slices of that length.
+    unsafe {
+        super::x86::stream_lines(into.as_mut_ptr(), from.as_ptr(), from.len(), see);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    {
+        into.copy_from_slice(from);
+        from[lines.clone()]
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .for_each(see);
+    }
+    lines
+}
+
+#[inline(always)]
+pub(super) fn whole_lines(bytes: *const u8, len: usize) -> Range<usize> {
+    let start = (bytes.addr().wrapping_neg() % LINE).min(len);
+    start..len - (len - start) % LINE
 }
 
 #[inline(always)]

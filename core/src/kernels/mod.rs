@@ -24,7 +24,7 @@ use half::{bf16, f16};
 
 #[cfg(feature = "std")]
 pub use self::copy::copy_raw;
-pub use self::copy::{cached_copy, stream_copy};
+pub use self::copy::{cached_copy, stream_copy, stream_copy_seeing};
 #[cfg(feature = "std")]
 pub use self::merge::Merge;
 use self::tables::Table;

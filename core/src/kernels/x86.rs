@@ -1,5 +1,6 @@
 //! The reductions compiled for AVX2, F16C and AVX-512, and the non-temporal copy.
 
+use super::copy::{LINE, whole_lines};
 use core::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -168,10 +169,22 @@ pub unsafe fn copy_forwards(into: *mut u8, from: *const u8, len: usize) {
 ///
 /// As for [`core::ptr::copy_nonoverlapping`].
 pub unsafe fn stream_raw(into: *mut u8, from: *const u8, len: usize) {
-    const LINE: usize = 64;
+    // SAFETY: the caller's promise is passed on.
+    unsafe { stream_lines(into, from, len, |_| {}) }
+}
+
+/// # Safety
+///
+/// As for [`core::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub unsafe fn stream_lines(
+    into: *mut u8,
+    from: *const u8,
+    len: usize,
+    mut see: impl FnMut([u8; LINE]),
+) {
     // Only whole cache lines are streamed: a partial one costs a read as well.
-    let start = (into.addr().wrapping_neg() % LINE).min(len);
-    let end = len - (len - start) % LINE;
+    let core::ops::Range { start, end } = whole_lines(into, len);
     // SAFETY: every access lies within `len`, and the streamed ones are aligned. The fence comes
     // before any other access to them, and every x86-64 processor has SSE.
     unsafe {
@@ -179,6 +192,7 @@ pub unsafe fn stream_raw(into: *mut u8, from: *const u8, len: usize) {
         (into.add(end)).copy_from_nonoverlapping(from.add(end), len - end);
         for at in (start..end).step_by(LINE) {
             let parts = from.add(at).cast::<[__m128i; 4]>().read_unaligned();
+            see(from.add(at).cast::<[u8; LINE]>().read());
             for (i, part) in parts.into_iter().enumerate() {
                 _mm_stream_si128(into.add(at).cast::<__m128i>().add(i), part);
             }

@@ -52,6 +52,14 @@ pub trait OptimizerKernel<T: Scalar>: Send + Sync {
         Ok(())
     }
 
+    /// Whether each element's result depends on no other element.
+    ///
+    /// If every kernel of a chain says so, a server steps a long weight in pieces, and sends each to
+    /// the clients that wait for it while it steps the next.
+    fn is_elementwise(&self) -> bool {
+        false
+    }
+
     /// Takes one step.
     fn step(&self, step: Step<'_, T>);
 }

@@ -16,6 +16,7 @@ use crate::sys::mapping::prefer_huge_pages;
 use rows::Rows;
 use scaling::Scaling;
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::{mem, slice};
 
 pub(super) const WEIGHT: &str = "weight";
@@ -81,6 +82,8 @@ struct Round<T> {
     /// Held back until the step, so that an abandoned round leaves no trace.
     learning_rate: Option<T>,
     optimizers_run: usize,
+    /// How many elements the whole chain has stepped ahead of the rest.
+    optimized: usize,
     scaling: Scaling,
 }
 
@@ -92,6 +95,7 @@ impl<T> Round<T> {
             samples: 0,
             learning_rate: None,
             optimizers_run: 0,
+            optimized: 0,
             scaling: Scaling::new(),
         }
     }
@@ -324,17 +328,51 @@ impl<T: Scalar> Aggregator<T> {
         self.require("optimize", State::Aggregated, State::Optimizing)?;
         self.state = State::Optimizing;
         self.adopt_learning_rate();
-        let (earlier, rest) = self.kernels.optimizers.split_at(self.round.optimizers_run);
+        let rest = self.round.optimized..usize::MAX;
+        self.run_optimizer(self.round.optimizers_run, rest);
+        self.round.optimizers_run += 1;
+        if self.round.optimizers_run == self.kernels.optimizers.len() {
+            self.steps = self.steps.saturating_add(1);
+            self.state = State::Optimized;
+            self.apply_quotas();
+        }
+        Ok(self.state)
+    }
+
+    pub(super) fn can_optimize_in_pieces(&self) -> bool {
+        let mut chain = self.kernels.optimizers.iter();
+        self.state == State::Aggregated
+            && self.rows.is_none()
+            && chain.all(|kernel| kernel.is_elementwise())
+    }
+
+    /// Runs the chain on the elements before `end`, which [`Self::optimize`] then leaves out.
+    pub(super) fn optimize_to(&mut self, end: usize) {
+        let piece = self.round.optimized..end.min(self.weight.len());
+        if !piece.is_empty() {
+            self.adopt_learning_rate();
+            self.round.optimized = piece.end;
+            for nth in 0..self.kernels.optimizers.len() {
+                self.run_optimizer(nth, piece.clone());
+            }
+        }
+    }
+
+    /// Runs kernel `nth` on the `elements` that there are. Those of a table are its pushed rows.
+    fn run_optimizer(&mut self, nth: usize, elements: Range<usize>) {
+        let (earlier, rest) = self.kernels.optimizers.split_at(nth);
         let first_buffer = earlier.iter().map(|kernel| kernel.state().len()).sum();
         let buffers = self.optimizer_state.iter_mut().skip(first_buffer);
         let mut state: Vec<_> = (buffers.take(rest[0].state().len()))
             .map(|(_, buffer)| buffer.as_mut_slice())
             .collect();
+        let elements = elements.start..elements.end.min(self.gradient.len());
         let mut step = |weight: &mut [T], state: &mut [&mut [T]]| {
+            let state = state.iter_mut().map(|buffer| &mut buffer[elements.clone()]);
             rest[0].step(Step {
-                weight,
-                gradient: &mut self.gradient,
-                state: state.iter_mut().map(|buffer| &mut **buffer).collect(),
+                weight: &mut weight[elements.clone()],
+                gradient: &mut self.gradient[elements.clone()],
+                state: state.collect(),
                 learning_rate: self.learning_rate.to_f64(),
                 number: self.steps.saturating_add(1),
             });
@@ -343,13 +381,6 @@ impl<T: Scalar> Aggregator<T> {
             None => step(&mut self.weight, &mut state),
             Some(rows) => rows.edit(&mut self.weight, &mut state, step),
         }
-        self.round.optimizers_run += 1;
-        if rest.len() == 1 {
-            self.steps = self.steps.saturating_add(1);
-            self.state = State::Optimized;
-            self.apply_quotas();
-        }
-        Ok(self.state)
     }
 
     /// The round's new weight. Each client counts once toward the pull quota.

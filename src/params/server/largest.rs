@@ -4,7 +4,10 @@
 //! receiving it did.
 
 use crate::params::Precision;
-use std::ops::Range;
+use crate::params::vector::vectorised;
+use bytemuck::Pod;
+use rallier_core::stream_copy_seeing;
+use std::ops::{BitAnd, Range};
 
 /// Shorter pieces are left for later, which bounds the list of gaps.
 const LEAST_PIECE: usize = 1024;
@@ -27,19 +30,23 @@ impl Largest {
         }
     }
 
-    /// Takes in the whole elements of a `piece` that lies at the offset `at`, after all earlier ones.
-    pub fn see(&mut self, at: usize, piece: &[u8]) {
-        let element = self.precision.bytes();
-        let start = at.next_multiple_of(element);
-        let piece = piece.get(start - at..).unwrap_or_default();
-        let piece = &piece[..piece.len() - piece.len() % element];
-        if piece.len() < LEAST_PIECE || !piece.as_ptr().addr().is_multiple_of(element) {
-            return;
+    /// Copies a `piece` into its place, which lies at the offset `at`, after all earlier ones.
+    pub fn store(&mut self, at: usize, into: &mut [u8], piece: &[u8]) {
+        if piece.len() < LEAST_PIECE {
+            return into.copy_from_slice(piece);
         }
+        let (seen, largest) = match self.precision.bytes() {
+            2 => copy::<_, 32>(into, piece, i16::MAX),
+            4 => copy::<_, 16>(into, piece, i32::MAX),
+            _ => copy::<_, 8>(into, piece, i64::MAX),
+        };
+        let start = at + seen.start;
         self.gaps
             .extend((self.end < start).then_some(self.end..start));
-        self.end = start + piece.len();
-        self.largest = self.largest.max(self.within(piece));
+        self.end = at + seen.end;
+        self.largest = self
+            .largest
+            .max(self.within(bytemuck::cast_slice(&largest)));
     }
 
     /// That of the whole `tensor`. It is infinite if any value is not finite.
@@ -57,27 +64,64 @@ impl Largest {
     }
 }
 
+/// Gives the bytes that it has seen, and the largest magnitude at each place of their cache lines.
+/// Magnitudes sort as their bits do, once `unsigned` has masked the sign.
+fn copy<T, const LANES: usize>(
+    into: &mut [u8],
+    piece: &[u8],
+    unsigned: T,
+) -> (Range<usize>, [u64; 8])
+where
+    T: Pod + Ord + BitAnd<Output = T>,
+    [T; LANES]: Pod,
+{
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut largest = [T::zeroed(); LANES];
+            let seen = stream_copy_seeing(
+                into,
+                piece,
+                #[inline(always)]
+                |line| {
+                    let line: [T; LANES] = bytemuck::cast(line);
+                    for (largest, bits) in largest.iter_mut().zip(line) {
+                        *largest = (bits & unsigned).max(*largest);
+                    }
+                },
+            );
+            (seen, bytemuck::cast(largest))
+        },
+    )
+}
+
 #[test]
 fn no_value_is_missed_however_the_pieces_fall() {
-    let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..2000 {
-        let (mut values, odd) = (vec![1f32; 2000], random.usize(..2000));
-        let (value, expected) = [(-3.0, 3.0), (f32::NAN, f64::INFINITY)][random.usize(..2)];
-        values[odd] = value;
-        let (bytes, mut link) = (bytemuck::cast_slice::<_, u8>(&values), [0u32; 2001]);
-        let (mut largest, mut at) = (Largest::new(Precision::F32), 0);
+    fn check<T: Pod>(precision: Precision, of: fn(f64) -> T, random: &mut fastrand::Rng) {
+        let (mut values, odd) = (vec![of(1.0); 2000], random.usize(..2000));
+        let (value, expected) = [(-3.0, 3.0), (f64::NAN, f64::INFINITY)][random.usize(..2)];
+        values[odd] = of(value);
+        let (bytes, mut room) = (bytemuck::cast_slice::<_, u8>(&values), vec![of(0.0); 2032]);
+        let tensor = bytemuck::cast_slice_mut(&mut room[random.usize(..32)..][..2000]);
+        let (mut largest, mut at) = (Largest::new(precision), 0);
         while at < bytes.len() {
             // Some pieces end inside the odd value.
-            let end = [at + random.usize(..3000), 4 * odd + random.usize(..5)][random.usize(..2)];
-            let end = end.clamp(at, bytes.len());
-            let shift = [at % 4, random.usize(..4)][random.usize(..2)];
-            let piece = &mut bytemuck::cast_slice_mut(&mut link)[shift..][..end - at];
-            piece.copy_from_slice(&bytes[at..end]);
-            if random.u8(..4) > 0 {
-                largest.see(at, piece);
+            let inside = size_of::<T>() * odd + random.usize(..=size_of::<T>());
+            let end = [at + random.usize(..3000), inside][random.usize(..2)].clamp(at, bytes.len());
+            match random.u8(..4) {
+                0 => tensor[at..end].copy_from_slice(&bytes[at..end]),
+                _ => largest.store(at, &mut tensor[at..end], &bytes[at..end]),
             }
             at = end;
         }
-        assert_eq!(largest.finish(bytes), expected);
+        assert!(tensor == bytes);
+        assert_eq!(largest.finish(tensor), expected);
+    }
+    let random = &mut fastrand::Rng::with_seed(1);
+    for _ in 0..700 {
+        check(Precision::F16, crate::f16::from_f64, random);
+        check(Precision::Bf16, crate::bf16::from_f64, random);
+        check(Precision::F32, |value| value as f32, random);
+        check(Precision::F64, |value| value, random);
     }
 }

@@ -14,6 +14,7 @@ mod shards;
 mod snapshot;
 mod staging;
 mod state;
+mod stepping;
 mod store;
 mod weight;
 

@@ -84,6 +84,7 @@ pub(super) async fn run(
         clients.boxed(),
         service.run_timer().boxed(),
         service.watch_group().boxed(),
+        service.shards.finish_steps().boxed(),
     ];
     // Each is polled only when it is woken: one that waits on a gang spins a little at every poll.
     let mut tasks: FuturesUnordered<BoxFuture<_>> = background.into_iter().collect();
@@ -194,6 +195,7 @@ impl Service {
         });
         let machine = crate::sys::host::machine_key();
         let machines = gang.all_gather_objects(&machine).await?;
+        let (in_step, stepping) = smol::channel::unbounded();
         let store = Store {
             weights: Vec::new(),
             rank,
@@ -202,11 +204,12 @@ impl Service {
             slots,
             budget: Budget::new(memory),
             registry: options.registry.clone(),
+            in_step,
         };
         Ok(Self {
             group: ServerGroup(gang),
             saving_group: ServerGroup(saving_gang),
-            shards: Shards::new(store),
+            shards: Shards::new(store, stepping),
             handle,
             stopping: OnceCell::new(),
         })

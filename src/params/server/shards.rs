@@ -6,13 +6,18 @@ use super::staging::{Expected, Piece, Staged, Staging, broken, check_travels_as,
 use super::store::Store;
 use super::weight::StoredWeight;
 use crate::params::Precision;
+use crate::params::aggregator::WEIGHT;
 use crate::params::checks::{check_rows_size, refusal};
-use crate::params::protocol::{Command, PieceHead, Read, Sequence, Stage, Version, Wanted};
+use crate::params::protocol::{
+    Command, PieceHead, Read, Sequence, Stage, Version, Wanted, WeightId,
+};
 use crate::params::scalar::{Values, reserved, zeroed};
 use crate::roles::wire::{TENSOR_CHUNK_BYTES, TensorStream};
 use crate::roles::{Role, describe};
 use crate::{Error, Result};
 use event_listener::Event;
+use smol::channel::Receiver;
+use smol::future::yield_now;
 use smol::lock::RwLock;
 use std::sync::{Arc, Mutex};
 
@@ -28,6 +33,7 @@ pub(super) struct Shards {
     pub direct: DirectPushes,
     /// Held while a snapshot has a share of the memory limit.
     pub snapshot: Arc<smol::lock::Mutex<()>>,
+    in_step: Receiver<WeightId>,
     /// How many commands have run, or why no more will.
     progress: Mutex<Result<Sequence>>,
     progressed: Event,
@@ -36,12 +42,13 @@ pub(super) struct Shards {
 }
 
 impl Shards {
-    pub fn new(store: Store) -> Self {
+    pub fn new(store: Store, in_step: Receiver<WeightId>) -> Self {
         Self {
             rank: store.rank,
             servers: store.servers,
             direct: DirectPushes::new(store.slots),
             snapshot: Arc::default(),
+            in_step,
             store: RwLock::new(store),
             staging: Mutex::default(),
             progress: Mutex::new(Ok(0)),
@@ -79,6 +86,17 @@ impl Shards {
         }
         self.report(Ok(at));
         Ok(())
+    }
+
+    /// Goes on with the steps that are under way, and serves requests between their pieces.
+    pub async fn finish_steps(&self) -> Result<()> {
+        while let Ok(weight) = self.in_step.recv().await {
+            let seen = &mut 0;
+            while self.store.read().await.weights[weight].state.advance(seen) {
+                yield_now().await;
+            }
+        }
+        std::future::pending().await
     }
 
     pub fn fail(&self, error: Error) {
@@ -209,6 +227,10 @@ impl Shards {
                     rows
                 }
             };
+            if rows.is_none() && selection.buffer == WEIGHT && precision.converter().is_none() {
+                stream.send_from(&stored.state).await?;
+                continue;
+            }
             let bytes = match &mut rows {
                 Some(rows) => rows.bytes_mut(),
                 None => stored.bytes(&selection.buffer)?,

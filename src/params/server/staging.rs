@@ -251,7 +251,8 @@ impl Expected {
         // Narrow values land in the second half of the room for their master copies.
         let start = sent_as.converter().map_or(0, |_| bytes.len() / 2);
         let mut largest = Largest::new(sent_as);
-        (stream.recv_inspecting(&mut bytes[start..], |at, seen| largest.see(at, seen))).await?;
+        let store = |at, into: &mut [u8], piece: &[u8]| largest.store(at, into, piece);
+        stream.recv_storing(&mut bytes[start..], store).await?;
         piece.largest = largest.finish(&bytes[start..]);
         widen(sent_as, bytes);
         Ok(())

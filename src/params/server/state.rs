@@ -13,6 +13,16 @@ pub(super) trait ShardState: Send + Sync {
     fn bytes(&self, buffer: &str) -> Result<&[u8]>;
     fn bytes_mut(&mut self, buffer: &str) -> Result<&mut [u8]>;
 
+    /// Completes the gradient, if the step can be made in pieces. [`Self::end_round`] finishes it.
+    fn begin_step(&mut self) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Steps the first `bytes` of the weight, as far as it has not yet, and gives the whole weight.
+    fn step_to(&mut self, _bytes: usize) -> &[u8] {
+        &[]
+    }
+
     /// Unless it holds integers, which have no rows and no gradient.
     fn trained(&mut self) -> Option<&mut dyn Trained> {
         None
@@ -52,6 +62,16 @@ impl<T: Scalar> ShardState for Aggregator<T> {
         self.reset();
         // Only the ledger knows when the next round is complete.
         self.set_push_quota(usize::MAX)
+    }
+
+    fn begin_step(&mut self) -> Result<bool> {
+        self.set_push_quota(self.pushes())?;
+        Ok(self.can_optimize_in_pieces())
+    }
+
+    fn step_to(&mut self, bytes: usize) -> &[u8] {
+        self.optimize_to(bytes.div_ceil(size_of::<T>()));
+        bytemuck::cast_slice(self.get())
     }
 
     fn bytes(&self, buffer: &str) -> Result<&[u8]> {

@@ -12,6 +12,7 @@ use crate::params::protocol::{Action, Saved, Sequence, WeightId};
 use crate::params::registry::Registry;
 use crate::params::scalar::Values;
 use crate::params::spec::{Origin, Spec};
+use smol::channel::Sender;
 
 pub(super) struct Store {
     pub weights: Vec<StoredWeight>,
@@ -23,6 +24,8 @@ pub(super) struct Store {
     pub slots: usize,
     pub budget: Budget,
     pub registry: Registry,
+    /// Is told of each weight whose step is left to be made in pieces.
+    pub in_step: Sender<WeightId>,
 }
 
 impl Store {
@@ -143,6 +146,10 @@ impl Store {
 
     pub fn end_round(&mut self, id: WeightId, step: bool, at: Option<Sequence>) -> Result<()> {
         let is_held = self.holds(id);
-        self.weights[id].end_round(step, is_held, at)
+        if self.weights[id].end_round(step, is_held, at)? {
+            // The receiver goes only when the server does.
+            let _ = self.in_step.try_send(id);
+        }
+        Ok(())
     }
 }

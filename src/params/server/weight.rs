@@ -5,6 +5,7 @@ use super::changes::ChangeLog;
 use super::keys::{Keys, Pins};
 use super::staging::{Piece, broken};
 use super::state::{ShardState, Trained, write_row};
+use super::stepping::Stepping;
 use crate::Result;
 use crate::params::Fill;
 use crate::params::aggregator::WEIGHT;
@@ -19,7 +20,7 @@ pub(super) struct StoredWeight {
     pub placement: Placement,
     changed_at: Sequence,
     /// Of no elements, on a server that is no holder.
-    state: Box<dyn ShardState>,
+    pub state: Stepping,
     changes: ChangeLog,
     /// Memory that was set aside for a table's next step, and is freed just before it.
     set_aside: Vec<Vec<u8>>,
@@ -38,8 +39,11 @@ struct Keyed {
     pins: Vec<Pins>,
 }
 
-fn trained(state: &mut Box<dyn ShardState>) -> &mut dyn Trained {
-    state.trained().expect("integers are only averaged")
+fn trained(state: &mut Stepping) -> &mut dyn Trained {
+    state
+        .whole_mut()
+        .trained()
+        .expect("integers are only averaged")
 }
 
 impl StoredWeight {
@@ -66,7 +70,7 @@ impl StoredWeight {
             saved,
             placement,
             changed_at: 0,
-            state,
+            state: Stepping::new(state),
             set_aside: Vec::new(),
             keyed,
             _claim: claim,
@@ -93,14 +97,14 @@ impl StoredWeight {
     pub fn bytes(&self, buffer: &str) -> Result<&[u8]> {
         match &self.keyed {
             Some(keyed) if buffer == IDS => Ok(bytemuck::cast_slice(&keyed.ids)),
-            _ => self.state.bytes(buffer),
+            _ => self.state.whole().bytes(buffer),
         }
     }
 
     pub fn bytes_mut(&mut self, buffer: &str) -> Result<&mut [u8]> {
         match &mut self.keyed {
             Some(keyed) if buffer == IDS => Ok(bytemuck::cast_slice_mut(&mut keyed.ids)),
-            _ => self.state.bytes_mut(buffer),
+            _ => self.state.whole_mut().bytes_mut(buffer),
         }
     }
 
@@ -194,7 +198,7 @@ impl StoredWeight {
         if let Some(keyed) = &mut self.keyed {
             keyed.pins.extend(piece.pins.take());
         }
-        let spare = self.state.add(client, piece, part);
+        let spare = self.state.whole_mut().add(client, piece, part);
         (!self.saved.spec.is_table).then_some(spare)
     }
 
@@ -232,8 +236,9 @@ impl StoredWeight {
         state.resize(keyed.ids.len() * width, keyed.room * width);
     }
 
-    /// A round that the ledger ends has the sequence of its command.
-    pub fn end_round(&mut self, step: bool, is_held: bool, at: Option<Sequence>) -> Result<()> {
+    /// A round that the ledger ends has the sequence of its command. Returns whether its step is
+    /// [still under way](Stepping).
+    pub fn end_round(&mut self, step: bool, is_held: bool, at: Option<Sequence>) -> Result<bool> {
         self.changed_at = at.unwrap_or(self.changed_at);
         self.saved.round = self.saved.round.saturating_add(1);
         self.saved.steps = self.saved.steps.saturating_add(step.into());
@@ -265,6 +270,7 @@ impl StoredWeight {
         state.resize(keyed.ids.len() * spec.width(), usize::MAX);
         let rows = self
             .state
+            .whole_mut()
             .bytes_mut(WEIGHT)?
             .chunks_exact_mut(spec.row_bytes());
         for (&id, row) in keyed.ids[old..].iter().zip(rows.skip(old)) {
