@@ -1,15 +1,20 @@
 """A push, an SGD step and a pull, beside all_reduce and a server on torch.distributed.rpc.
 
 Usage: python benches/parameter_server.py     (with PyTorch and the wheel installed)
-The three take turns. It fails if a target is missed.
+The first two take short turns, so that both meet the same noise. It fails if a target is missed.
 """
 
+import contextlib
+import functools
+import operator
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import TextIO
 
 import rallier
 import torch
@@ -19,16 +24,29 @@ from torch.distributed import rpc
 DENSE = 4 << 20
 TABLE, BATCH = (1_000_000, 64), 4096
 RATE = 0.1
+TURNS, WARMUP, CALLS = 21, 10, 30
 held: dict[str, torch.Tensor] = {}
 
 
-def show(name: str, step: Callable[[], object]) -> None:
-    times = []
-    for _ in range(40):
-        began = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - began)
-    print(name, statistics.median(times[10:]) * 1e3)
+@functools.cache
+def requests() -> TextIO:
+    return open(sys.argv[2])
+
+
+def next_request() -> str:
+    return requests().readline()
+
+
+def take_turns(asked: Callable[[], str], **steps: Callable[[], object]) -> None:
+    """Times the step that is `asked` for, and prints its milliseconds, until none is."""
+    while name := asked().strip():
+        times = []
+        for _ in range(WARMUP + CALLS):
+            began = time.perf_counter()
+            steps[name]()
+            times.append(time.perf_counter() - began)
+        if os.environ["RANK"] == "0":
+            print(statistics.median(times[WARMUP:]) * 1e3)
 
 
 def rows() -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,14 +56,16 @@ def rows() -> tuple[torch.Tensor, torch.Tensor]:
 def on_gang() -> None:
     with rallier.Gang.from_env() as gang:
         values = torch.zeros(DENSE)
-        show("all_reduce", lambda: gang.all_reduce(values))
+        take_turns(
+            lambda: gang.broadcast_objects(next_request() if gang.rank == 0 else ""),
+            all_reduce=lambda: gang.all_reduce(values),
+        )
 
 
 def on_servers() -> None:
     with params.connect() as client:
         weight, gradient = torch.zeros(DENSE), torch.ones(DENSE)
         client.init("w", weight, params.Sgd(RATE))
-        show("dense", lambda: client.push_pull({"w": gradient}, {"w": weight}))
         client.init_table("t", TABLE, params.Sgd(RATE))
         ids, values = rows()
 
@@ -53,7 +73,11 @@ def on_servers() -> None:
             client.push_rows("t", ids, values)
             client.pull_rows("t", ids)
 
-        show("rows", sparse)
+        take_turns(
+            next_request,
+            dense=lambda: client.push_pull({"w": gradient}, {"w": weight}),
+            rows=sparse,
+        )
 
 
 def step_dense(gradient: torch.Tensor) -> torch.Tensor:
@@ -70,42 +94,62 @@ def read_rows(ids: torch.Tensor) -> torch.Tensor:
 
 def on_rpc() -> None:
     rank = int(os.environ["RANK"])
-    if rank == 0:
-        held.update(w=torch.zeros(DENSE), t=torch.zeros(TABLE))
-    rpc.init_rpc(["server", "client"][rank], rank=rank, world_size=2)
     if rank == 1:
+        held.update(w=torch.zeros(DENSE), t=torch.zeros(TABLE))
+    rpc.init_rpc(["client", "server"][rank], rank=rank, world_size=2)
+    if rank == 0:
         gradient, (ids, values) = torch.ones(DENSE), rows()
-        show("rpc_dense", lambda: rpc.rpc_sync("server", step_dense, (gradient,)))
 
         def sparse() -> None:
             rpc.rpc_sync("server", step_rows, (ids, values))
             rpc.rpc_sync("server", read_rows, (ids,))
 
-        show("rpc_rows", sparse)
+        take_turns(
+            next_request,
+            rpc_dense=lambda: rpc.rpc_sync("server", step_dense, (gradient,)),
+            rpc_rows=sparse,
+        )
     rpc.shutdown()
 
 
+@contextlib.contextmanager
+def start(job: str, *flags: str) -> Iterator[Callable[[str], float]]:
+    """Gives a function that has the job time one of its steps."""
+    launch = [sys.executable, "-m", "rallier", "run", *flags, "--", sys.executable, __file__, job]
+    variables = os.environ | {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkfifo(pipe := f"{folder}/requests")
+        process = subprocess.Popen([*launch, pipe], stdout=subprocess.PIPE, env=variables)
+        # Opened for reading too, so that this does not wait for a job that has failed.
+        with open(pipe, "r+b", buffering=0) as asking, process:
+
+            def ask(name: str) -> float:
+                assert process.stdout
+                asking.write(f"{name}\n".encode())
+                return float(process.stdout.readline().split()[-1])
+
+            try:
+                yield ask
+            finally:
+                asking.write(b"\n")
+
+
+def in_turns(turns: int, **jobs: Callable[[str], float]) -> dict[str, tuple[float, ...]]:
+    times = [[ask(name) for name, ask in jobs.items()] for _ in range(turns)]
+    return dict(zip(jobs, zip(*times, strict=True), strict=True))
+
+
 def main() -> bool:
-    jobs = {"on_gang": ["-n2"], "on_servers": ["--servers=1", "-n1"], "on_rpc": ["-n2"]}
-    times: dict[str, list[float]] = {}
-    for job, flags in [*jobs.items()] * 3:
-        command = [
-            sys.executable,
-            "-m",
-            "rallier",
-            "run",
-            *flags,
-            "--",
-            sys.executable,
-            __file__,
-            job,
-        ]
-        variables = os.environ | {"TP_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-        for line in subprocess.check_output(command, text=True, env=variables).splitlines():
-            times.setdefault(line.split()[0], []).append(float(line.split()[1]))
+    with start("on_gang", "-n2") as gang, start("on_servers", "--servers=1", "-n1") as ours:
+        times = in_turns(TURNS, rows=ours, dense=ours, all_reduce=gang)
+    # Its threads stay busy while it waits, which would slow the others.
+    with start("on_rpc", "-n2") as theirs:
+        times |= in_turns(5, rpc_dense=theirs, rpc_rows=theirs)
     ms = {name: statistics.median(each) for name, each in times.items()}
+    ratio = statistics.median(map(operator.truediv, times["dense"], times["all_reduce"]))
     print(*(f"{name} {each:.2f} ms" for name, each in ms.items()), sep="\n")
-    return ms["dense"] <= min(2 * ms["all_reduce"], ms["rpc_dense"]) and ms["rows"] < ms["rpc_rows"]
+    print(f"dense takes {ratio:.2f} times an all_reduce, in the median turn")
+    return ratio <= 2 and ms["dense"] < ms["rpc_dense"] and ms["rows"] < ms["rpc_rows"]
 
 
 if __name__ == "__main__":

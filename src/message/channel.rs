@@ -32,11 +32,25 @@ const WINDOW: u64 = 4 << 20;
 const PIECE_IN_MEMORY: usize = 64 << 10;
 const PIECE: usize = 256 << 10;
 /// About the most that one poll moves, so that grants keep coming and other tasks get a turn.
-pub(super) const BYTES_PER_POLL: usize = 1 << 20;
+const BYTES_PER_POLL: usize = 1 << 20;
 /// A message this long would only push everything else out of the cache.
 const STREAMED_BYTES: usize = 8 << 20;
 /// How often bytes are left in the link for their own receive, before another poller stores them.
 const DEFERRALS: u32 = 8;
+
+/// The bytes of a send, of which the first `made` have their values.
+#[derive(Clone, Copy)]
+pub(super) struct Payload<'a> {
+    pub bytes: &'a [u8],
+    pub made: usize,
+}
+
+impl<'a> Payload<'a> {
+    pub fn whole(bytes: &'a [u8]) -> Self {
+        let made = bytes.len();
+        Self { bytes, made }
+    }
+}
 
 /// A receive that is being polled: the announced message that it takes, and where.
 pub(super) struct Destination<'a> {
@@ -67,6 +81,8 @@ struct Outflow {
     /// What the receiver may read in place, and whether it has.
     offered: Range<usize>,
     was_read: bool,
+    /// How many bytes the receiver knows to have their values.
+    made: usize,
 }
 
 enum Reading {
@@ -105,7 +121,7 @@ pub(super) struct Channel {
     table: Option<Arc<LinkTable>>,
     memory: PeerMemory,
     /// What is offered of the message that is announced next.
-    offered: Option<(u64, Offer)>,
+    offered: Option<(u64, in_place::Reading)>,
 }
 
 impl Channel {
@@ -164,7 +180,11 @@ impl Channel {
     }
 
     /// Sends a message, or announces it. True if it was sent.
-    pub fn begin_send(&mut self, id: u64, info: MessageInfo, payload: &[u8]) -> bool {
+    pub fn begin_send(&mut self, id: u64, info: MessageInfo, payload: Payload<'_>) -> bool {
+        let Payload {
+            bytes: payload,
+            made,
+        } = payload;
         let left = spend(self.credit, info.bytes).filter(|_| payload.len() <= MAX_EAGER_BYTES);
         if let Some(left) = left {
             self.credit = left;
@@ -187,7 +207,11 @@ impl Channel {
                     },
                     &[],
                 );
-                outflow.offered = range;
+                if made < payload.len() {
+                    let bytes = made as u64;
+                    self.post(Frame::Made { id, bytes }, &[]);
+                }
+                (outflow.offered, outflow.made) = (range, made);
             }
             self.outflows.insert(id, outflow);
             self.post(Frame::Announce { id, info }, &[]);
@@ -195,20 +219,27 @@ impl Channel {
         left.is_some()
     }
 
-    /// Sends up to `most` granted bytes of an announced message, from `*sent` on. True once all has gone.
-    pub fn continue_send(
-        &mut self,
-        id: u64,
-        payload: &[u8],
-        sent: &mut usize,
-        most: usize,
-    ) -> bool {
+    /// Sends what is granted of an announced message, from `*sent` on. True once all has gone.
+    pub fn continue_send(&mut self, id: u64, payload: Payload<'_>, sent: &mut usize) -> bool {
+        let Payload {
+            bytes: payload,
+            made,
+        } = payload;
+        if let Some(outflow) = self.outflows.get_mut(&id)
+            && !outflow.offered.is_empty()
+            && outflow.granted.is_none()
+            && std::mem::replace(&mut outflow.made, made) < made
+        {
+            let bytes = made as u64;
+            self.post(Frame::Made { id, bytes }, &[]);
+        }
         let outflow = self.outflows.get(&id);
         if let Some(Outflow {
             offered,
             was_read: true,
             ..
         }) = outflow
+            && made == payload.len()
         {
             for end in [&payload[..offered.start], &payload[offered.end..]] {
                 if let bytes @ 1.. = end.len() as u64 {
@@ -223,14 +254,14 @@ impl Channel {
         let (Some(granted), Some(port)) = (granted, &mut self.port) else {
             return false;
         };
-        let granted = &payload[..granted.min(payload.len() as u64) as usize];
+        let granted = &payload[..granted.min(made as u64) as usize];
         let rest = granted.get(*sent..).unwrap_or_default();
-        let piece = if port.capabilities.lends_in_place {
+        let most = if port.capabilities.lends_in_place {
             PIECE_IN_MEMORY
         } else {
             PIECE
         };
-        for piece in rest[..most.min(rest.len())].chunks(piece) {
+        for piece in rest.chunks(most).take(BYTES_PER_POLL / most) {
             let bytes = piece.len() as u64;
             if !self.outbox.offer(port, Frame::Data { id, bytes }, piece) {
                 self.blocked.insert(id);
@@ -463,8 +494,8 @@ impl Channel {
             }
             Frame::Announce { id, info } => {
                 let in_place = (self.offered.take())
-                    .filter(|&(offered, _)| offered == id && info.bytes > MAX_EAGER_BYTES as u64)
-                    .map(|(_, offer)| in_place::Reading::new(offer));
+                    .filter(|(offered, _)| *offered == id && info.bytes > MAX_EAGER_BYTES as u64)
+                    .map(|(_, reading)| reading);
                 let inflow = Inflow {
                     in_place,
                     ..Inflow::default()
@@ -493,8 +524,24 @@ impl Channel {
             } => {
                 let range = start as usize..(start as usize).checked_add(bytes as usize)?;
                 (!range.is_empty()).then_some(())?;
-                self.offered = Some((id, Offer { position, range }));
+                self.offered = Some((id, in_place::Reading::new(Offer { position, range })));
             }
+            Frame::Made { id, bytes } => match (&mut self.offered, self.inflows.get_mut(&id)) {
+                (Some((offered, reading)), _) if *offered == id => reading.made = bytes as usize,
+                (
+                    _,
+                    Some(Inflow {
+                        in_place: Some(reading),
+                        receive,
+                        ..
+                    }),
+                ) => {
+                    reading.made = bytes as usize;
+                    matching.ready.push(Ready::Call(*receive));
+                }
+                // The receive has granted it instead.
+                _ => {}
+            },
             Frame::Read { id } => {
                 if let Some(outflow) = self.outflows.get_mut(&id) {
                     outflow.was_read = (!outflow.offered.is_empty()).then_some(true)?;

@@ -1,6 +1,6 @@
 //! The message protocol with every peer. It is given the time, and never waits.
 
-use super::channel::{Channel, Destination, MAX_ANNOUNCED};
+use super::channel::{Channel, Destination, MAX_ANNOUNCED, Payload};
 use super::frame::{ElementType, MessageInfo};
 use super::matching::{Body, Envelope, Matching, PostedRecv};
 use super::{MAX_EAGER_BYTES, Received};
@@ -137,9 +137,9 @@ impl<L: LinkSource> MessageEngine<L> {
         &mut self,
         to: usize,
         info: MessageInfo,
-        payload: &[u8],
+        payload: Payload<'_>,
     ) -> Result<(Progress, SendStage)> {
-        if !self.channel(to).has_credit_for(payload.len()) {
+        if !self.channel(to).has_credit_for(payload.bytes.len()) {
             self.pump(Some(to), None);
         }
         let (progress, channel) = (self.next_call(Some(to)), self.channel(to));
@@ -156,12 +156,11 @@ impl<L: LinkSource> MessageEngine<L> {
         Ok((progress, stage))
     }
 
-    /// Moves a send on, by up to `most` bytes. True once the link has all of it.
+    /// Moves a send on. True once the link has all of it.
     pub fn advance_send(
         &mut self,
         progress: &mut Progress,
-        (to, stage, payload): (usize, &mut SendStage, &[u8]),
-        most: usize,
+        (to, stage, payload): (usize, &mut SendStage, Payload<'_>),
         now: Duration,
     ) -> bool {
         if self.is_sent(to, stage) {
@@ -172,7 +171,7 @@ impl<L: LinkSource> MessageEngine<L> {
         let channel = self.channel(to);
         let before = channel.outbox.sent;
         if let SendStage::Announced(sent) = stage
-            && channel.continue_send(progress.id, payload, sent, most)
+            && channel.continue_send(progress.id, payload, sent)
         {
             *stage = SendStage::Posted(channel.outbox.notify_when_flushed(progress.id));
         }

@@ -86,7 +86,9 @@ pub(super) enum Frame {
         position: u64,
         bytes: u64,
     },
-    /// It has read them, and grants the rest.
+    /// Only the first `bytes` bytes of an offered message have their values yet.
+    Made { id: u64, bytes: u64 },
+    /// The receiver has read all that was offered, and grants the rest.
     Read { id: u64 },
     /// The sender still held them after that, so they count. The rest came before this.
     Confirm { id: u64 },
@@ -125,6 +127,7 @@ impl Frame {
             } => [6 | u64::from(start) << 32, id, position, bytes],
             Self::Read { id } => [7, id, 0, 0],
             Self::Confirm { id } => [8, id, 0, 0],
+            Self::Made { id, bytes } => [9, id, 0, bytes],
         };
         bytemuck::cast(words.map(u64::to_le))
     }
@@ -156,6 +159,7 @@ impl Frame {
             }),
             7 => Some(Self::Read { id }),
             8 => Some(Self::Confirm { id }),
+            9 => Some(Self::Made { id, bytes }),
             _ => None,
         }
     }

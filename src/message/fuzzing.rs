@@ -9,7 +9,7 @@ use std::pin::pin;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-/// Random bytes seldom make a header, so a byte below 9 takes the next three as its small fields.
+/// Random bytes seldom make a header, so a byte below 10 takes the next three as its small fields.
 pub fn message_frames(mut bytes: &[u8]) {
     let health = GangHealth::alone(Members::new(0, 0, vec![0], None), Duration::MAX);
     let links = LinkTable::new(&health, None, false);
@@ -23,7 +23,7 @@ pub fn message_frames(mut bytes: &[u8]) {
     while let Some((&[kind, id, tag, length], rest)) = bytes.split_first_chunk() {
         let header: [u8; HEADER_BYTES] = bytemuck::cast([kind, id, tag, length].map(u64::from));
         let (piece, rest) = match kind {
-            ..9 => (&header[..], rest),
+            ..10 => (&header[..], rest),
             _ => rest.split_at(rest.len().min(length.into())),
         };
         if let Some(port) = &mut lock(&gang.state).engine.channel(0).port {

@@ -3,6 +3,7 @@
 //! The announcement comes with an offer of the message's whole pages. The receiver copies those,
 //! and says so. The sender answers from a later poll, which shows that it still holds the buffer,
 //! and sends the ends. A receiver that cannot map the pages grants the message as any other.
+//! If the sender is still making the message, it says how far it has got, and the receiver follows.
 
 use crate::link::LinkTable;
 use crate::link::shared::{PeerMemory, arena};
@@ -30,6 +31,8 @@ pub(super) fn offer(links: &LinkTable, peer: usize, payload: &[u8]) -> Option<Of
 pub(super) struct Reading {
     pub offer: Offer,
     copied: usize,
+    /// How many bytes of the message have their values.
+    pub made: usize,
     pub is_confirmed: bool,
 }
 
@@ -38,6 +41,7 @@ impl Reading {
         Self {
             offer,
             copied: 0,
+            made: usize::MAX,
             is_confirmed: false,
         }
     }
@@ -62,7 +66,8 @@ impl Reading {
                 Poll::Ready(Ok(()))
             );
         let rest = &mut buffer.get_mut(range.clone()).filter(|_| is_mapped)?[self.copied..];
-        let count = rest.len().min(BYTES_PER_POLL);
+        let made = self.made.saturating_sub(range.start + self.copied);
+        let count = rest.len().min(made).min(BYTES_PER_POLL);
         memory.read(self.copied, &mut rest[..count], streamed);
         self.copied += count;
         Some(count)

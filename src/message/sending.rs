@@ -1,7 +1,7 @@
 //! The future of a send.
 
 use super::Messages;
-use super::channel::BYTES_PER_POLL;
+use super::channel::Payload;
 use super::engine::SendStage;
 use super::frame::{ElementType, MessageInfo};
 use super::request::Request;
@@ -21,16 +21,11 @@ pub struct Sending<'a> {
     payload: Cow<'a, [u8]>,
 }
 
-/// How much a source makes at a time, so that it is still in the core's cache when it is sent.
-#[cfg(feature = "params")]
-const FRESH_BYTES: usize = 128 << 10;
-
-/// Bytes that are made from the front to the back. They must not lie in a shared buffer, all of
-/// which a receiver would read at once.
+/// Bytes that are made from the front to the back.
 #[cfg(feature = "params")]
 pub(crate) trait Source {
-    /// Lends all the bytes to `read`. Those before `end` have their final values.
-    fn lend<R>(&self, end: usize, read: impl FnOnce(&[u8]) -> R) -> R;
+    /// Lends all the bytes to `read`, with the number that have their values: `end` or more, or all.
+    fn lend<R>(&self, end: usize, read: impl FnOnce(&[u8], usize) -> R) -> R;
 }
 
 impl<'a> Sending<'a> {
@@ -63,7 +58,7 @@ impl<'a> Sending<'a> {
         to: usize,
         tag: u64,
     ) -> Self {
-        let given = payload.as_deref().map_err(Clone::clone);
+        let given = payload.as_deref().map(Payload::whole).map_err(Clone::clone);
         let request = begin(messages, given, element, to, tag);
         Self {
             request,
@@ -72,7 +67,7 @@ impl<'a> Sending<'a> {
         }
     }
 
-    /// Sends a `range` of the bytes of `source`, and asks it for them only as the link takes them.
+    /// Sends a `range` of the bytes of `source`, which makes each while the earlier ones leave.
     #[cfg(feature = "params")]
     pub(crate) async fn from_source(
         messages: &'a Arc<Messages>,
@@ -81,37 +76,38 @@ impl<'a> Sending<'a> {
         to: usize,
         tag: u64,
     ) -> Result<()> {
-        let (element, start) = (ElementType::of::<u8>(None), range.start);
-        let request = source.lend(start + super::MAX_EAGER_BYTES, |all| {
-            begin(messages, Ok(&all[range.clone()]), element, to, tag)
-        });
-        let payload = Cow::default();
+        /// It is more than an eager message, which leaves at once.
+        const PIECE: usize = 256 << 10;
+        const PIECES_PER_POLL: usize = 4;
+        let mut end = range.start;
+        let mut next_piece = |send: &mut dyn FnMut(Payload<'_>)| {
+            source.lend(end + PIECE, |all, made| {
+                end = made.min(range.end);
+                let (bytes, made) = (&all[range.clone()], end - range.start);
+                send(Payload { bytes, made });
+            });
+            end == range.end
+        };
+        let (element, mut request) = (ElementType::of::<u8>(None), None);
+        next_piece(&mut |payload| request = Some(begin(messages, Ok(payload), element, to, tag)));
+        let (request, payload) = (request.expect("it was lent"), Cow::default());
         let mut sending = Self {
             request,
             to,
             payload,
         };
-        let sent = |sending: &Self| match sending.request.state() {
-            Some(&SendStage::Announced(sent)) => sent,
-            _ => range.len(),
-        };
         std::future::poll_fn(|cx| {
-            for _ in 0..BYTES_PER_POLL / FRESH_BYTES {
-                let end = sent(&sending) + FRESH_BYTES;
-                let outcome = source.lend(start + end, |all| {
-                    advance(
-                        &mut sending.request,
-                        (to, &all[range.clone()]),
-                        FRESH_BYTES,
-                        cx,
-                    )
-                });
-                if outcome.is_ready() || sent(&sending) < end {
+            let mut outcome = Poll::Pending;
+            for _ in 0..PIECES_PER_POLL {
+                let send = &mut |payload: Payload<'_>| {
+                    outcome = advance(&mut sending.request, to, payload, cx)
+                };
+                if next_piece(send) || outcome.is_ready() {
                     return outcome;
                 }
             }
-            // It has moved, and so has asked to be polled again.
-            Poll::Pending
+            cx.waker().wake_by_ref();
+            outcome
         })
         .await
     }
@@ -131,20 +127,20 @@ impl Future for Sending<'_> {
             to,
             payload,
         } = self.get_mut();
-        advance(request, (*to, payload), BYTES_PER_POLL, cx)
+        advance(request, *to, Payload::whole(payload), cx)
     }
 }
 
 fn begin<'a>(
     messages: &'a Arc<Messages>,
-    payload: Result<&[u8]>,
+    payload: Result<Payload<'_>>,
     element: ElementType,
     to: usize,
     tag: u64,
 ) -> Request<'a, SendStage> {
     Request::new(messages, ("send", Some(to), tag), |engine| {
         let payload = payload?;
-        let bytes = payload.len() as u64;
+        let bytes = payload.bytes.len() as u64;
         let info = MessageInfo {
             tag,
             element,
@@ -156,14 +152,14 @@ fn begin<'a>(
 
 fn advance(
     request: &mut Request<'_, SendStage>,
-    (to, payload): (usize, &[u8]),
-    most: usize,
+    to: usize,
+    payload: Payload<'_>,
     cx: &mut Context<'_>,
 ) -> Poll<Result<()>> {
     ready!(request.poll(cx, |engine, progress, stage, now| {
-        (engine.advance_send(progress, (to, stage, payload), most, now)).then_some(Ok(()))
+        (engine.advance_send(progress, (to, stage, payload), now)).then_some(Ok(()))
     }))?;
-    request.trace(to, payload.len());
+    request.trace(to, payload.bytes.len());
     Poll::Ready(Ok(()))
 }
 

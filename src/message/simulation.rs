@@ -2,6 +2,7 @@
 //! advanced only when the engine says that it is ready, or by chance.
 
 use super::MAX_EAGER_BYTES;
+use super::channel::Payload;
 use super::engine::{LinkSource, MessageEngine, Progress, Ready, RecvState, SendStage};
 use super::frame::{ElementType, MessageInfo};
 use crate::link::{Capabilities, Claim, Port};
@@ -115,7 +116,10 @@ impl Rank {
             element,
             bytes,
         };
-        let (progress, stage) = self.engine.begin_send(0, info, &payload).unwrap();
+        let (progress, stage) = self
+            .engine
+            .begin_send(0, info, Payload::whole(&payload))
+            .unwrap();
         self.start(progress, Call::Send(stage, payload));
     }
 
@@ -152,12 +156,9 @@ impl Rank {
         };
         let before = engine.activity(None);
         let is_done = match call {
-            Call::Send(stage, payload) => engine.advance_send(
-                progress,
-                (0, stage, payload),
-                super::channel::BYTES_PER_POLL,
-                now,
-            ),
+            Call::Send(stage, payload) => {
+                engine.advance_send(progress, (0, stage, Payload::whole(payload)), now)
+            }
             Call::Recv(recv, buffer, wanted) => {
                 let outcome = engine.advance_recv(progress, (recv, &mut buffer[..]), now);
                 let check = |got: crate::Result<super::Received>| {

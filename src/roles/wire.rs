@@ -237,7 +237,7 @@ impl TensorStream<'_> {
 
     /// [`Self::send`], of bytes that are made while the earlier ones leave.
     pub async fn send_from(self, source: &impl Source) -> Result<()> {
-        let (peer, len) = (self.peer, source.lend(0, <[u8]>::len));
+        let (peer, len) = (self.peer, source.lend(0, |all, _| all.len()));
         for start in (0..len).step_by(TENSOR_CHUNK_BYTES) {
             let range = start..len.min(start + TENSOR_CHUNK_BYTES);
             let sent =

@@ -3,6 +3,7 @@
 mod kernels;
 mod rows;
 mod scaling;
+mod storage;
 mod update;
 
 pub use kernels::{AggregationKernel, Kernels, Mean, OptimizerKernel, Step, WeightedMean};
@@ -18,6 +19,7 @@ use scaling::Scaling;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::{mem, slice};
+use storage::Storage;
 
 pub(super) const WEIGHT: &str = "weight";
 pub(super) const GRADIENT: &str = "gradient";
@@ -62,7 +64,7 @@ pub enum State {
 /// ```
 pub struct Aggregator<T: Scalar> {
     kernels: Kernels<T>,
-    weight: Vec<T>,
+    weight: Storage<T>,
     gradient: Vec<T>,
     /// For a table, the rows that `gradient` holds.
     rows: Option<Rows>,
@@ -151,7 +153,7 @@ impl<T: Scalar> Aggregator<T> {
         check_rate("learning rate", learning_rate, T::PRECISION).map_err(|m| refusal("init", m))?;
         Ok(Self {
             kernels,
-            weight,
+            weight: Storage::Private(weight),
             gradient,
             rows,
             optimizer_state,
@@ -311,10 +313,17 @@ impl<T: Scalar> Aggregator<T> {
         }
     }
 
-    /// The weight, and then the optimizers' state. All must keep one length.
+    /// Lets the clients on this host pull a dense weight with no copy by its server.
+    pub(super) fn share_weight(&mut self) {
+        if self.rows.is_none() {
+            self.weight.share();
+        }
+    }
+
+    /// A table's weight, and then the optimizers' state. All must keep one length.
     pub(super) fn tables_mut(&mut self) -> impl Iterator<Item = &mut Vec<T>> {
         let state = self.optimizer_state.iter_mut().map(|(_, buffer)| buffer);
-        [&mut self.weight].into_iter().chain(state)
+        self.weight.resizable().into_iter().chain(state)
     }
 
     /// Runs the rest of the optimizer chain on the complete gradient.

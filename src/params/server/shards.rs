@@ -91,8 +91,7 @@ impl Shards {
     /// Goes on with the steps that are under way, and serves requests between their pieces.
     pub async fn finish_steps(&self) -> Result<()> {
         while let Ok(weight) = self.in_step.recv().await {
-            let seen = &mut 0;
-            while self.store.read().await.weights[weight].state.advance(seen) {
+            while self.store.read().await.weights[weight].state.advance() {
                 yield_now().await;
             }
         }

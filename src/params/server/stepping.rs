@@ -11,7 +11,7 @@ use crate::params::aggregator::WEIGHT;
 use std::sync::{Mutex, OnceLock};
 
 /// What the server steps in one turn, between its requests.
-const PIECE_BYTES: usize = 128 << 10;
+const PIECE_BYTES: usize = 256 << 10;
 
 /// Exactly one of its fields holds the state.
 pub(super) struct Stepping {
@@ -53,12 +53,10 @@ impl Stepping {
         Ok(true)
     }
 
-    /// Steps one more piece, unless a pull has got further than `seen` by itself. Returns whether any
-    /// are left.
-    pub fn advance(&self, seen: &mut usize) -> bool {
+    /// Steps one more piece. Returns whether any are left.
+    pub fn advance(&self) -> bool {
         if let Some((state, done)) = &mut *lock(&self.in_step) {
-            *done += if *done == *seen { PIECE_BYTES } else { 0 };
-            *seen = *done;
+            *done += PIECE_BYTES;
             if state.step_to(*done).len() > *done {
                 return true;
             }
@@ -70,11 +68,12 @@ impl Stepping {
 
 /// The bytes of the weight.
 impl Source for Stepping {
-    fn lend<R>(&self, end: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+    fn lend<R>(&self, end: usize, read: impl FnOnce(&[u8], usize) -> R) -> R {
         if let Some((state, done)) = &mut *lock(&self.in_step) {
             *done = end.max(*done);
-            return read(state.step_to(*done));
+            return read(state.step_to(*done), *done);
         }
-        read(self.whole().bytes(WEIGHT).unwrap_or_default())
+        let bytes = self.whole().bytes(WEIGHT).unwrap_or_default();
+        read(bytes, bytes.len())
     }
 }

@@ -103,6 +103,7 @@ impl Store {
             fill.write(&mut values, first_row * spec.width());
         }
         let mut aggregator = self.registry.aggregator(spec, values)?;
+        aggregator.share_weight();
         aggregator.set_steps(saved.steps);
         aggregator.end_round(false)?;
         Ok(Box::new(aggregator))
