@@ -2,7 +2,7 @@
 
 Usage: python benches/server_traffic.py     (with the wheel installed)
 The counts come from RALLIER_TRACE, and cover the steps of two clients. It fails if the busiest server
-has 15% more than the mean: of the bytes, or in asynchronous training of the messages.
+has 15% more than the mean: of the messages or of the bytes.
 """
 
 import json
@@ -63,8 +63,7 @@ def count(servers: int) -> bool:
         excess = [max(each) * servers / sum(each) - 1 for each in (messages, sent)]
         print(f"{servers} servers, {load}:")
         print(f"  messages {messages} ({excess[0]:+.1%}), KiB {sent} ({excess[1]:+.1%})")
-        # Server 0 tells every server of each synchronous round.
-        is_even &= max(excess[1:] if load.startswith("synchronous") else excess) <= 0.15
+        is_even &= max(excess) <= 0.15
     return is_even
 
 

@@ -7,7 +7,7 @@ use super::protocol::{
 };
 use super::registry::Registry;
 use super::spec::{Origin, Spec};
-use super::{Asynchronous, Federated, Mode, Precision, Rule, Sgd, Synchronous};
+use super::{Asynchronous, Federated, Fill, Mode, Precision, Rule, Sgd, Synchronous};
 use crate::roles::wire::{Envelope, decode, open_head};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -96,26 +96,38 @@ pub fn params_schedule(bytes: &[u8]) {
             (_, Some((transaction, true))) => Request::Commit(transaction),
             (16..20, None) => Request::EndStep,
             (20..24, None) if !gone[client] => {
-                keys[client][DIRECT] += 1;
-                run.push_directly(client, keys[client][DIRECT] - 1);
+                let weight = [DIRECT, TABLE][usize::from(detail % 2)];
+                let part = part(weight, keys[client][weight]);
+                keys[client][weight] += u64::from(run.push_directly(client, part));
+                continue;
+            }
+            // Chance alone would seldom give the plain rounds after which a table is delegated.
+            (24..32, None) => {
+                for client in (0..CLIENTS)
+                    .cycle()
+                    .take(usize::from(detail) % (8 * CLIENTS))
+                {
+                    if !gone[client] && run.owed[client].is_empty() {
+                        run.push_to_table(client, keys[client][TABLE]);
+                        keys[client][TABLE] += 1;
+                    }
+                }
                 continue;
             }
             (4..8, None) => Request::TakePart(detail > 64),
             (8..16, None) => Request::Settle(vec![weight]),
             (_, None) => {
                 let fused = weight..MODES.min(weight + 1 + usize::from(detail > 200));
-                let part = |weight: usize| {
-                    keys[client][weight] += u64::from(detail % 7 != 0);
-                    let round = keys[client][weight].saturating_sub(1);
+                let next = |weight: usize| {
+                    let is_retry = detail % 7 == 0 && keys[client][weight] > 0;
+                    keys[client][weight] += u64::from(!is_retry);
+                    let round = keys[client][weight] - 1;
                     Part {
-                        weight,
-                        round,
-                        samples: 1,
-                        learning_rate: None,
                         is_empty: detail % 5 == 0,
+                        ..part(weight, round)
                     }
                 };
-                let action = Action::Push(fused.map(part).collect());
+                let action = Action::Push(fused.map(next).collect());
                 Request::Offer {
                     action,
                     may_defer: detail % 3 != 0,
@@ -127,12 +139,25 @@ pub fn params_schedule(bytes: &[u8]) {
     run.finish();
 }
 
-const MODES: usize = 7;
+fn part(weight: usize, round: u64) -> Part {
+    Part {
+        weight,
+        round,
+        samples: 1,
+        learning_rate: None,
+        is_empty: false,
+    }
+}
+
+const MODES: usize = 8;
+/// The weight that can be delegated.
+const TABLE: usize = 0;
 /// The weight that takes direct pushes.
 const DIRECT: usize = MODES - 1;
 
 fn modes() -> [Mode; MODES] {
     [
+        Synchronous::new().shrink(true).into(),
         Synchronous::new().into(),
         Synchronous::new().shrink(true).into(),
         Synchronous::new().quota(2).into(),
@@ -162,6 +187,12 @@ struct Run {
     history: Vec<Event>,
     /// The direct pushes since the last recall, while the servers take them.
     direct: Option<Vec<(usize, Event)>>,
+    serial: u64,
+    /// The members of the table's rounds while it is delegated, and the pushes that its holders have.
+    members: Vec<usize>,
+    held: BTreeMap<usize, Part>,
+    /// The transactions that were such pushes, and take no slot.
+    adopted: BTreeSet<u64>,
 }
 
 impl Run {
@@ -179,20 +210,24 @@ impl Run {
             added,
             history: Vec::new(),
             direct: None,
+            serial: 0,
+            members: Vec::new(),
+            held: BTreeMap::new(),
+            adopted: BTreeSet::new(),
         };
-        for mode in modes() {
+        for (id, mode) in modes().into_iter().enumerate() {
             let rule = match mode {
                 Mode::Federated(mode) => mode.into(),
                 _ => Rule::from(Sgd::new(1.0)).mode(mode),
             };
-            let (name, precision) = (format!("{mode:?}"), Precision::F32);
+            let (name, precision) = (id.to_string(), Precision::F32);
             let spec = Spec {
                 name,
                 precision,
-                shape: vec![1],
-                is_table: false,
+                shape: if id == TABLE { vec![0, 1] } else { vec![1] },
+                is_table: id == TABLE,
                 rule,
-                keyed: None,
+                keyed: (id == TABLE).then_some(Fill::Zeros),
             };
             let action = Action::Init {
                 spec,
@@ -240,24 +275,45 @@ impl Run {
         is_in
     }
 
-    fn push_directly(&mut self, client: usize, round: u64) {
+    /// Returns whether the servers take it.
+    fn push_directly(&mut self, client: usize, part: Part) -> bool {
         self.check();
-        let Some(events) = &mut self.direct else {
-            return;
+        let has_room = self.members.contains(&client) && !self.held.contains_key(&client);
+        let is_taken = part.weight == DIRECT || has_room;
+        let Some(events) = self.direct.as_mut().filter(|_| is_taken) else {
+            return false;
         };
-        let part = Part {
-            weight: DIRECT,
-            round,
-            samples: 1,
-            learning_rate: None,
-            is_empty: false,
-        };
-        assert!(
-            self.counted.insert((DIRECT, client, round)),
-            "a push counted twice"
-        );
-        let (serial, kind) = (round + 1, EventKind::Push(vec![part]));
+        self.serial += 1;
+        let (serial, kind) = (self.serial, EventKind::Push(vec![part.clone()]));
         events.push((client, Event { serial, kind }));
+        if part.weight == DIRECT {
+            self.count(client, &part);
+            return true;
+        }
+        self.held.insert(client, part);
+        if self.held.len() == self.members.len() {
+            for (client, part) in std::mem::take(&mut self.held) {
+                self.count(client, &part);
+            }
+        }
+        true
+    }
+
+    fn count(&mut self, client: usize, part: &Part) {
+        let is_new = self.counted.insert((part.weight, client, part.round));
+        assert!(is_new, "a push counted twice");
+    }
+
+    fn push_to_table(&mut self, client: usize, round: u64) {
+        if !self.push_directly(client, part(TABLE, round)) {
+            let (action, may_defer) = (Action::Push(vec![part(TABLE, round)]), true);
+            let timeout = Duration::from_secs(10);
+            self.ask(client, Request::Offer { action, may_defer }, timeout);
+            if let Some(&(transaction, true)) = self.owed[client].first() {
+                self.owed[client].pop_first();
+                self.ask(client, Request::Commit(transaction), timeout);
+            }
+        }
     }
 
     fn check(&mut self) {
@@ -280,7 +336,22 @@ impl Run {
                 Command::Open => assert!(self.direct.replace(Vec::new()).is_none()),
                 Command::Recall => {
                     let events = self.direct.take().expect("a recall follows an opening");
+                    self.members.clear();
                     self.ledger.recalled(events, self.now);
+                }
+                Command::Delegate(weight, members) => {
+                    let is_idle = self.held.is_empty() && !self.added.contains_key(&weight);
+                    assert!(weight == TABLE && self.direct.is_some() && is_idle);
+                    self.members = members;
+                }
+                Command::Adopt {
+                    transaction,
+                    client,
+                    ..
+                } => {
+                    let part = self.held.remove(&client).expect("the holders have it");
+                    self.reserved.insert(transaction, Action::Push(vec![part]));
+                    self.adopted.insert(transaction);
                 }
                 Command::Checkpoint { .. } => {
                     assert!(self.direct.is_none(), "a checkpoint may split a push");
@@ -288,8 +359,13 @@ impl Run {
                 }
                 Command::Stop => {}
             }
-            assert!(self.reserved.len() <= SLOTS, "too many pushes are staged");
+            let in_slots = self.reserved.keys().filter(|id| !self.adopted.contains(id));
+            assert!(in_slots.count() <= SLOTS, "too many pushes are staged");
         }
+        assert!(
+            self.held.is_empty() || !self.members.is_empty(),
+            "a recall lost a push"
+        );
         for (call, answer) in self.ledger.answers.drain(..) {
             let client = self
                 .unanswered
@@ -312,9 +388,10 @@ impl Run {
             .expect("it was reserved")
             .parts()
         {
+            self.count(client, part);
             assert!(
-                self.counted.insert((part.weight, client, part.round)),
-                "a push counted twice"
+                part.weight != TABLE || self.members.is_empty(),
+                "the ledger added to a delegated round"
             );
             let added = self.added.entry(part.weight).or_default();
             assert!(

@@ -10,6 +10,7 @@
 //! A *direct* push is one that needs no decision: it is staged and committed on its holders alone.
 //! The ledger learns of it later, as an [`Event`]. When it needs to know all of them, as for a
 //! checkpoint, it has the servers stop taking direct pushes and report those that they took.
+//! Asynchronous pushes can be direct, and so can those to a table whose rounds are *delegated*.
 
 use super::Precision;
 use super::aggregator::LEARNING_RATE;
@@ -30,8 +31,11 @@ pub(super) const RESERVE: Method<Duration, bool> = Method::new("params.reserve")
 pub(super) const DIRECT: Method<Direct, Option<Epoch>> = Method::new("params.direct");
 /// Says whether the event has counted. All its holders give the same answer.
 pub(super) const DECIDE: Method<Decision, bool> = Method::new("params.decide");
+/// Waits up to a time until the caller's pushes to these delegated tables have had their step. False
+/// if the ledger must be asked.
+pub(super) const AWAIT: Method<(Vec<WeightId>, Duration), bool> = Method::new("params.await");
 
-/// A direct push of more bytes than this, on any one server, reserves room first.
+/// An asynchronous direct push of more bytes than this, on any one server, reserves room first.
 pub(super) const UNRESERVED_BYTES: usize = 256 << 10;
 
 /// How often the servers have stopped taking direct pushes. None outlasts that undecided.
@@ -66,6 +70,15 @@ impl Action {
             Self::Push(parts) => parts,
             Self::Init { .. } | Self::Set { .. } | Self::Delete(_) => &[],
         }
+    }
+
+    /// The weights that it changes, of those that exist.
+    pub fn weights(&self) -> impl Iterator<Item = WeightId> {
+        let other = match self {
+            Self::Set { weight, .. } | Self::Delete(weight) => Some(*weight),
+            Self::Init { .. } | Self::Push(_) => None,
+        };
+        self.parts().iter().map(|part| part.weight).chain(other)
     }
 
     pub fn operation(&self) -> &'static str {
@@ -172,7 +185,8 @@ pub(super) enum Answer {
     Granted(TransactionId, Sequence),
     /// It is not the caller's turn, and there is no room to stage its push until then.
     Later(TransactionId),
-    Settled(Sequence),
+    /// With the delegated tables that the caller can push to.
+    Settled(Sequence, Vec<WeightId>),
     /// With an error if a push of the caller can never have its step.
     Closed(Option<Error>),
 }
@@ -282,8 +296,17 @@ pub(super) enum Command {
     Skip(WeightId),
     /// Starts taking direct pushes.
     Open,
-    /// Stops taking them, decides those that are staged, and reports all to the ledger.
+    /// Has the holders of a table end each of its rounds when all these clients have pushed.
+    Delegate(WeightId, Vec<usize>),
+    /// Stops taking direct pushes, decides those that are staged, reports all to the ledger, and ends
+    /// every delegation.
     Recall,
+    /// Makes a staged transaction of a push whose delegated round had not ended at the recall.
+    Adopt {
+        transaction: TransactionId,
+        client: usize,
+        weight: WeightId,
+    },
     /// A state that may be `mid_step` goes to a file that is not resumed from.
     Checkpoint {
         mid_step: bool,

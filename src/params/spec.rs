@@ -157,6 +157,14 @@ impl Spec {
             && !(self.rule.is_average() && self.is_sharded())
     }
 
+    /// Whether its holders can end its rounds with no word from the ledger. All servers hold it.
+    pub fn can_be_delegated(&self, servers: usize) -> bool {
+        matches!(self.rule.mode, Mode::Synchronous(mode) if mode.quota.is_none())
+            && self.is_table
+            && self.is_sharded()
+            && servers > 1
+    }
+
     fn is_sharded(&self) -> bool {
         self.keyed.is_some() || self.len() * self.element_bytes() >= SHARDED_FROM_BYTES
     }

@@ -4,6 +4,7 @@ mod aggregator;
 mod checkpoints;
 mod contexts;
 mod deaths;
+mod delegated;
 mod direct;
 mod job;
 mod joining;
@@ -12,6 +13,7 @@ mod modes;
 mod optimizers;
 mod refusals;
 mod requests;
+mod stepping;
 mod steps;
 #[path = "../support/mod.rs"]
 mod support;

@@ -1,6 +1,6 @@
 //! How a client carries out its calls: it checks, then pushes, then pulls.
 
-use super::direct::DirectPushes;
+use super::direct::{DirectPushes, await_rounds};
 use super::session::{Payload, Session, unexpected};
 use super::weight::WeightInfo;
 use super::{Pull, Push};
@@ -173,7 +173,7 @@ impl Calls {
         let weights = names.iter().map(|&name| &self.known[name]);
         let holders = holders(weights.filter(|weight| weight.spec.is_direct()));
         if !holders.is_empty()
-            && let Ok(after) = self.session.settle(Vec::new()).await
+            && let Ok((after, _)) = self.session.settle(Vec::new()).await
         {
             let selections = Vec::new();
             let _ = self
@@ -286,7 +286,10 @@ impl Calls {
         let is_plain = |(weight, part): (&&WeightInfo, &Part)| {
             weight.needs_no_ledger(part) && seen.insert(weight.id)
         };
-        if self.has_left || !weights.iter().zip(parts).all(is_plain) {
+        let is_in_round = parts.len() == 1
+            && self.direct.delegated.contains(&parts[0].weight)
+            && weights[0].is_next(&parts[0]);
+        if self.has_left || !(is_in_round || weights.iter().zip(parts).all(is_plain)) {
             return Ok(false);
         }
         let (kind, servers) = (EventKind::Push(parts.into()), holders(weights.into_iter()));
@@ -309,6 +312,9 @@ impl Calls {
         {
             self.settle(weights.clone()).await?;
         }
+        self.direct
+            .delegated
+            .retain(|table| !weights.contains(table));
         let may_defer = !waits_anyway && self.deferred.len() < MAX_DEFERRED;
         if let Some(transaction) = self
             .session
@@ -337,16 +343,17 @@ impl Calls {
         if pulls.is_empty() {
             return Ok(());
         }
-        let awaited = pulls
-            .iter()
-            .filter(|_| settle)
-            .map(|pull| self.known[pull.name].id);
-        let after = match pulls
-            .iter()
-            .all(|pull| self.known[pull.name].spec.is_direct())
-        {
-            true => self.direct.after,
-            false => self.settle(awaited.collect()).await?,
+        let pulled = pulls.iter().map(|pull| &self.known[pull.name]);
+        let in_rounds = pulled.filter(|weight| !weight.spec.is_direct());
+        let (delegated, mut awaited): (Vec<_>, Vec<_>) = (in_rounds.map(|weight| weight.id))
+            .partition(|id| settle && self.direct.delegated.contains(id));
+        if !delegated.is_empty() && !await_rounds(&self.session, &delegated).await? {
+            awaited.extend(delegated);
+        }
+        let after = match (awaited.is_empty(), settle) {
+            (true, _) => self.direct.after,
+            (false, true) => self.settle(awaited).await?,
+            (false, false) => self.settle(Vec::new()).await?,
         };
         let weights: Vec<_> = pulls.iter().map(|pull| &self.known[pull.name]).collect();
         self.session.read(pulls, &weights, after).await?;
@@ -363,7 +370,7 @@ impl Calls {
     }
 
     async fn settle(&mut self, weights: Vec<WeightId>) -> Result<Sequence> {
-        let after = self.session.settle(weights.clone()).await?;
+        let after = self.direct.settle(&self.session, weights.clone()).await?;
         // A deferred push that failed holds no round up, so its error is found only here.
         self.collect(|deferred| deferred.touches(&weights)).await?;
         Ok(after)

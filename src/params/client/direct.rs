@@ -3,21 +3,28 @@
 use super::session::{Payload, Piece, Session, send};
 use crate::Result;
 use crate::params::protocol::{
-    DECIDE, DIRECT, Decision, Direct, Epoch, Event, EventKind, RESERVE, Sequence, UNRESERVED_BYTES,
+    AWAIT, DECIDE, DIRECT, Decision, Direct, Epoch, Event, EventKind, RESERVE, Sequence,
+    UNRESERVED_BYTES, WeightId,
 };
 use crate::sys::lock;
 use futures::future::join_all;
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 /// The ledger is told when there are this many events, or pushes of weights, that it does not know.
 /// That bounds the servers' logs.
 const MAX_UNREPORTED_EVENTS: usize = 256;
 const MAX_UNREPORTED_PARTS: usize = 16_384;
+/// After waiting this long for a delegated round, a client asks the ledger, which knows who is missing.
+const LONGEST_WAIT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct DirectPushes {
     serial: u64,
     /// How many commands a server must have run before this client pushes to it or reads from it.
     pub after: Sequence,
+    /// The tables that were delegated when the ledger last said. The holders refuse any that is no longer.
+    pub delegated: BTreeSet<WeightId>,
     /// A server may have missed a decision. Only the latest event can be resolved, so none may follow.
     is_broken: bool,
 }
@@ -29,6 +36,13 @@ impl DirectPushes {
             serial: (generation as u64) << 40,
             ..Self::default()
         }
+    }
+
+    /// [`Session::settle`], which also brings this up to date.
+    pub async fn settle(&mut self, session: &Session, weights: Vec<WeightId>) -> Result<Sequence> {
+        let (after, delegated) = session.settle(weights).await?;
+        (self.after, self.delegated) = (after, delegated.into_iter().collect());
+        Ok(after)
     }
 
     /// False if nothing has changed, and it must go through the ledger. `servers` are in order.
@@ -47,13 +61,19 @@ impl DirectPushes {
             let parts: usize = history.iter().map(|event| event.parts().len()).sum();
             history.len() >= MAX_UNREPORTED_EVENTS || parts >= MAX_UNREPORTED_PARTS
         };
+        let is_in_round =
+            matches!(&kind, EventKind::Push(parts) if self.delegated.contains(&parts[0].weight));
         if is_long {
-            self.after = session.settle(Vec::new()).await?;
+            self.settle(session, Vec::new()).await?;
         }
         self.serial += 1;
         let serial = self.serial;
         let event = Event { serial, kind };
-        let staged = self.stage(session, &event, servers, payload).await;
+        let staged = async {
+            Ok((is_in_round || reserve(session, servers, payload).await?)
+                && self.stage(session, &event, servers, payload).await?)
+        };
+        let staged: Result<bool> = staged.await;
         let commit = matches!(staged, Ok(true));
         let mut counted = commit;
         if !(commit && servers.len() == 1) {
@@ -82,15 +102,6 @@ impl DirectPushes {
         payload: &Payload<'_>,
     ) -> Result<bool> {
         let requests = &session.requests;
-        for &server in servers {
-            if payload.0[server].iter().map(Piece::len).sum::<usize>() > UNRESERVED_BYTES {
-                let reserved =
-                    requests.call_with(server, RESERVE, &session.timeout, |_| async { Ok(()) });
-                if !reserved.await? {
-                    return Ok(false);
-                }
-            }
-        }
         let oldest = lock(&session.history).first().map(|event| event.serial);
         let stage = async |&server: &usize| {
             let pieces = &payload.0[server];
@@ -113,4 +124,27 @@ impl DirectPushes {
             .iter()
             .all(|epoch| epoch.is_some() && *epoch == epochs[0]))
     }
+}
+
+/// Whether each of `servers` has room for its share of `payload`.
+async fn reserve(session: &Session, servers: &[usize], payload: &Payload<'_>) -> Result<bool> {
+    for &server in servers {
+        if payload.0[server].iter().map(Piece::len).sum::<usize>() > UNRESERVED_BYTES {
+            let reserved =
+                (session.requests)
+                    .call_with(server, RESERVE, &session.timeout, |_| async { Ok(()) });
+            if !reserved.await? {
+                return Ok(false);
+            }
+        }
+    }
+    Ok(true)
+}
+
+/// Whether this client's pushes to these delegated `tables` are known to have had their step.
+pub(super) async fn await_rounds(session: &Session, tables: &[WeightId]) -> Result<bool> {
+    let request = (tables.to_vec(), LONGEST_WAIT.min(session.timeout / 10));
+    let ask = |server| (session.requests).call_with(server, AWAIT, &request, |_| async { Ok(()) });
+    let answers = join_all(Vec::from_iter((0..session.servers()).map(ask))).await;
+    Ok(!(answers.into_iter().collect::<Result<Vec<_>>>()?).contains(&false))
 }

@@ -49,9 +49,10 @@ impl Session {
                 after = after.max(version.changed_at);
             }
             // A round can end between two shards' replies, if it does not need this client.
+            let state = |version: Version| (version.changed_at, version.counts.round);
             let torn = versions.windows(2).find(|pair| {
                 let is_async = matches!(weights[pair[0].0].spec.rule.mode, Mode::Asynchronous(_));
-                pair[0].0 == pair[1].0 && pair[0].1.changed_at != pair[1].1.changed_at && !is_async
+                pair[0].0 == pair[1].0 && state(pair[0].1) != state(pair[1].1) && !is_async
             });
             let Some(&[(torn, _), _]) = torn else { break };
             if started.elapsed() > self.timeout {

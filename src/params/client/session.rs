@@ -119,10 +119,11 @@ impl Session {
             .await
     }
 
-    /// Waits until this client's pushes to `weights` have had their step.
-    pub async fn settle(&self, weights: Vec<WeightId>) -> Result<Sequence> {
+    /// Waits until this client's pushes to `weights` have had their step. Also gives the delegated
+    /// tables that it can push to.
+    pub async fn settle(&self, weights: Vec<WeightId>) -> Result<(Sequence, Vec<WeightId>)> {
         match self.ask(Request::Settle(weights)).await? {
-            Answer::Settled(sequence) => Ok(sequence),
+            Answer::Settled(sequence, delegated) => Ok((sequence, delegated)),
             other => Err(unexpected(other)),
         }
     }

@@ -106,6 +106,11 @@ impl WeightInfo {
         self.spec.is_direct() && part.round >= self.next_round && self.spec.check_push(part).is_ok()
     }
 
+    /// Whether `part` is simply this client's push for the next round.
+    pub fn is_next(&self, part: &Part) -> bool {
+        part.round == self.next_round && self.spec.check_push(part).is_ok()
+    }
+
     /// Checks all but [`Self::check_finite`].
     pub fn check_push(&self, push: &Push) -> Result<Part> {
         let samples = push.samples.unwrap_or(1);

@@ -45,6 +45,13 @@ impl Ledger {
         }
     }
 
+    /// Whether the servers now take direct pushes, and no checkpoint is about to recall them.
+    pub(super) fn open_for_delegation(&mut self) -> bool {
+        self.direct.are_possible = true;
+        self.open_if_possible();
+        self.direct.gate == Gate::Open && !self.saving.is_wanted(self.now)
+    }
+
     /// Takes the servers' answer to [`Command::Recall`]: events with their clients, in any order.
     pub fn recalled(&mut self, mut events: Vec<(usize, Event)>, now: Instant) {
         self.now = now;
@@ -53,13 +60,25 @@ impl Ledger {
             // A server has checked it.
             let _ = self.replay(client, event);
         }
+        self.end_delegations();
         self.catch_up_on_members();
         self.direct.gate = Gate::Closed;
         self.tick(now);
+        self.answer_postponed_queries();
     }
 
     /// Does the bookkeeping of `event`, whose effect the servers have already.
     pub(super) fn replay(&mut self, client: usize, event: Event) -> Result<()> {
+        let known = self.direct.known.entry(client).or_default();
+        if event.serial <= *known {
+            return Ok(());
+        }
+        *known = event.serial;
+        if let [part] = event.parts()
+            && self.delegations.has(part.weight)
+        {
+            return self.follow(client, part.clone());
+        }
         for part in event.parts() {
             let weight = self.catalog.get(part.weight)?;
             if !weight.spec.is_direct() {
@@ -67,11 +86,6 @@ impl Ledger {
                 return Err(refusal("push", message));
             }
         }
-        let known = self.direct.known.entry(client).or_default();
-        if event.serial <= *known {
-            return Ok(());
-        }
-        *known = event.serial;
         let parts = match event.kind {
             EventKind::Push(parts) => parts,
             EventKind::EndStep(time) => {

@@ -33,7 +33,8 @@ impl Ledger {
     /// Notes that a client will make no more requests.
     pub fn depart(&mut self, departure: Departure, now: Instant) {
         self.now = now;
-        if self.steps.has_closed(departure.client) || self.recall() {
+        let is_known = self.steps.has_closed(departure.client) && self.delegations.is_empty();
+        if is_known || self.recall() {
             self.note_departure(departure);
             self.tick(now);
         } else {
@@ -45,7 +46,9 @@ impl Ledger {
     pub fn arrive(&mut self, call: CallId, client: usize, now: Instant) {
         self.now = now;
         let mut departures = self.postponed.departures.iter();
-        if self.failure.is_none() && departures.any(|it| it.client == client) {
+        let must_wait = departures.any(|it| it.client == client)
+            || !(self.delegations.is_empty() || self.recall());
+        if self.failure.is_none() && must_wait {
             return self.postponed.arrivals.push((call, client));
         }
         let admitted = self.admit(client);

@@ -4,6 +4,7 @@
 
 mod catalog;
 mod clients;
+mod delegation;
 mod direct;
 mod guess;
 mod membership;
@@ -24,6 +25,7 @@ use super::registry::Registry;
 use crate::{Error, ErrorKind, Result};
 use catalog::Catalog;
 use clients::{Clients, Presence};
+use delegation::Delegations;
 use direct::DirectPushes;
 use membership::Postponed;
 use saving::Saving;
@@ -43,6 +45,7 @@ pub(super) struct Ledger {
     steps: Steps,
     saving: Saving,
     direct: DirectPushes,
+    delegations: Delegations,
     postponed: Postponed,
     waits: BTreeMap<CallId, Wait>,
     /// The weights whose rounds may be able to move.
@@ -79,6 +82,7 @@ impl Ledger {
             saving: Saving::new(saves, clients, now),
             transactions: Transactions::default(),
             direct: DirectPushes::default(),
+            delegations: Delegations::default(),
             postponed: Postponed::default(),
             waits: BTreeMap::new(),
             touched: BTreeSet::new(),
@@ -109,17 +113,22 @@ impl Ledger {
     }
 
     /// Every call gets exactly one answer, now or later.
-    pub fn request(&mut self, call: CallId, client: usize, query: Query, now: Instant) {
+    pub fn request(&mut self, call: CallId, client: usize, mut query: Query, now: Instant) {
         self.now = now;
+        let is_gone = self.clients.is_gone(client);
+        let mut history = mem::take(&mut query.history)
+            .into_iter()
+            .filter(|_| !is_gone);
+        let replayed = history.try_for_each(|event| self.replay(client, event));
+        if replayed.is_ok() && self.needs_recall(client, &query.request) && !self.recall() {
+            return self.delegations.postponed.push((call, client, query));
+        }
         let wait = |what| Wait {
             client,
             since: now,
             timeout: query.timeout,
             what,
         };
-        let is_gone = self.clients.is_gone(client);
-        let mut history = query.history.into_iter().filter(|_| !is_gone);
-        let replayed = history.try_for_each(|event| self.replay(client, event));
         let answer = match (self.failure.clone().or(replayed.err()), query.request) {
             (Some(failure), _) => Err(failure),
             // A request can be overtaken by the news of its sender's death.
@@ -206,7 +215,8 @@ impl Ledger {
         let calls = mem::take(&mut self.waits)
             .into_keys()
             .chain(held)
-            .chain(arrivals);
+            .chain(arrivals)
+            .chain(self.delegations.postponed.drain(..).map(|(call, ..)| call));
         self.answers
             .extend(calls.map(|call| (call, Err(failure.clone()))));
     }
@@ -308,11 +318,14 @@ impl Ledger {
             if self.steps.guess.has_rounds(id) {
                 self.saving.last_round = self.now;
             }
-            self.command(if step {
-                Command::Step(id)
-            } else {
-                Command::Skip(id)
-            });
+            if !self.delegations.has(id) {
+                self.command(if step {
+                    Command::Step(id)
+                } else {
+                    Command::Skip(id)
+                });
+                self.delegate_if_plain(id);
+            }
         }
         self.saving.unsaved_changes = true;
     }
@@ -335,8 +348,9 @@ impl Ledger {
         let answer = match &self.waits[&call] {
             Wait {
                 what: Awaited::Steps(ids),
+                client,
                 ..
-            } if ids.is_empty() => Ok(Answer::Settled(self.sequence)),
+            } if ids.is_empty() => Ok(Answer::Settled(self.sequence, self.delegations.of(*client))),
             wait => match self.reason_to_give_up(wait) {
                 Some(error) => Err(error),
                 None => return,

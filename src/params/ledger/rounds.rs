@@ -110,6 +110,11 @@ impl Rounds {
         }
     }
 
+    /// Whether a client has joined that begins with a later round.
+    pub fn awaits_newcomers(&self) -> bool {
+        !self.first_rounds.is_empty()
+    }
+
     pub fn is_repeat(&self, client: usize, key: u64) -> bool {
         key < self.unused_key[client]
     }

@@ -1,5 +1,6 @@
 //! The life of an action, from its offer to its effect, and the slots that staging takes.
 
+use super::steps::PushId;
 use super::{CallId, Ledger, Presence, Wait};
 use crate::params::Mode;
 use crate::params::aggregator::{LEARNING_RATE, no_buffer};
@@ -51,6 +52,12 @@ impl Transactions {
         )
     }
 
+    /// Whether any of them would change `weight`.
+    pub fn concern(&self, weight: WeightId) -> bool {
+        let mut weights = self.all.values().flat_map(|each| each.action.weights());
+        weights.any(|other| other == weight)
+    }
+
     fn held(&self) -> impl Iterator<Item = &Transaction> {
         self.holding.iter().map(|id| &self.all[id])
     }
@@ -89,6 +96,23 @@ impl Ledger {
         }
         let id = self.transactions.issue();
         self.steps.offer((client, id), action.parts());
+        for weight in action.weights() {
+            let is_alone = action.parts().len() == 1;
+            if !(is_alone && self.catalog.weights[weight].rounds.is_settled(client)) {
+                self.delegations.note_need_of_ledger(weight);
+            }
+        }
+        self.enqueue((client, id), action, Phase::Deferred);
+        self.advance();
+        Ok(Some(id))
+    }
+
+    /// For a push that has counted, and that the servers hold with no slot.
+    pub(super) fn enqueue_staged(&mut self, push: PushId, action: Action) {
+        self.enqueue(push, action, Phase::Staged);
+    }
+
+    fn enqueue(&mut self, (client, id): PushId, action: Action, phase: Phase) {
         for part in action.parts() {
             let weight = &mut self.catalog.weights[part.weight];
             let rate = part
@@ -97,7 +121,7 @@ impl Ledger {
             weight.rounds.enqueue((client, id), rate);
             self.touched.insert(part.weight);
         }
-        let (blocked, phase) = (action.parts().len(), Phase::Deferred);
+        let blocked = action.parts().len();
         self.transactions.all.insert(
             id,
             Transaction {
@@ -107,8 +131,6 @@ impl Ledger {
                 phase,
             },
         );
-        self.advance();
-        Ok(Some(id))
     }
 
     /// A newcomer finds the weights trained, so its first values mean nothing.

@@ -4,11 +4,14 @@
 //! server has applied is staged or applied on all its holders, and any other can be dropped on all. No
 //! server ever waits for a client to find that out.
 
+use super::delegation::Delegations;
 use super::lock;
 use super::shards::{Shards, sent_bytes};
 use super::staging::{Staged, broken};
 use super::store::Store;
-use crate::params::protocol::{Action, Decision, Direct, Epoch, Event, UNRESERVED_BYTES};
+use crate::params::protocol::{
+    Action, Decision, Direct, Epoch, Event, Part, UNRESERVED_BYTES, WeightId,
+};
 use crate::roles::wire::TensorStream;
 use crate::runtime::clock;
 use crate::{Error, ErrorKind, Result, text};
@@ -29,6 +32,16 @@ struct State {
     is_open: bool,
     epoch: Epoch,
     clients: HashMap<usize, Sender>,
+    delegations: Delegations,
+}
+
+impl State {
+    /// Whether `client` can stage a push, which is to a delegated table if it has that `part`.
+    fn takes(&self, client: usize, part: Option<&Part>) -> bool {
+        let staged = self.clients.values().flat_map(|sender| &sender.staged);
+        let staged = staged.flat_map(|(event, _)| event.parts());
+        self.is_open && part.is_none_or(|part| self.delegations.takes(client, part, staged))
+    }
 }
 
 /// A client has one direct push under way at most.
@@ -62,6 +75,15 @@ impl DirectPushes {
 
     pub fn open(&self) {
         lock(&self.state).is_open = true;
+    }
+
+    pub fn delegate(&self, table: WeightId, members: Vec<usize>) {
+        lock(&self.state).delegations.begin(table, members);
+    }
+
+    pub fn take_left_over(&self, table: WeightId, client: usize) -> Result<(Part, Staged)> {
+        let push = lock(&self.state).delegations.take_left_over(table, client);
+        push.ok_or_else(|| broken(format!("client {client} has left no push over")))
     }
 
     /// Begins a recall. Gives the events that have counted here, with their clients.
@@ -110,22 +132,26 @@ impl Shards {
     ) -> Result<Option<Epoch>> {
         self.reach(request.after).await?;
         let (client, serial) = (stream.peer.rank, request.event.serial);
-        let expected = {
+        let (in_round, expected) = {
             let store = self.store.read().await;
-            check(&request.event, &store)?;
-            lock(&self.staging).expect(&Action::Push(request.event.parts().into()), &store)
+            let in_round = check(&request.event, &store)?;
+            let action = Action::Push(request.event.parts().into());
+            (in_round, lock(&self.staging).expect(&action, &store))
         };
         let sent = sent_bytes(&expected, &request.pieces)?;
         let has_slot = self.direct.with(client, |sender| sender.slot.is_some());
-        let has_room = has_slot || sent.iter().sum::<usize>() <= UNRESERVED_BYTES;
-        if !has_room || !self.direct.is_open() {
+        // A table's round keeps the rows of all its pushes anyway.
+        let has_room =
+            has_slot || in_round.is_some() || sent.iter().sum::<usize>() <= UNRESERVED_BYTES;
+        if !has_room || !lock(&self.direct.state).takes(client, in_round.as_ref()) {
             return self.discard(stream, &sent).await.map(|()| None);
         }
         let (pieces, weight) = (self.receive(stream, expected, &request.pieces).await?, None);
         let epoch = {
             let state = &mut *lock(&self.direct.state);
+            let is_taken = state.takes(client, in_round.as_ref());
             let sender = state.clients.entry(client).or_default();
-            if !state.is_open || sender.is_gone {
+            if !is_taken || sender.is_gone {
                 return Ok(None);
             }
             let reported = sender
@@ -178,30 +204,86 @@ impl Shards {
                     .with(client, |sender| sender.counted = event.serial);
             }
         }
+        lock(&self.direct.state).delegations.end_all();
         Ok(())
     }
 
+    /// Whether the pushes of `client` to these delegated `tables` have had their step within `patience`.
+    pub async fn await_rounds(
+        &self,
+        client: usize,
+        tables: &[WeightId],
+        patience: Duration,
+    ) -> Result<bool> {
+        let ended = async {
+            loop {
+                let progressed = self.progressed.listen();
+                // A round that is complete has had its step once its last push gives up the turn.
+                let turn = self.direct.turn.lock().await;
+                self.reach(0).await?;
+                let waiting: Option<Vec<bool>> = {
+                    let delegations = &lock(&self.direct.state).delegations;
+                    (tables
+                        .iter()
+                        .map(|&table| delegations.has_pushed(table, client)))
+                    .collect()
+                };
+                drop(turn);
+                match waiting {
+                    Some(waiting) if waiting.contains(&true) => progressed.await,
+                    _ => return Ok(waiting.is_some()),
+                }
+            }
+        };
+        clock::within(patience, ended).await.unwrap_or(Ok(false))
+    }
+
     async fn apply_direct(&self, client: usize, event: &Event, staged: Staged) -> Result<()> {
-        if event.parts().is_empty() {
+        let parts = event.parts();
+        if parts.is_empty() {
             return Ok(());
         }
+        let in_round = check(event, &*self.store.read().await)?;
+        if let Some(part) = in_round {
+            return self.hold(client, part, staged).await;
+        }
         let mut store = self.store.write().await;
-        let spares = store.apply(Action::Push(event.parts().into()), staged, client, 0)?;
+        let spares = store.apply(Action::Push(parts.into()), staged, client, 0)?;
         lock(&self.staging).keep(spares, store.slots);
-        (event.parts().iter())
-            .try_for_each(|part| store.end_round(part.weight, !part.is_empty, None))
+        (parts.iter()).try_for_each(|part| store.end_round(part.weight, !part.is_empty, None))
+    }
+
+    /// Adds a push to the round of a delegated table, and ends the round if that was its last.
+    async fn hold(&self, client: usize, part: Part, staged: Staged) -> Result<()> {
+        let table = part.weight;
+        let Some(round) = lock(&self.direct.state)
+            .delegations
+            .hold(client, part, staged)
+        else {
+            return Ok(());
+        };
+        let has_values = round.values().any(|(part, _)| !part.is_empty);
+        let mut store = self.store.write().await;
+        for (client, (part, staged)) in round {
+            store.apply(Action::Push(vec![part]), staged, client, 0)?;
+        }
+        self.progressed.notify(usize::MAX);
+        store.end_round(table, has_values, None)
     }
 }
 
-/// Clients check all this before they send, so an error here is a broken client.
-fn check(event: &Event, store: &Store) -> Result<()> {
+/// Gives the event's part if it is for the round of a delegated table. Clients check all this before
+/// they send, so an error here is a broken client.
+fn check(event: &Event, store: &Store) -> Result<Option<Part>> {
     let mut seen = BTreeSet::new();
     for part in event.parts() {
         let spec = &store.get(part.weight)?.saved.spec;
         spec.check_push(part).map_err(broken)?;
-        if !spec.is_direct() || !seen.insert(part.weight) {
+        if spec.can_be_delegated(store.servers) && event.parts().len() == 1 {
+            return Ok(Some(part.clone()));
+        } else if !spec.is_direct() || !seen.insert(part.weight) {
             return Err(broken(format!("{:?} cannot be pushed directly", spec.name)));
         }
     }
-    Ok(())
+    Ok(None)
 }

@@ -2,6 +2,7 @@
 
 mod budget;
 mod changes;
+mod delegation;
 mod direct;
 mod group;
 mod handle;

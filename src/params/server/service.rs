@@ -11,7 +11,7 @@ use crate::logging::{info, warn};
 use crate::params::checkpoint::Folder;
 use crate::params::ledger::{Departure, Ledger, Limits, Schedule};
 use crate::params::protocol::{
-    Command, DECIDE, DIRECT, LEDGER, LEDGER_SERVER, READ, RESERVE, STAGE,
+    AWAIT, Command, DECIDE, DIRECT, LEDGER, LEDGER_SERVER, READ, RESERVE, STAGE,
 };
 use crate::roles::{self, Member, without_timeout};
 use crate::sys::memory;
@@ -103,6 +103,7 @@ fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Serve
         reserving,
         directing,
         deciding,
+        awaiting,
         asking,
         noting,
         admitting,
@@ -127,6 +128,10 @@ fn add_handlers(requests: roles::Server, service: &Arc<Service>) -> roles::Serve
         .handle(DECIDE, move |client, decision| {
             let service = deciding.clone();
             async move { service.shards.decide(client, decision).await }
+        })
+        .handle(AWAIT, move |client, (tables, patience)| {
+            let service = awaiting.clone();
+            async move { service.shards.await_rounds(client, &tables, patience).await }
         })
         .handle(LEDGER, move |client, query| {
             let service = asking.clone();

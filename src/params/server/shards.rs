@@ -9,7 +9,7 @@ use crate::params::Precision;
 use crate::params::aggregator::WEIGHT;
 use crate::params::checks::{check_rows_size, refusal};
 use crate::params::protocol::{
-    Command, PieceHead, Read, Sequence, Stage, Version, Wanted, WeightId,
+    Action, Command, PieceHead, Read, Sequence, Stage, Version, Wanted, WeightId,
 };
 use crate::params::scalar::{Values, reserved, zeroed};
 use crate::roles::wire::{TENSOR_CHUNK_BYTES, TensorStream};
@@ -36,7 +36,8 @@ pub(super) struct Shards {
     in_step: Receiver<WeightId>,
     /// How many commands have run, or why no more will.
     progress: Mutex<Result<Sequence>>,
-    progressed: Event,
+    /// Is also notified when a delegated round ends.
+    pub progressed: Event,
     /// Takes what a client sends with a call that there is no memory for.
     scratch: smol::lock::Mutex<Vec<u8>>,
 }
@@ -82,6 +83,15 @@ impl Shards {
                 .await
                 .end_round(weight, false, Some(at))?,
             Command::Open => self.direct.open(),
+            Command::Delegate(table, members) => self.direct.delegate(table, members),
+            Command::Adopt {
+                transaction,
+                client,
+                weight,
+            } => {
+                let (part, staged) = self.direct.take_left_over(weight, client)?;
+                lock(&self.staging).adopt(transaction, Action::Push(vec![part]), staged);
+            }
             Command::Recall | Command::Checkpoint { .. } | Command::Stop => {}
         }
         self.report(Ok(at));

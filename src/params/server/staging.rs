@@ -143,6 +143,17 @@ impl Staging {
         self.slots.insert(transaction, slot);
     }
 
+    /// Takes in an action that is whole already.
+    pub fn adopt(&mut self, transaction: TransactionId, action: Action, staged: Staged) {
+        let (expected, staged) = (None, Some(staged));
+        let slot = Slot {
+            action,
+            expected,
+            staged,
+        };
+        self.slots.insert(transaction, slot);
+    }
+
     pub fn begin(&mut self, transaction: TransactionId) -> Result<Vec<Expected>> {
         let expected = self
             .slots
