@@ -1,5 +1,6 @@
 """rallier.params, under `rallier run --servers`. Each client runs this file as a program."""
 
+import json
 import sys
 
 import numpy as np
@@ -178,6 +179,26 @@ def test_a_push_that_is_lost_at_exit_fails_the_job():
     program = "if client.gang.rank: client.push('a', one)\nclient.gang.barrier()"
     done = run_program("-n 2 --staged-pushes 1", program)
     assert done.returncode == 1 and "cannot end without client 0" in done.stderr, done.stderr
+
+
+def many_rounds_of_a_table(client, rank):
+    client.init_table("t", (None, 1), params.Sgd(1.0))
+    for step in range(100):
+        close(client.pull_rows("t", np.arange(50)), -step)
+        client.push_rows("t", np.arange(50), np.ones((50, 1), np.float32))
+        client.end_step()
+
+
+def test_the_rounds_of_a_table_give_server_0_no_more_messages(tmp_path, monkeypatch):
+    from jobs import launch
+
+    monkeypatch.setenv("RALLIER_TRACE", str(tmp_path))
+    done = launch("--servers 3 -n 2", __file__, many_rounds_of_a_table.__name__)
+    assert done.returncode == 0, done.stderr
+    traces = [next(tmp_path.glob(f"rallier-rank{rank}-*")).read_text() for rank in range(3)]
+    first, *others = [sum(event["ph"] == "e" for event in json.loads(each)) for each in traces]
+    # Through the ledger it would have twice as many.
+    assert 2000 < first < 1.25 * min(others)
 
 
 if __name__ == "__main__":
