@@ -16,6 +16,8 @@ const MOST_TOGETHER: usize = 8;
 const IN_A_ROW: u32 = 8;
 /// A round is never all work. If noise made it seem so, the model would not mind more rounds.
 const MOST_BUSY: f64 = 0.8;
+/// The most seconds that a message is taken to add, where that is too little to measure.
+const MOST_HIDDEN: f64 = 100e-6;
 /// Tells the measuring gangs from each other's and from the reports.
 const TAG: u64 = 1;
 
@@ -135,7 +137,11 @@ pub(super) async fn short_calls(gang: &Gang) -> Result<Option<ShortCalls>> {
     hosts.close().await?;
     let ([ring, direct], others) = (times.map(median), ranks.len() as f64 - 1.0);
     let round = ring / others;
-    let message = ((direct - round) / (others - 1.0)).clamp(0.0, MOST_BUSY * round);
+    let mut message = ((direct - round) / (others - 1.0)).clamp(0.0, MOST_BUSY * round);
+    // Ranks can start a round apart, which on a long link hides what the messages add.
+    if direct - round < round / f64::from(IN_A_ROW) {
+        message = message.min(MOST_HIDDEN);
+    }
     Ok(Some(ShortCalls { round, message }))
 }
 

@@ -136,9 +136,11 @@ impl Model<'_> {
         let others = p - 1.0;
         let interleaves = |bytes: f32| is_buffered && size > 2 && bytes > INTERLEAVED_BYTES;
         // In rank order the last rank's messages all come last, and queue at its end of the
-        // network. Shared memory has no such queue.
+        // network. Shared memory has no such queue, and messages that leave side by side have less.
         let queued = if self.topology.lends_in_place {
             others
+        } else if interleaves(m) {
+            1.6 * others - 0.6
         } else {
             2.0 * others - 1.0
         };
