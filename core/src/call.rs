@@ -427,6 +427,13 @@ impl<'a> Call<'a> {
         Ok(self.request(self.checked_count(rank, size)?))
     }
 
+    /// The same, with no word of what is wrong.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn valid_signature(&self, rank: usize, size: usize) -> Option<Signature> {
+        Some(self.request(self.checked_count(rank, size).ok()?))
+    }
+
     /// Checks the arguments, and returns the signature's count.
     #[inline(always)]
     pub(crate) fn checked_count(&self, rank: usize, size: usize) -> Result<usize, Problem> {

@@ -122,6 +122,13 @@ impl Signature {
         self.kind & Self::ALGORITHM == Self::ON_SEGMENT
     }
 
+    /// The same call, run there.
+    #[inline]
+    pub fn on_segment(self) -> Self {
+        let kind = self.kind & !Self::ALGORITHM | Self::ON_SEGMENT;
+        Self { kind, ..self }
+    }
+
     /// Whether the call is compressed between hosts, and so has no [`Algorithm`].
     pub fn is_compressed(self) -> bool {
         self.kind & 0xf0 << Self::ALGORITHM_SHIFT == Self::COMPRESSED

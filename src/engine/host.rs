@@ -84,25 +84,27 @@ impl Host {
         self.ranks.ranks.len()
     }
 
+    /// See [`Exchange::try_short`].
     #[inline(always)]
-    pub fn poll(
+    pub fn try_short(
         &mut self,
-        cx: &mut Context<'_>,
         call: &mut HostCall<'_>,
         table: &Arc<LinkTable>,
         waiting: &mut Waiting,
-    ) -> Poll<Result<(), Error>> {
-        if let Some((exchange, mut memory)) = self.memory(table, waiting)
-            && call.is_short(&memory)
-        {
-            return exchange.poll_short(&mut memory, call, cx);
-        }
-        // Only a copy has its address taken, so a short call can stay in registers.
-        self.poll_any(cx, &mut call.reborrow(), table, waiting)
+    ) -> bool {
+        let Some((exchange, mut memory)) = self.memory(table, waiting) else {
+            return false;
+        };
+        exchange.try_short(
+            &mut memory,
+            call,
+            #[inline(always)]
+            |memory, wait, moved| spin(memory.segment, memory.waiting, wait, moved),
+        )
     }
 
-    #[inline(never)]
-    fn poll_any(
+    #[inline(always)]
+    pub fn poll(
         &mut self,
         cx: &mut Context<'_>,
         call: &mut HostCall<'_>,
@@ -243,7 +245,7 @@ impl Raw {
         let (buffer, at) = match at {
             At::Peer(peer, at) => return peers[peer].at(at, len),
             At::Slot(rank, at) => return segment.slots(rank, at, len),
-            At::Header(rank, at) => return segment.header(rank, at, len),
+            At::Header(rank, slot, at) => return segment.header(rank, slot, at, len),
             At::Output(at) => (self.output, at),
             At::Input(at) => (self.input.cast_mut(), at),
         };
@@ -351,8 +353,8 @@ impl HostMemory for Memory<'_> {
     }
 
     #[inline(always)]
-    fn prefetch(&self, pass: u64, len: usize) {
-        self.view.prefetch(pass, len);
+    fn prefetch(&self, pass: u64, staged: Option<(At, usize)>) {
+        self.view.prefetch(pass, staged);
     }
 
     #[inline(always)]
@@ -416,7 +418,7 @@ impl HostMemory for Memory<'_> {
 }
 
 /// `rank` is that of the awaited peer in the gang.
-#[inline(never)]
+#[inline]
 fn poll_wait(
     segment: &Segment,
     waiting: &mut Waiting,
@@ -425,14 +427,30 @@ fn poll_wait(
     rank: usize,
     moved: bool,
 ) -> Poll<Result<(), LinkError>> {
+    match spin(segment, waiting, wait, moved) {
+        true => Poll::Ready(Ok(())),
+        false => poll_sleep(segment, waiting, cx, wait, rank),
+    }
+}
+
+#[inline(always)]
+fn spin(segment: &Segment, waiting: &mut Waiting, wait: Wait, moved: bool) -> bool {
+    // A `Wait` would be passed by its address, which keeps the caller's state out of registers.
+    #[inline(never)]
+    fn spin(
+        segment: &Segment,
+        waiting: &mut Waiting,
+        peer: usize,
+        word: usize,
+        least: u64,
+    ) -> bool {
+        let view = segment.view();
+        (waiting.waiter).spin(|| Wait { peer, word, least }.is_over(&view))
+    }
     if moved {
         waiting.reset();
     }
-    let view = segment.view();
-    if waiting.waiter.spin(|| wait.is_over(&view)) {
-        return Poll::Ready(Ok(()));
-    }
-    poll_sleep(segment, waiting, cx, wait, rank)
+    spin(segment, waiting, wait.peer, wait.word, wait.least)
 }
 
 #[cold]

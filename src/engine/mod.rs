@@ -7,6 +7,7 @@ mod order;
 mod pending;
 mod race;
 mod rare;
+mod run;
 mod runner;
 mod sequence;
 mod trace;
@@ -15,8 +16,8 @@ mod turn;
 mod waiting;
 
 pub use pending::Pending;
-pub(crate) use pending::Run;
 pub(crate) use race::RaceWatch;
+pub(crate) use run::Run;
 pub use sequence::Sequence;
 pub(crate) use trace::Trace;
 pub(crate) use turn::{Place, Turn};
@@ -38,6 +39,8 @@ pub(crate) struct Engine {
     pub trace: Option<Trace>,
     /// The backend that runs the collectives, if the driver does not.
     pub delegate: OnceLock<Arc<Delegate>>,
+    /// Whether it has two ranks on one segment, and no option adds work to a call.
+    is_pair: bool,
     links: Arc<LinkTable>,
     order: Arc<Order>,
     runners: Mutex<Runners>,
@@ -51,13 +54,10 @@ impl Engine {
         is_fake: bool,
         trace: Option<Trace>,
     ) -> Self {
+        let runners = Runners::new(&health, links.clone(), options.compression, is_fake);
         Self {
-            runners: Mutex::new(Runners::new(
-                &health,
-                links.clone(),
-                options.compression,
-                is_fake,
-            )),
+            is_pair: runners.is_pair() && !options.monitored && trace.is_none(),
+            runners: Mutex::new(runners),
             links,
             order: Arc::default(),
             delegate: OnceLock::new(),

@@ -43,6 +43,7 @@ impl Order {
         self.tickets.fetch_add(1, SeqCst)
     }
 
+    #[inline]
     pub fn next_ticket(&self) -> u64 {
         self.tickets.load(SeqCst)
     }
@@ -73,10 +74,16 @@ impl Order {
     #[inline]
     pub fn advance(&self, ticket: u64) {
         if self.serving.load(Relaxed) == ticket {
-            self.serving.store(ticket + 1, SeqCst);
-            if self.has_later(ticket) {
-                self.wake(ticket + 1);
-            }
+            self.serve(ticket + 1);
+        }
+    }
+
+    /// Lets the call of `ticket` run, since the one before it has finished.
+    #[inline]
+    pub fn serve(&self, ticket: u64) {
+        self.serving.store(ticket, SeqCst);
+        if self.next_ticket() != ticket {
+            self.wake(ticket);
         }
     }
 

@@ -1,16 +1,10 @@
 //! The future of a collective call.
 
 use super::Engine;
-use super::rare::Rare;
-use super::runner::{Real, Runner, Runners};
+use super::run::Run;
 use super::turn::{Shape, Turn};
-use crate::error::invalid;
-use crate::health::{FaultReport, GangHealth, Suspicion};
-use crate::runtime::{Sleeper, clock};
-use crate::sys::{lock, process};
 use crate::{Algorithm, Result};
-use rallier_core::fingerprint::{Purpose, Signature};
-use rallier_core::{Call, Collective, Error as CoreError, LinkError, Operation};
+use rallier_core::{Call, Operation};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -23,20 +17,31 @@ pub struct Pending<'a> {
     turn: Turn<'a>,
     call: Call<'a>,
     run: Run,
+    /// Chosen where the call is made, since the compiler knows its operation there.
+    poll: fn(&mut Self, &mut Context<'_>) -> Poll<Result<()>>,
 }
 
 impl<'a> Pending<'a> {
     #[inline(always)]
     pub(crate) fn new(gang: &'a Engine, call: Call<'a>) -> Self {
+        use Operation::*;
         let call = call.reproducible(gang.options.reproducible);
-        let run = Run {
-            asked: call.signature(gang.rank(), gang.size()).ok(),
-            ..Run::default()
+        let poll = match call.operation() {
+            _ if !gang.is_pair => Self::poll_any,
+            AllReduce => Self::poll_pair::<{ AllReduce as usize }>,
+            Broadcast => Self::poll_pair::<{ Broadcast as usize }>,
+            AllGather => Self::poll_pair::<{ AllGather as usize }>,
+            ReduceScatter => Self::poll_pair::<{ ReduceScatter as usize }>,
+            AllToAll => Self::poll_pair::<{ AllToAll as usize }>,
+            _ => Self::poll_any,
         };
+        let mut run = Run::default();
+        run.asked = call.valid_signature(gang.rank(), gang.size());
         Self {
             turn: Turn::take(gang, call.name()),
             call,
             run,
+            poll,
         }
     }
 
@@ -50,7 +55,8 @@ impl<'a> Pending<'a> {
     /// member must name the same, before the call is first polled.
     ///
     /// A reproducible reduction and an integer mean run in rank order whatever is named.
-    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+    pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
+        self.poll = Self::poll_any;
         self.changed(|call| call.algorithm(algorithm))
     }
 
@@ -90,9 +96,39 @@ impl<'a> Pending<'a> {
     }
 
     fn changed(mut self, change: impl FnOnce(Call<'a>) -> Call<'a>) -> Self {
-        self.run.asked = None;
         self.call = change(std::mem::replace(&mut self.call, Call::barrier()));
+        let gang = self.turn.gang;
+        self.run.asked = self.call.valid_signature(gang.rank(), gang.size());
         self
+    }
+
+    #[inline(never)]
+    fn poll_any(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let outcome = ready!(self.run.poll(&mut self.call, &mut self.turn, cx));
+        Poll::Ready(self.turn.finish(outcome))
+    }
+
+    /// The first poll of a call between two ranks on one host.
+    fn poll_pair<const OPERATION: usize>(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let (gang, ticket) = (self.turn.gang, self.turn.place.ticket);
+        if !(self.run).start_pair::<OPERATION>(&mut self.call, gang, ticket) {
+            self.poll = Self::poll_any;
+            return self.poll_any(cx);
+        }
+        if gang.order.has_later(ticket) {
+            return Poll::Ready(self.finish_before_others(cx));
+        }
+        // It has never waited, so no more of `Turn::finish` is needed.
+        self.turn.place.is_open = false;
+        gang.order.serve(ticket + 1);
+        Poll::Ready(Ok(()))
+    }
+
+    /// A call that never had to wait has raced too, if one was made behind it meanwhile.
+    #[cold]
+    fn finish_before_others(&mut self, cx: &Context<'_>) -> Result<()> {
+        let outcome = Run::check_for_race(&mut self.call, &mut self.turn, cx);
+        self.turn.finish(outcome)
     }
 }
 
@@ -101,226 +137,6 @@ impl Future for Pending<'_> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { turn, call, run } = self.get_mut();
-        let outcome = ready!(run.poll(call, turn, cx));
-        Poll::Ready(turn.finish(outcome))
-    }
-}
-
-/// One call on its way through the engine.
-#[derive(Default)]
-pub(crate) struct Run {
-    phase: Phase,
-    pub timeout: Option<Duration>,
-    /// The call's signature, if that is known already.
-    asked: Option<Signature>,
-    fault: Rare<(Box<FaultReport>, Sleeper)>,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Phase {
-    #[default]
-    New,
-    Guarding,
-    Running,
-}
-
-impl Run {
-    #[inline]
-    pub fn poll(
-        &mut self,
-        call: &mut Call<'_>,
-        turn: &mut Turn<'_>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<()>> {
-        let outcome = self.poll_in_turn(call, turn, cx);
-        // A call that never had to wait has raced too, if one was made behind it meanwhile.
-        if outcome.is_pending()
-            || matches!(outcome, Poll::Ready(Ok(())))
-                && turn.gang.order.has_later(turn.place.ticket)
-        {
-            Self::check_for_race(call, turn, cx)?;
-        }
-        outcome
-    }
-
-    #[cold]
-    fn check_for_race(call: &mut Call<'_>, turn: &mut Turn<'_>, cx: &Context<'_>) -> Result<()> {
-        if turn.place.shape == Shape::Unknown {
-            let (output, input) = call.buffers();
-            let is_empty = output.is_empty() && input.is_none_or(<[u8]>::is_empty);
-            turn.place.shape = match call.signature(turn.gang.rank(), turn.gang.size()) {
-                Ok(signature) if !is_empty => Shape::Digest(signature.digest()),
-                _ => Shape::Unique,
-            };
-        }
-        turn.check_for_race(cx)
-    }
-
-    #[inline]
-    fn poll_in_turn(
-        &mut self,
-        call: &mut Call<'_>,
-        turn: &mut Turn<'_>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<()>> {
-        let (gang, operation) = (turn.gang, turn.operation);
-        let health = &gang.health;
-        if health.has_peers() {
-            process::refuse_if_forked(operation)?;
-        }
-        if turn.is_finished() {
-            return Poll::Ready(Err(invalid(
-                operation,
-                "it was polled again after it had finished",
-            )));
-        }
-        ready!(turn.poll_first(cx))?;
-        if self.fault.is_none() {
-            if self.phase == Phase::New
-                && health.failure.is_alarmed()
-                && Self::is_doomed(call, health)
-            {
-                return Poll::Ready(Err(health.error(operation)));
-            }
-            if let outcome @ Poll::Ready(_) = self.drive(call, gang, operation, cx) {
-                return outcome;
-            }
-        }
-        if let Some((fault, sleeper)) = self.fault.as_deref_mut() {
-            sleeper.arm(&health.failure.news, clock::TICK, cx);
-            if fault.check(health) {
-                return Poll::Ready(Err(health.error(operation)));
-            }
-        }
-        turn.note_poll();
-        Poll::Pending
-    }
-
-    #[cold]
-    fn is_doomed(call: &Call<'_>, gang: &GangHealth) -> bool {
-        let is_root = call.root() == Some(gang.members.rank);
-        let receives = match call.operation() {
-            Operation::Broadcast | Operation::Scatter => !is_root,
-            Operation::Reduce | Operation::Gather => is_root,
-            Operation::Scan | Operation::ExclusiveScan => gang.members.rank > 0,
-            _ => true,
-        };
-        gang.failure.stops_start(receives) || gang.misses_a_member()
-    }
-
-    #[inline]
-    fn drive(
-        &mut self,
-        call: &mut Call<'_>,
-        gang: &Engine,
-        operation: &'static str,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<()>> {
-        let Runners { runner, guard } = &mut *lock(&gang.runners);
-        let real = match runner {
-            Runner::Real(real) => real,
-            Runner::Offload(offload) if !offload.takes(call) => &mut offload.host,
-            Runner::Offload(offload) => {
-                self.phase = Phase::Running;
-                match ready!(offload.poll(gang, operation, call, self.timeout, cx))? {
-                    Ok(()) => return Poll::Ready(Ok(())),
-                    Err(error) => self.report_fault(gang, &mut offload.host, operation, error)?,
-                }
-                return Poll::Pending;
-            }
-            Runner::Fake(fake) => {
-                fake.run(call)
-                    .map_err(|problem| invalid(operation, problem))?;
-                gang.health.recorder.complete();
-                return Poll::Ready(Ok(()));
-            }
-        };
-        match ready!(self.advance(call, gang, real, guard, cx)) {
-            Ok(()) => Poll::Ready(Ok(())),
-            Err(error) => {
-                self.report_fault(gang, real, operation, *error)?;
-                Poll::Pending
-            }
-        }
-    }
-
-    #[inline]
-    fn advance(
-        &mut self,
-        call: &mut Call<'_>,
-        gang: &Engine,
-        real: &mut Real,
-        guard: &mut Call<'static>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Box<CoreError>>> {
-        if self.phase != Phase::Running {
-            if gang.options.monitored && call.operation() != Operation::Barrier {
-                ready!(self.guard(call, gang, real, guard, cx))?;
-            }
-            real.start(gang, call, self.asked.as_ref(), self.timeout)?;
-            self.phase = Phase::Running;
-        }
-        real.poll(gang, call, cx)
-    }
-
-    #[cold]
-    fn guard(
-        &mut self,
-        call: &mut Call<'_>,
-        gang: &Engine,
-        real: &mut Real,
-        guard: &mut Call<'static>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Box<CoreError>>> {
-        if self.phase == Phase::New {
-            call.check(real.driver.rank(), real.driver.size())?;
-            *guard = Call::barrier().serving(Purpose::MonitoredBarrier, 0);
-            real.start(gang, guard, None, self.timeout)?;
-            self.phase = Phase::Guarding;
-        }
-        real.poll(gang, guard, cx)
-    }
-
-    /// Returns the call's error if it is known, and otherwise starts to wait for the first cause.
-    #[cold]
-    fn report_fault(
-        &mut self,
-        gang: &Engine,
-        real: &mut Real,
-        operation: &'static str,
-        error: CoreError,
-    ) -> Result<()> {
-        let gang = &gang.health;
-        let fault = match error {
-            CoreError::Invalid(problem) => return Err(invalid(operation, problem.to_string())),
-            CoreError::Mismatch(mismatch) => {
-                let (peer, text, (_, theirs)) = (
-                    mismatch.peer(),
-                    mismatch.to_string(),
-                    mismatch.fingerprints(),
-                );
-                let (call, theirs) = (gang.recorder.completed(), theirs.encode(0));
-                let fallback = gang.members.clash(gang.members.rank, peer, &text);
-                FaultReport::new(
-                    Suspicion::Clash {
-                        call,
-                        peer,
-                        theirs,
-                        text,
-                    },
-                    fallback,
-                )
-            }
-            CoreError::Link { peer, cause, .. }
-                if cause != LinkError::Aborted
-                    && let Some(peer) = peer.or(real.driver.transport().failed_flush) =>
-            {
-                FaultReport::lost(gang, peer, real.driver.transport_mut().explain(peer, cause))
-            }
-            _ => return Err(gang.error(operation)),
-        };
-        *self.fault = Some(Box::new((fault, Sleeper::default())));
-        Ok(())
+        (self.poll)(self.get_mut(), cx)
     }
 }

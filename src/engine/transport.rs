@@ -70,6 +70,16 @@ impl Links {
         }
     }
 
+    /// Tries to finish a short call on the host's segment, with no more than a spin.
+    #[inline(always)]
+    pub fn try_short(&mut self, call: &mut HostCall<'_>) -> bool {
+        self.moved = true;
+        match &mut self.host {
+            Some(host) => host.try_short(call, &self.table, &mut self.waiting),
+            None => false,
+        }
+    }
+
     pub fn close(&mut self) {
         self.ports.fill_with(|| None);
         if let Some(mut host) = self.host.take() {

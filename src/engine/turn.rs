@@ -1,9 +1,9 @@
 //! One call's place in its gang's order.
 
 use super::Engine;
-use super::pending::Run;
 use super::race::{self, this_thread};
 use super::rare::Rare;
+use super::run::Run;
 use crate::runtime::{clock, control};
 use crate::{ErrorKind, Result};
 use rallier_core::Call;
@@ -32,7 +32,7 @@ pub(crate) struct Place {
     /// The thread that made the call, and the task that waits in it, or zero.
     thread: usize,
     task: usize,
-    is_open: bool,
+    pub(super) is_open: bool,
     queued: Rare<Queued>,
 }
 

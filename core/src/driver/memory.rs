@@ -162,7 +162,7 @@ impl<'a> Memory<'a> {
         let (element, lent) = (1 << self.shift, self.lent);
         let merge = self.kernel.map(|kernel| Merge {
             kernel,
-            element,
+            element: element as u32,
             divisor: phase.ranks.next_power_of_two() as u32,
         });
         let (output, input) = match phase.from == phase.into {

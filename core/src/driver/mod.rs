@@ -72,7 +72,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         &mut self.transport
     }
 
-    /// The call that was started last.
+    /// The call that runs, or that was polled last.
     #[inline]
     pub fn signature(&self) -> Signature {
         self.fingerprint.signature
@@ -85,9 +85,14 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         self.require_idle()?;
         self.fingerprint.signature = asked;
         self.prepare(call)?;
+        self.mark_started(call);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn mark_started(&mut self, call: &mut Call<'_>) {
         self.state = State::Running;
         call.started = Some(self.fingerprint.sequence);
-        Ok(())
     }
 
     #[inline(always)]
@@ -105,8 +110,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
     fn prepare(&mut self, call: &Call<'_>) -> Result<(), Error> {
         #[cfg(feature = "std")]
         if segment::takes(&self.transport, call, self.signature()) {
-            let kind = &mut self.fingerprint.signature.kind;
-            *kind = *kind & !Signature::ALGORITHM | Signature::ON_SEGMENT;
+            self.fingerprint.signature = self.signature().on_segment();
             return Ok(());
         }
         self.plan_on_links(call)

@@ -1,9 +1,9 @@
 //! Which calls, and which parts of calls, go through the host's segment in place of the links.
 
-use super::Driver;
 use super::transfer::Transfer;
+use super::{Driver, State};
 use crate::Operation::{self, *};
-use crate::fingerprint::Signature;
+use crate::fingerprint::{Fingerprint, Signature};
 use crate::host::{HostCall, LEAST_BYTES, MAX_SHORT_RANKS};
 use crate::schedule::Shape;
 use crate::{Call, Error, Transport};
@@ -29,38 +29,47 @@ fn is_long(call: &Call<'_>, asked: Signature, size: usize) -> bool {
     (asked.count as usize).saturating_mul(blocks * call.element_size()) >= LEAST_BYTES
 }
 
-impl<T: Transport, S> Driver<T, S> {
-    /// Between two ranks, the instructions of a short call take as long as its cache misses. So the
-    /// common operations have code of their own, from which most branches fall away.
+impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
+    /// Whether no call is running, and none has failed.
+    #[doc(hidden)]
     #[inline(always)]
-    pub(super) fn advance_on_segment(
+    pub fn is_idle(&self) -> bool {
+        self.state == State::Idle
+    }
+
+    /// On an idle driver of two ranks that share a segment, starts a call of `OPERATION` that names
+    /// no algorithm. Unless `finish` finishes it at once, it is to be polled as usual.
+    ///
+    /// Between two ranks, the instructions of a short call take as long as its cache misses. With
+    /// no failure or sleep to provide for, most of them fall away.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn start_pair<const OPERATION: usize>(
         &mut self,
-        cx: &mut Context<'_>,
         call: &mut Call<'_>,
-    ) -> Poll<Result<(), Error>> {
-        match (self.transport.size(), call.operation) {
-            (2, AllReduce) => self.advance_pair::<{ AllReduce as usize }>(cx, call),
-            (2, Broadcast) => self.advance_pair::<{ Broadcast as usize }>(cx, call),
-            (2, AllGather) => self.advance_pair::<{ AllGather as usize }>(cx, call),
-            (2, ReduceScatter) => self.advance_pair::<{ ReduceScatter as usize }>(cx, call),
-            (2, AllToAll) => self.advance_pair::<{ AllToAll as usize }>(cx, call),
-            _ => self.advance_any(cx, call),
+        asked: Signature,
+        finish: impl FnOnce(&mut T, &mut HostCall<'_>) -> bool,
+    ) -> bool {
+        let signature = asked.on_segment();
+        // As a copy it can stay in registers.
+        let fingerprint = Fingerprint {
+            signature,
+            ..self.fingerprint
+        };
+        let mut host_call = HostCall::whole(call, 2, &fingerprint);
+        host_call.operation = const { Operation::ALL[OPERATION] };
+        let is_finished = finish(&mut self.transport, &mut host_call);
+        if is_finished {
+            self.fingerprint.advance(signature.digest());
+        } else {
+            self.fingerprint.signature = signature;
+            self.mark_started(call);
         }
+        is_finished
     }
 
     #[inline(never)]
-    fn advance_pair<const OPERATION: usize>(
-        &mut self,
-        cx: &mut Context<'_>,
-        call: &mut Call<'_>,
-    ) -> Poll<Result<(), Error>> {
-        let mut call = HostCall::whole(call, 2, &self.fingerprint);
-        call.operation = const { Operation::ALL[OPERATION] };
-        self.transport.poll_segment(cx, &mut call)
-    }
-
-    #[inline(never)]
-    fn advance_any(
+    pub(super) fn advance_on_segment(
         &mut self,
         cx: &mut Context<'_>,
         call: &mut Call<'_>,

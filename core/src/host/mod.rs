@@ -62,7 +62,7 @@ impl<'a> HostCall<'a> {
             bytes: fingerprint.signature.count as usize * element,
             merge: call.kernel.map(|kernel| Merge {
                 kernel,
-                element,
+                element: element as u32,
                 divisor: size as u32,
             }),
             lent: call.lent,
@@ -71,16 +71,6 @@ impl<'a> HostCall<'a> {
                 output: call.output,
                 input: (!call.in_place).then_some(call.input),
             },
-        }
-    }
-
-    /// The same call, for a shorter time.
-    #[inline(always)]
-    pub fn reborrow(&mut self) -> HostCall<'_> {
-        let (output, input) = (&mut *self.buffers.output, self.buffers.input);
-        HostCall {
-            buffers: Buffers { output, input },
-            ..*self
         }
     }
 
@@ -118,10 +108,36 @@ pub enum At {
     Output(usize),
     /// In the pages that this peer has offered.
     Peer(usize, usize),
-    /// In this rank's slots, which lie one after the other.
+    /// In the slots that lie in this rank's part of the segment, one after the other.
     Slot(usize, usize),
-    /// The same, for the few bytes that lie beside a slot's header, which saves a cache miss.
-    Header(usize, usize),
+    /// In the few bytes beside this rank's header of this number, which saves a cache miss.
+    Header(usize, usize, usize),
+}
+
+/// Where the ranks' slots lie in one pass.
+///
+/// Two ranks trade theirs each time that they have used them all, so each writes the cache lines
+/// that it read last. Those are in its own cache, where others would be taken back from the peer's.
+#[derive(Clone, Copy)]
+pub(crate) struct Slots {
+    start: usize,
+    is_traded: bool,
+}
+
+impl Slots {
+    #[inline(always)]
+    fn of(memory: &impl HostMemory, pass: u64) -> Self {
+        Self {
+            start: pass as usize % SLOTS * memory.slot_bytes(),
+            is_traded: memory.size() == 2 && pass / SLOTS as u64 % 2 == 1,
+        }
+    }
+
+    /// Byte `at` of the slot that `writer` writes.
+    #[inline(always)]
+    fn at(self, writer: usize, at: usize) -> At {
+        At::Slot(writer ^ usize::from(self.is_traded), self.start + at)
+    }
 }
 
 /// The whole pages of a buffer that peers can map.
@@ -160,8 +176,8 @@ pub trait HostMemory: Board {
         offer: &Offer,
     ) -> Poll<Result<(), LinkError>>;
 
-    /// A hint that this rank may soon stage `len` bytes for `pass`.
-    fn prefetch(&self, _pass: u64, _len: usize) {}
+    /// A hint that this rank will soon write the header of `pass`, and maybe these bytes of a slot.
+    fn prefetch(&self, _pass: u64, _staged: Option<(At, usize)>) {}
 
     /// Copies `len` bytes, past the cache if `streamed`.
     fn copy(&mut self, buffers: &mut Buffers<'_>, into: At, from: At, len: usize, streamed: bool);

@@ -8,7 +8,7 @@
 //!    into its slot if some are not lent. A broadcast's root writes its slice into lent pages too.
 //! 3. *Collect.* A rank copies from the slots the results that were not written for it.
 
-use super::{At, HostCall, HostMemory};
+use super::{At, HostCall, HostMemory, Slots};
 use crate::Operation::{self, *};
 use core::ops::Range;
 use std::vec::Vec;
@@ -50,11 +50,11 @@ pub(super) struct Moves {
     into: Vec<At>,
 }
 
-/// One pass: its number within the call, and where its slot starts.
+/// One pass: its number within the call, and where its slots lie.
 #[derive(Clone, Copy)]
 pub(super) struct Pass {
     pub number: usize,
-    pub slot: usize,
+    pub slots: Slots,
 }
 
 /// Whether each rank reduces a slice of the buffer for the others.
@@ -226,10 +226,8 @@ impl Moves {
             operation if is_sliced(operation) => (reader, offset - reader * self.longest),
             _ => (0, offset),
         };
-        At::Slot(
-            owner,
-            pass.slot + before * self.window + offset - pass.number * self.window,
-        )
+        let at = before * self.window + offset - pass.number * self.window;
+        pass.slots.at(owner, at)
     }
 
     /// Where this rank finds byte `at` of the source of `owner`, in the part for `reader`.

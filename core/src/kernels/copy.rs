@@ -44,6 +44,18 @@ pub fn stream_copy_seeing(
     lines
 }
 
+/// A hint to bring a line as near as the second cache, which can have more misses under way than the first.
+#[cfg(feature = "std")]
+#[inline(always)]
+pub(super) fn prefetch_line(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it never faults, and every x86-64 processor has SSE.
+    unsafe {
+        use core::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(_line.cast());
+    }
+}
+
 #[inline(always)]
 pub(super) fn whole_lines(bytes: *const u8, len: usize) -> Range<usize> {
     let start = (bytes.addr().wrapping_neg() % LINE).min(len);

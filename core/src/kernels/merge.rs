@@ -1,6 +1,7 @@
 //! Reduces many ranks' elements in one sweep. They lie in memory that another process can change
 //! under a failed call, so it is reached through raw pointers, a block at a time.
 
+use super::copy::{LINE, prefetch_line};
 use super::reductions::Reduction;
 use super::{Kernel, Scale};
 
@@ -11,15 +12,22 @@ const CACHED_LANES: usize = 256;
 const ELEMENT: usize = 8;
 const WIDE: usize = 16;
 
+/// How far ahead operands are fetched. Lines that another core holds take long to come, and the
+/// processor's own prefetcher starts anew on every page.
+const PREFETCHED: usize = 2048;
+
 /// [`Merge::run`] for one reduction, given its divisor.
 pub type Fused = unsafe fn(&[*mut u8], &[*const u8], usize, u32);
+/// The same for a few bytes of two ranks, where setting up [`Fused`] would take longer.
+pub type Few = unsafe fn(*mut u8, *const u8, *const u8, usize);
+const FEW_BYTES: usize = 16;
 
 /// A reduction in rank order, with 16-bit floats summed in f32.
 #[derive(Clone, Copy, Debug)]
 pub struct Merge {
     pub(crate) kernel: Kernel,
-    /// The bytes of an element.
-    pub(crate) element: usize,
+    /// The bytes of an element. With so narrow a type, all of this is passed in registers.
+    pub(crate) element: u32,
     /// What a mean divides by: the ranks, or for a partial mean the next power of two.
     pub(crate) divisor: u32,
 }
@@ -34,13 +42,18 @@ impl Merge {
     pub unsafe fn run(self, into: &[*mut u8], from: &[*const u8], len: usize) {
         // SAFETY: the caller's promise is passed on, and the table suits this processor.
         unsafe {
-            match self.kernel.0.merge {
-                Some(merge) => merge(into, from, len, self.divisor),
+            match (self.kernel.0.merge, into, from) {
+                (Some((_, few)), &[into], &[first, second])
+                    if len <= FEW_BYTES && self.divisor == 2 =>
+                {
+                    few(into, first, second, len)
+                }
+                (Some((fused, _)), ..) => fused(into, from, len, self.divisor),
                 // Clearing the room for long blocks would take longer than a short call.
-                None if len <= LANES * self.element => {
+                _ if len <= LANES * self.element as usize => {
                     self.run_through_copies::<LANES>(into, from, len)
                 }
-                None => self.run_through_copies::<CACHED_LANES>(into, from, len),
+                _ => self.run_through_copies::<CACHED_LANES>(into, from, len),
             }
         }
     }
@@ -52,11 +65,12 @@ impl Merge {
         from: &[*const u8],
         end: usize,
     ) {
+        let element = self.element as usize;
         let (mut block, mut wide) = ([[0; ELEMENT]; LANES], [[0; WIDE]; LANES]);
         let (block, wide) = (block.as_flattened_mut(), wide.as_flattened_mut());
-        for at in (0..end).step_by(LANES * self.element) {
-            let lanes = LANES.min((end - at) / self.element);
-            let block = &mut block[..lanes * self.element];
+        for at in (0..end).step_by(LANES * element) {
+            let lanes = LANES.min((end - at) / element);
+            let block = &mut block[..lanes * element];
             let wide = &mut wide[..lanes * self.kernel.wide_size()];
             for (folded, from) in (0..).zip(from) {
                 // SAFETY: the block ends within `end`.
@@ -85,12 +99,11 @@ pub unsafe fn fused<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usi
     }
 }
 
-/// The same for a few elements of two ranks, where setting up [`fused`] would take longer.
-#[cfg(target_arch = "x86_64")]
+/// See [`Few`].
 #[inline(always)]
-pub unsafe fn few<R: Reduction>(into: *mut u8, from: [*const u8; 2], len: usize) {
+pub unsafe fn few<R: Reduction>(into: *mut u8, first: *const u8, second: *const u8, len: usize) {
     // SAFETY: the caller's promise is passed on.
-    unsafe { blocks::<R, 1>(&[into], &from, 0..len, 2) }
+    unsafe { blocks::<R, 1>(&[into], &[first, second], 0..len.min(FEW_BYTES), 2) }
 }
 
 /// `range` holds whole blocks.
@@ -126,7 +139,21 @@ unsafe fn blocks<R: Reduction, const LANES: usize>(
             result: 1,
             ..Scale::default()
         };
+        let is_short = range.len() <= PREFETCHED;
+        let prefetch = |at: usize| {
+            for at in (at..at + bytes).step_by(LINE) {
+                prefetch_line(first.wrapping_add(at));
+                prefetch_line(second.wrapping_add(at));
+            }
+        };
+        let ahead = PREFETCHED / bytes;
+        if bytes >= LINE && !is_short {
+            starts.clone().take(ahead).for_each(prefetch);
+        }
         for at in starts {
+            if bytes >= LINE && at + PREFETCHED < range.end {
+                prefetch(at + PREFETCHED);
+            }
             let (first, second) = (load(first, at), load(second, at));
             let (first, second) = (
                 &first.as_flattened()[..bytes],

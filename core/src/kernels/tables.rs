@@ -24,7 +24,7 @@ pub struct Table {
     pub(super) fold: unsafe fn(&mut [u8], &[u8], u32),
     pub(super) narrow: unsafe fn(&mut [u8], &[u8], u32),
     #[cfg(feature = "std")]
-    pub(super) merge: Option<super::merge::Fused>,
+    pub(super) merge: Option<(super::merge::Fused, super::merge::Few)>,
     pub(super) wide_size: usize,
 }
 
@@ -56,7 +56,9 @@ const fn portable<R: Reduction>() -> Table {
         // An x86 processor without AVX2 is too rare to be worth the code.
         #[cfg(feature = "std")]
         merge: match R::MERGED {
-            Some(_) if !cfg!(target_arch = "x86_64") => Some(super::merge::fused::<R>),
+            Some(_) if !cfg!(target_arch = "x86_64") => {
+                Some((super::merge::fused::<R>, super::merge::few::<R>))
+            }
             _ => None,
         },
         wide_size: size_of::<R::Wide>(),

@@ -29,7 +29,7 @@ pub const fn table<R: Reduction>() -> Table {
         narrow: narrow::<R>,
         #[cfg(feature = "std")]
         merge: match R::MERGED {
-            Some(_) => Some(merge::<R>),
+            Some(_) => Some((merge::<R>, merge_few::<R>)),
             None => None,
         },
         wide_size: size_of::<R::Wide>(),
@@ -58,22 +58,14 @@ fn narrow<R: Reduction>(into: &mut [u8], wide: &[u8], ranks: u32) {
 
 #[cfg(feature = "std")]
 #[target_feature(enable = "avx2,f16c")]
-unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
+unsafe fn merge_few<R: Reduction>(into: *mut u8, first: *const u8, second: *const u8, len: usize) {
     // SAFETY: the caller's promise is passed on.
-    unsafe {
-        match (into, from, of) {
-            (&[into], &[first, second], 2) if len <= 16 => {
-                super::merge::few::<R>(into, [first, second], len)
-            }
-            _ => merge_any::<R>(into, from, len, of),
-        }
-    }
+    unsafe { super::merge::few::<R>(into, first, second, len) }
 }
 
 #[cfg(feature = "std")]
-#[inline(never)]
 #[target_feature(enable = "avx2,f16c")]
-unsafe fn merge_any<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
+unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
     // SAFETY: the caller's promise is passed on, and the wider code runs only where it can.
     unsafe {
         match len >= 256 && avx512::get() {

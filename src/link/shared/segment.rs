@@ -9,7 +9,7 @@ use crate::sys::{process::Private, random::random};
 use rallier_core::host::board::{
     self, DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header, header_payload,
 };
-use rallier_core::host::{Board, MAX_HOST_RANKS, SLOTS};
+use rallier_core::host::{At, Board, MAX_HOST_RANKS, SLOTS};
 use smol::Async;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -166,14 +166,13 @@ impl View<'_> {
         unsafe { &*board.add(word * 8).cast() }
     }
 
-    /// Starts to take back the lines in which `pass` stages `len` bytes. Peers have read them, so
+    /// Starts to take back the lines that `pass` will write. If peers have read them,
     /// writing one would wait for their cores.
     #[inline(always)]
-    pub fn prefetch(&self, pass: u64, len: usize) {
-        let own = self.own;
-        prefetch_for_write(own.wrapping_add(header(pass) * 8));
-        if (HEADER_PAYLOAD + 1..=MOST_PREFETCHED).contains(&len) {
-            let slot = own.wrapping_add(BOARD_BYTES + pass as usize % SLOTS * Segment::SLOT_BYTES);
+    pub fn prefetch(&self, pass: u64, staged: Option<(At, usize)>) {
+        prefetch_for_write(self.own.wrapping_add(header(pass) * 8));
+        if let Some((At::Slot(rank, at), len @ ..=MOST_PREFETCHED)) = staged {
+            let slot = self.slots(rank, at, len);
             (0..len.div_ceil(64)).for_each(|line| prefetch_for_write(slot.wrapping_add(64 * line)));
         }
     }
@@ -185,10 +184,9 @@ impl View<'_> {
         self.part(rank).wrapping_add(BOARD_BYTES + at)
     }
 
-    /// The same, for the bytes that lie beside the slot's header.
+    /// The same, for the bytes that lie beside the header of `slot`.
     #[inline(always)]
-    pub fn header(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
-        let (slot, at) = (at / Segment::SLOT_BYTES, at % Segment::SLOT_BYTES);
+    pub fn header(&self, rank: usize, slot: usize, at: usize, len: usize) -> *mut u8 {
         assert!(fits(at, len, HEADER_PAYLOAD));
         self.part(rank).wrapping_add(header_payload(slot) * 8 + at)
     }

@@ -13,7 +13,7 @@ mod short;
 
 use super::board::{self, Board, CONFIRMED, FINISHED, WITHDRAWN, WORKED, Wait};
 use super::moves::{Moves, Pass, is_sliced, reads};
-use super::{At, HostCall, HostMemory, Offer, SLOTS};
+use super::{At, HostCall, HostMemory, Offer, SLOTS, Slots};
 use crate::error::Mismatch;
 use crate::fingerprint::Fingerprint;
 use crate::{Error, LinkError, Operation};
@@ -33,7 +33,7 @@ pub struct Exchange {
     moves: Moves,
     /// The number of the running call's first pass, or of the next call's.
     first: u64,
-    /// Every peer is known to have finished this many passes.
+    /// Every rank is known to have finished this many passes.
     released: u64,
     /// Passes since other tasks last had a turn.
     turn: usize,
@@ -86,6 +86,12 @@ fn reach(memory: &impl HostMemory, peer: usize, word: usize, least: u64) -> Resu
 #[inline(always)]
 fn others(memory: &impl HostMemory) -> core::iter::Chain<Range<usize>, Range<usize>> {
     (memory.rank() + 1..memory.size()).chain(0..memory.rank())
+}
+
+#[inline(always)]
+fn prefetch(memory: &impl HostMemory, pass: u64, len: usize) {
+    let slot = (len > 0).then(|| (Slots::of(memory, pass).at(memory.rank(), 0), len));
+    memory.prefetch(pass, slot);
 }
 
 #[cold]
@@ -231,17 +237,18 @@ impl Exchange {
     #[inline]
     fn pass(&self, memory: &impl HostMemory, number: usize) -> (Pass, u64) {
         let overall = self.first + number as u64;
-        let slot = overall as usize % SLOTS * memory.slot_bytes();
-        (Pass { number, slot }, overall)
+        let slots = Slots::of(memory, overall);
+        (Pass { number, slots }, overall)
     }
 
-    /// Waits until nobody needs what lay in the slot of `pass` before.
+    /// Waits until nobody needs what lay in the slot of `pass` before. That includes this rank, if
+    /// it was the peer's slot then.
     #[inline(always)]
     fn reserve(&mut self, memory: &impl HostMemory, pass: u64) -> Result<(), Wait> {
         let least = (pass + 1).saturating_sub(SLOTS as u64);
         if self.released < least {
             let mut lowest = u64::MAX;
-            for peer in others(memory) {
+            for peer in 0..memory.size() {
                 reach(memory, peer, FINISHED, least)?;
                 lowest = lowest.min(memory.load(peer, FINISHED, Acquire));
             }
@@ -267,7 +274,7 @@ impl Exchange {
             }
             memory.store_all(header + FINGERPRINT, call.fingerprint.words(0));
             memory.post(header, overall + 1);
-            memory.prefetch(overall + 1, 0);
+            prefetch(memory, overall + 1, 0);
         }
         run.staged += 1;
         Ok(())

@@ -1,12 +1,12 @@
 //! A short call, which takes one slot and one wait: each rank stages all that its peers read, and
 //! works out its own result alone. Nothing is offered.
 
-use super::{Exchange, FINGERPRINT, mismatch};
+use super::{Exchange, FINGERPRINT, mismatch, prefetch};
 use crate::Operation::{self, *};
 use crate::fingerprint::Fingerprint;
 use crate::host::board::{self, FINISHED, HEADER_PAYLOAD, Wait};
 use crate::host::moves::{has_blocks, reads_in};
-use crate::host::{At, HostCall, HostMemory, MAX_SHORT_RANKS, SLOTS};
+use crate::host::{At, HostCall, HostMemory, MAX_SHORT_RANKS, SLOTS, Slots};
 use crate::{Error, LinkError};
 use core::task::{Context, Poll, ready};
 
@@ -41,12 +41,18 @@ fn failure(
 impl HostCall<'_> {
     /// Whether it takes one slot and one wait. That follows from its signature.
     #[inline(always)]
-    pub fn is_short(&self, memory: &impl HostMemory) -> bool {
+    fn is_short(&self, memory: &impl HostMemory) -> bool {
         let (form, most, bytes) = (self.form(), memory.short_bytes(), self.bytes);
         (form.is_in_place() || !self.has_counts())
             && form.size <= MAX_SHORT_RANKS
             && bytes < most
             && bytes * form.blocks() * (form.size - 1) < most
+    }
+
+    /// Whether a short call's bytes lie beside its header.
+    #[inline(always)]
+    fn fits_header(&self) -> bool {
+        self.bytes * self.form().blocks() <= HEADER_PAYLOAD
     }
 
     #[inline(always)]
@@ -170,15 +176,67 @@ impl Exchange {
         }
     }
 
-    /// The same, for a call that [is short](HostCall::is_short).
+    /// Advances a call that is short, for as long as `spin` says that each wait is over. True if
+    /// it is done; otherwise [`poll`](Self::poll) goes on with it, and reports what is wrong.
     #[inline(always)]
-    pub fn poll_short(
+    pub fn try_short<M: HostMemory>(
         &mut self,
-        memory: &mut impl HostMemory,
+        memory: &mut M,
+        call: &mut HostCall<'_>,
+        mut spin: impl FnMut(&mut M, Wait, bool) -> bool,
+    ) -> bool {
+        if !call.is_short(memory) {
+            return false;
+        }
+        // Each case gets code of its own, which asks no more which it is.
+        let outcome = match call.fits_header() {
+            true => self.spin_short(memory, call, true, &mut spin),
+            false => self.spin_short(memory, call, false, &mut spin),
+        };
+        matches!(outcome, Poll::Ready(Ok(())))
+    }
+
+    #[inline(always)]
+    fn spin_short<M: HostMemory>(
+        &mut self,
+        memory: &mut M,
+        call: &mut HostCall<'_>,
+        in_header: bool,
+        spin: &mut impl FnMut(&mut M, Wait, bool) -> bool,
+    ) -> Poll<Result<(), Fault>> {
+        self.advance_short(
+            memory,
+            call,
+            in_header,
+            #[inline(always)]
+            |this, memory, wait| match spin(memory, wait, core::mem::take(&mut this.moved)) {
+                true => Poll::Ready(Ok(())),
+                false => Poll::Pending,
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn poll_short<M: HostMemory>(
+        &mut self,
+        memory: &mut M,
         call: &mut HostCall<'_>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Error>> {
-        match self.advance_short(memory, call, cx) {
+        let in_header = call.fits_header();
+        let outcome = self.advance_short(
+            memory,
+            call,
+            in_header,
+            #[inline(always)]
+            |this, memory, wait| {
+                this.wait(memory, wait, cx).map_err(|cause| Fault {
+                    peer: wait.peer,
+                    cause: Some(cause),
+                })
+            },
+        );
+        match outcome {
             Poll::Pending => Poll::Pending,
             Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
             Poll::Ready(Err(Fault { peer, cause })) => {
@@ -189,25 +247,24 @@ impl Exchange {
     }
 
     #[inline(always)]
-    fn advance_short(
+    fn advance_short<M: HostMemory>(
         &mut self,
-        memory: &mut impl HostMemory,
+        memory: &mut M,
         call: &mut HostCall<'_>,
-        cx: &mut Context<'_>,
+        in_header: bool,
+        mut wait_for: impl FnMut(&mut Self, &mut M, Wait) -> Poll<Result<(), Fault>>,
     ) -> Poll<Result<(), Fault>> {
+        let ours = call.fingerprint.words(0);
         let (form, staged) = (call.form(), call.bytes * call.form().blocks());
         // This lets the compiler drop later checks.
         assert!(memory.size() == form.size && memory.rank() < form.size);
         let (rank, pass) = (memory.rank(), self.first);
-        let (header, start) = (
-            board::header(pass),
-            pass as usize % SLOTS * memory.slot_bytes(),
-        );
-        let in_header = staged <= HEADER_PAYLOAD;
+        let header = board::header(pass);
+        let beside_header = |rank, at| At::Header(rank, pass as usize % SLOTS, at);
         if !self.has_staged {
             if self.released + SLOTS as u64 <= pass {
                 while let Err(wait) = self.reserve(memory, pass) {
-                    ready!(self.wait_short(memory, wait, cx))?;
+                    ready!(wait_for(self, memory, wait))?;
                 }
             }
             let mut is_read = false;
@@ -217,13 +274,16 @@ impl Exchange {
             if staged > 0 && is_read {
                 let (own, buffers) = (form.own(call, rank, 0), &mut call.buffers);
                 match in_header {
-                    true => memory.copy(buffers, At::Header(rank, start), own, staged, false),
-                    false => memory.copy(buffers, At::Slot(rank, start), own, staged, false),
+                    true => memory.copy(buffers, beside_header(rank, 0), own, staged, false),
+                    false => {
+                        let slot = Slots::of(memory, pass).at(rank, 0);
+                        memory.copy(buffers, slot, own, staged, false);
+                    }
                 }
             }
-            memory.store_all(header + FINGERPRINT, call.fingerprint.words(0));
+            memory.store_all(header + FINGERPRINT, ours);
             memory.post(header, pass + 1);
-            memory.prefetch(pass + 1, staged);
+            prefetch(memory, pass + 1, if in_header { 0 } else { staged });
             (self.has_staged, self.moved) = (true, true);
         }
         let mut has_met_all = true;
@@ -236,11 +296,12 @@ impl Exchange {
             while !(Wait { peer, word, least }).is_over(memory) {
                 // Peers are met in order, so a later one shows that the call has moved.
                 self.moved |= core::mem::replace(&mut self.awaited, peer) != peer;
-                ready!(self.wait_short(memory, Wait { peer, word, least }, cx))?;
+                ready!(wait_for(self, memory, Wait { peer, word, least }))?;
             }
-            let ours = call.fingerprint.words(0);
             let theirs: [_; 4] = memory.load_all(peer, header + FINGERPRINT);
-            if (0..4).any(|index| ours[index] != theirs[index]) {
+            // Comparing the arrays would first put both in memory.
+            let differs = |index: usize| ours[index] != theirs[index];
+            if differs(0) || differs(1) || differs(2) || differs(3) {
                 return Poll::Ready(Err(Fault { peer, cause: None }));
             }
         }
@@ -250,25 +311,14 @@ impl Exchange {
         }
         let from = &mut self.moves.from;
         match in_header {
-            true => form.finish(memory, call, from, |rank, at| At::Header(rank, start + at)),
-            false => form.finish(memory, call, from, |rank, at| At::Slot(rank, start + at)),
+            true => form.finish(memory, call, from, beside_header),
+            false => {
+                let slots = Slots::of(memory, pass);
+                form.finish(memory, call, from, |rank, at| slots.at(rank, at));
+            }
         }
         (self.first, self.has_staged) = (pass + 1, false);
         memory.post(FINISHED, pass + 1);
         Poll::Ready(Ok(()))
-    }
-
-    #[inline(always)]
-    fn wait_short(
-        &mut self,
-        memory: &mut impl HostMemory,
-        wait: Wait,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<(), Fault>> {
-        let peer = wait.peer;
-        self.wait(memory, wait, cx).map_err(|cause| Fault {
-            peer,
-            cause: Some(cause),
-        })
     }
 }

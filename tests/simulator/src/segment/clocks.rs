@@ -21,6 +21,10 @@ struct Accesses {
 pub struct Words {
     /// By rank and word: the value, and what a rank that acquires it learns.
     words: HashMap<(usize, usize), (u64, Clock)>,
+    /// Every value that was released in a word, for a rank that has yet to see the latest.
+    released: HashMap<(usize, usize), Vec<(u64, Clock)>>,
+    /// Whether the running rank has just fenced, so that its next load is not stale.
+    has_fenced: bool,
     clocks: Vec<Clock>,
     bytes: Vec<Accesses>,
     pub asleep: Vec<bool>,
@@ -31,6 +35,8 @@ impl Words {
     pub fn new(size: usize, seed: u64) -> Self {
         Self {
             words: HashMap::new(),
+            released: HashMap::new(),
+            has_fenced: false,
             clocks: (0..size)
                 .map(|own| std::array::from_fn(|rank| (rank == own).into()))
                 .collect(),
@@ -59,6 +65,13 @@ impl Board for Clocks<'_> {
         let all = &mut *self.words.borrow_mut();
         let (value, known) = all.words.get(&(rank, word)).copied().unwrap_or_default();
         if order == Acquire {
+            // Ranks take turns, so only this makes a peer seem to move between two loads.
+            if !std::mem::take(&mut all.has_fenced) && all.random.u8(..4) == 0 {
+                let seen = all.clocks[self.rank][rank];
+                let released = all.released.get(&(rank, word)).into_iter().flatten();
+                let stale = released.rev().find(|(_, clock)| clock[rank] <= seen);
+                return stale.map_or(0, |&(value, _)| value);
+            }
             (all.clocks[self.rank].iter_mut().zip(known))
                 .for_each(|(own, known)| *own = known.max(*own));
         }
@@ -72,6 +85,9 @@ impl Board for Clocks<'_> {
         } else {
             Clock::default()
         };
+        if order == Release {
+            (all.released.entry((self.rank, word)).or_default()).push((value, known));
+        }
         all.words.insert((self.rank, word), (value, known));
         all.clocks[self.rank][self.rank] += 1;
     }
@@ -90,7 +106,9 @@ impl Board for Clocks<'_> {
             .0 |= bits;
     }
 
-    fn fence(&self, _: Ordering) {}
+    fn fence(&self, order: Ordering) {
+        self.words.borrow_mut().has_fenced = order == Ordering::SeqCst;
+    }
 
     fn wake(&self, peer: usize) {
         self.words.borrow_mut().asleep[peer] = false;

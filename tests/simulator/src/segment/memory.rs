@@ -1,6 +1,6 @@
 //! Every rank's buffers and slots, as bytes that know where they came from.
 
-use rallier_core::host::board::WITHDRAWN;
+use rallier_core::host::board::{HEADER_PAYLOAD, WITHDRAWN};
 use rallier_core::host::{At, Board, Buffers, HostMemory, Merge, Offer, SLOTS, Wait};
 use rallier_core::{Call, LinkError};
 use std::ops::Range;
@@ -40,7 +40,7 @@ struct RankCall {
 }
 
 pub struct Machine {
-    /// Each rank's slots, and then the buffers.
+    /// Each rank's slots and the payloads of its headers, and then the buffers.
     bytes: Vec<Byte>,
     slot_bytes: usize,
     calls: Vec<Vec<RankCall>>,
@@ -54,7 +54,8 @@ pub struct Machine {
 impl Machine {
     pub fn new(scenario: &Scenario) -> Self {
         let size = scenario.programs.len();
-        let mut bytes = vec![Byte::default(); size * SLOTS * scenario.slot_bytes];
+        let mut bytes =
+            vec![Byte::default(); size * SLOTS * (scenario.slot_bytes + HEADER_PAYLOAD)];
         let mut lay_out = |rank: usize, (case, placement): &(Case, Placement)| {
             let (element, lengths) = (
                 case.data_type.size(),
@@ -206,11 +207,17 @@ impl<'a, S: Scheduler> Memory<'a, S> {
             &machine.calls[self.rank()][self.call],
             SLOTS * machine.slot_bytes,
         );
+        let part = slots + SLOTS * HEADER_PAYLOAD;
         let (area, offset, may_write) = match at {
             At::Output(at) => (own.buffers[OUTPUT].clone(), at, true),
             At::Input(at) => (own.buffers[INPUT].clone(), at, false),
-            At::Slot(rank, at) | At::Header(rank, at) => {
-                (rank * slots..(rank + 1) * slots, at, rank == self.rank())
+            At::Slot(rank, at) => {
+                let may_write = rank == self.rank() || self.size() == 2;
+                (rank * part..rank * part + slots, at, may_write)
+            }
+            At::Header(rank, slot, at) => {
+                let start = rank * part + slots + slot * HEADER_PAYLOAD;
+                (start..start + HEADER_PAYLOAD, at, rank == self.rank())
             }
             At::Peer(rank, at) => {
                 let theirs = &machine.calls[rank][self.call];

@@ -12,7 +12,7 @@ mod tests;
 
 use arbitrary::Unstructured;
 use rallier_core::fingerprint::Fingerprint;
-use rallier_core::host::{Exchange, HostCall};
+use rallier_core::host::{Exchange, HostCall, Wait};
 use rallier_core::{DataType, Error, Operation, ReduceOp};
 use std::cell::RefCell;
 use std::sync::Mutex;
@@ -218,11 +218,12 @@ impl Rank {
             };
             memory.enter(self.completed, &mut call);
             let call = &mut HostCall::whole(&mut call, memory.size(), &fingerprint);
-            std::task::ready!(self.exchange.poll(
-                memory,
-                call,
-                &mut Context::from_waker(Waker::noop())
-            ))?;
+            // A gang tries that before the first poll. It must leave all in order at any other too.
+            let spin = |memory: &mut _, wait: Wait, _| wait.is_over(memory);
+            if !self.exchange.try_short(memory, call, spin) {
+                let cx = &mut Context::from_waker(Waker::noop());
+                std::task::ready!(self.exchange.poll(memory, call, cx))?;
+            }
             memory.leave();
             self.completed += 1;
         }
