@@ -48,7 +48,7 @@ class ReduceOp(enum.StrEnum):
 
 
 _REDUCTION = {name.lower(): code for name, code in REDUCTION.items()}
-_SUM, _FIRST = _REDUCTION["sum"], 0
+_ALL_REDUCE, _SUM, _FIRST = OPERATION["all_reduce"], _REDUCTION["sum"], 0
 
 
 class Store(Protocol):
@@ -285,6 +285,9 @@ class Gang:
         timeout: float | None = None,
     ) -> MaybePending:
         """Replaces every member's `array` with the reduction of them all."""
+        if op == "sum" and not async_op and algorithm is label is timeout is None:
+            # Inference makes this call for every layer, and would notice the helper.
+            return self._native.collective(_ALL_REDUCE, False, array)
         return self._collective("all_reduce", array, None, async_op, algorithm, label, timeout, op)
 
     def all_reduce_many(

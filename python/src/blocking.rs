@@ -25,6 +25,12 @@ impl Wake for Unpark {
 
 thread_local!(static WAKER: Waker = Arc::new(Unpark(thread::current())).into());
 
+/// Polls with the GIL held. A short call often ends at once, and would notice the time that it
+/// takes to release the GIL.
+pub fn poll_once<T>(future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Poll<T> {
+    WAKER.with(|waker| future.poll(&mut Context::from_waker(waker)))
+}
+
 /// `None` when it is time to run Python's signal handlers.
 pub fn poll_for_a_slice<T>(mut future: Pin<&mut (impl Future<Output = T> + ?Sized)>) -> Option<T> {
     let mut end = None;

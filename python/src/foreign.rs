@@ -183,6 +183,25 @@ impl ExchangeApi {
     }
 }
 
+/// A method with no arguments, as its class has it.
+pub struct Method(Py<PyAny>);
+
+impl Method {
+    pub fn of(class: &Bound<'_, PyAny>, name: &str) -> PyResult<Self> {
+        Ok(Self(class.getattr(name)?.unbind()))
+    }
+
+    /// `None` if it raises. Unlike PyO3's calls under the stable ABI, this makes no tuple.
+    pub fn call<'py>(&self, object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+        let end = std::ptr::null_mut::<ffi::PyObject>();
+        // SAFETY: the GIL is held, a null ends the arguments, and the result is a new reference.
+        unsafe {
+            let result = ffi::PyObject_CallFunctionObjArgs(self.0.as_ptr(), object.as_ptr(), end);
+            Bound::from_owned_ptr_or_err(object.py(), result).ok()
+        }
+    }
+}
+
 /// By DLPack's type codes, from 0 and from 7.
 const KINDS: [&str; 6] = ["int", "uint", "float", "opaque", "bfloat", "complex"];
 const FLOAT8: [&str; 8] = [

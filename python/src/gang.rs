@@ -21,7 +21,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-/// An asynchronous call of up to this many bytes first tries to finish at once.
+/// A call of up to this many bytes first tries to finish at once.
 const EAGER_BYTES: usize = 32 << 10;
 
 /// The timeout, whether the gang has high priority, is reproducible and is monitored, and its compression.
@@ -213,7 +213,8 @@ impl Gang {
             counts,
             ..collective(operation, op, root, label)?
         };
-        let [output, input] = [output, input].map(|array| array.map(memory_of).transpose());
+        let output = output.map(memory_of).transpose();
+        let input = input.map(memory_of).transpose();
         let gang = self.get(py)?;
         let arrays = collective.arrays(&gang, output?, input?);
         self.submit(py, gang, (collective, arrays), asynchronous, timeout)

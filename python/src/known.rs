@@ -4,7 +4,7 @@
 //! refusal. What it has found to be plain numbers, it lists here.
 
 use crate::element::ElementType;
-use crate::foreign::{ExchangeApi, dense_buffer};
+use crate::foreign::{ExchangeApi, Method, dense_buffer};
 use crate::memory::Memory;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -21,7 +21,29 @@ struct Known {
 
 /// A tensor's has DLPack's C interface, and any other the buffer protocol.
 #[pyclass(frozen)]
-struct Class(Option<ExchangeApi>);
+struct Class(Option<TensorClass>);
+
+/// With the methods that every call needs, since looking one up takes as long as calling it.
+struct TensorClass {
+    api: ExchangeApi,
+    storage: Method,
+    is_negated: Method,
+    storage_start: Method,
+    storage_bytes: Method,
+}
+
+impl TensorClass {
+    fn of(class: &Bound<'_, PyType>, api: ExchangeApi) -> PyResult<Self> {
+        let storage = class.py().import("torch")?.getattr("UntypedStorage")?;
+        Ok(Self {
+            api,
+            storage: Method::of(class, "untyped_storage")?,
+            is_negated: Method::of(class, "is_neg")?,
+            storage_start: Method::of(&storage, "data_ptr")?,
+            storage_bytes: Method::of(&storage, "nbytes")?,
+        })
+    }
+}
 
 fn known(py: Python<'_>) -> PyResult<&'static Known> {
     static KNOWN: PyOnceLock<Known> = PyOnceLock::new();
@@ -41,10 +63,12 @@ pub fn note_plain(
     element: &Bound<'_, ElementType>,
     is_tensor: bool,
 ) -> PyResult<()> {
-    let (py, class): (_, Bound<'_, PyType>) = (array.py(), array.get_type());
-    let (known, api) = (known(py)?, ExchangeApi::of(&class));
-    if "biuf".contains(element.get().kind) && (api.is_some() || !is_tensor) {
-        (known.classes.bind(py)).set_item(class, Class(api.filter(|_| is_tensor)))?;
+    let (py, class) = (array.py(), array.get_type());
+    let api = ExchangeApi::of(&class).filter(|_| is_tensor);
+    let tensor = api.map(|api| TensorClass::of(&class, api)).transpose()?;
+    if "biuf".contains(element.get().kind) && tensor.is_some() == is_tensor {
+        let known = known(py)?;
+        (known.classes.bind(py)).set_item(class, Class(tensor))?;
         (known.dtypes.bind(py)).set_item(array.getattr("dtype")?, element)?;
     }
     Ok(())
@@ -70,20 +94,18 @@ impl Known {
         let dtype = array.getattr(intern!(py, "dtype")).ok()?;
         let element = self.dtypes.bind(py).get_item(dtype).ok()??;
         let element = element.cast_exact::<ElementType>().ok()?.get().clone();
-        let Some(api) = class.cast_exact::<Class>().ok()?.get().0 else {
+        let Some(class) = &class.cast_exact::<Class>().ok()?.get().0 else {
             let (address, bytes, writable) = dense_buffer(array)?;
             let owner = array.clone().unbind();
             return Some(Memory::new(owner, address, bytes, element, None, writable));
         };
         // The tensor itself may be given other memory during the call.
-        let storage = array.call_method0(intern!(py, "untyped_storage")).ok()?;
-        let number = |name| storage.call_method0(name).ok()?.extract::<usize>().ok();
-        let (start, capacity) = (
-            number(intern!(py, "data_ptr"))?,
-            number(intern!(py, "nbytes"))?,
-        );
-        let is_negated = array.call_method0(intern!(py, "is_neg")).ok()?;
-        let (address, count) = api.dense_tensor(array)?;
+        let storage = class.storage.call(array)?;
+        // Python takes far longer to give an unsigned number.
+        let number = |method: &Method| Some(method.call(&storage)?.extract::<i64>().ok()? as usize);
+        let (start, capacity) = (number(&class.storage_start)?, number(&class.storage_bytes)?);
+        let is_negated = class.is_negated.call(array)?;
+        let (address, count) = class.api.dense_tensor(array)?;
         let bytes = count.checked_mul(element.bytes)?;
         let is_stored = start != 0 && address.checked_sub(start)?.checked_add(bytes)? <= capacity;
         (is_stored && !is_negated.is_truthy().ok()?)

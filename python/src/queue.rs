@@ -31,6 +31,8 @@ struct State {
 struct Ticket {
     queue: Arc<Queue>,
     number: u64,
+    /// Whether it had no call to wait for when it was made.
+    is_first: bool,
     /// Until the call has begun, the gang that must fail if it never does.
     gang: Option<Gang>,
 }
@@ -58,11 +60,13 @@ impl Queue {
         }
         let number = state.tickets;
         state.tickets += 1;
+        let is_first = state.calls.is_empty();
         state.calls.push_back((number, None, shape));
         drop(state);
         let mut ticket = Ticket {
             queue: self.clone(),
             number,
+            is_first,
             gang: Some(gang),
         };
         Ok(Box::pin(async move {
@@ -108,12 +112,14 @@ impl State {
 
 impl Ticket {
     fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<Gang> {
-        let mut state = lock(&self.queue.state);
-        let place = state.place(self.number);
-        // Nothing moves the earlier calls in a forked child, where the library refuses this one.
-        if place > 0 && self.queue.process == std::process::id() {
-            state.calls[place].1 = Some(cx.waker().clone());
-            return Poll::Pending;
+        if !self.is_first {
+            let mut state = lock(&self.queue.state);
+            let place = state.place(self.number);
+            // Nothing moves the earlier calls in a forked child, where the library refuses this one.
+            if place > 0 && self.queue.process == std::process::id() {
+                state.calls[place].1 = Some(cx.waker().clone());
+                return Poll::Pending;
+            }
         }
         self.gang.take().map_or(Poll::Pending, Poll::Ready)
     }

@@ -4,8 +4,11 @@
 //! shows that each was paired with the wrong one.
 
 use rallier::{Error, ErrorKind, Gang};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use rustc_hash::FxBuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::thread::{self, ThreadId};
+
+thread_local!(static THIS_THREAD: ThreadId = thread::current().id());
 
 /// A collective that another of its shape could be taken for.
 #[derive(Clone, Copy)]
@@ -19,8 +22,8 @@ impl Shape {
     pub fn new(operation: &'static str, arguments: impl Hash) -> Self {
         Self {
             operation,
-            digest: BuildHasherDefault::<DefaultHasher>::new().hash_one((operation, arguments)),
-            started_by: thread::current().id(),
+            digest: FxBuildHasher.hash_one((operation, arguments)),
+            started_by: THIS_THREAD.with(|&id| id),
         }
     }
 

@@ -108,9 +108,12 @@ impl Request {
             (output.get()).check_writable(others.iter().map(Buffer::memory))?;
             written.push(Buffer::unpacked(output, others)?);
         }
-        let read = inputs.into_iter().map(|it| Buffer::unpacked(it, &written));
+        let mut read = Vec::with_capacity(inputs.len());
+        for input in inputs {
+            read.push(Buffer::unpacked(input, &written)?);
+        }
         Ok(Self {
-            inputs: read.collect::<PyResult<_>>()?,
+            inputs: read,
             outputs: written,
             settings: Settings { element, timeout },
         })
@@ -326,13 +329,17 @@ impl Collective {
         }
     }
 
-    fn configure<'a>(&self, pending: Pending<'a>, settings: &Settings) -> Pending<'a> {
-        let pending = self.algorithm.into_iter().fold(pending, Pending::algorithm);
-        let pending = self.label.into_iter().fold(pending, Pending::label);
-        let pending = settings
-            .name()
-            .into_iter()
-            .fold(pending, Pending::element_type);
+    /// A fold for each option would copy the whole call each time.
+    fn configure<'a>(&self, mut pending: Pending<'a>, settings: &Settings) -> Pending<'a> {
+        if let Some(algorithm) = self.algorithm {
+            pending = pending.algorithm(algorithm);
+        }
+        if let Some(label) = self.label {
+            pending = pending.label(label);
+        }
+        if let Some(name) = settings.name() {
+            pending = pending.element_type(name);
+        }
         pending.timeout(settings.timeout)
     }
 

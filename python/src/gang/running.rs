@@ -1,7 +1,7 @@
 //! How a gang's calls are run: on the calling thread, or as tasks.
 
 use super::{EAGER_BYTES, Gang};
-use crate::blocking::poll_for_a_slice;
+use crate::blocking::{poll_for_a_slice, poll_once};
 use crate::errors::{exception, refuse};
 use crate::handle::Handle;
 use crate::progress::{Call, Outcome, Task, duration, lock};
@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use rallier::{Operation, Received, ReduceOp, Sequence};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
 use std::time::Duration;
 
 impl Gang {
@@ -119,12 +120,15 @@ impl Gang {
         let eager = request.bytes() <= EAGER_BYTES;
         let begin = move |gang| request.collective(gang, collective);
         let call = self.queue.push(gang, shape, begin);
-        let call = call.map_err(|error| exception(py, error))?;
+        let mut call = call.map_err(|error| exception(py, error))?;
         self.started.fetch_add(1, Relaxed);
-        match asynchronous {
-            true => Ok(Some(Handle::new(self.start(py, call, kind, eager)?))),
-            false => self.finish(py, call, kind).map(|_| None),
+        if asynchronous {
+            return Ok(Some(Handle::new(self.start(py, call, kind, eager)?)));
         }
+        if eager && let Poll::Ready(outcome) = poll_once(call.as_mut()) {
+            return outcome.map(|_| None).map_err(|error| exception(py, error));
+        }
+        self.finish(py, call, kind).map(|_| None)
     }
 }
 
