@@ -90,6 +90,14 @@ impl Engine {
         }
     }
 
+    /// An option that came too late would otherwise be ignored, and with it the check that it asks for.
+    #[cold]
+    fn refuse_late_option(&self, operation: &str) {
+        (self.health).cancel(&format!(
+            "gave its {operation} an option after it was first polled"
+        ));
+    }
+
     /// The running call has failed or was dropped, so peers must no longer write its buffer.
     #[cold]
     fn end_loan(&self) {

@@ -11,7 +11,8 @@ use std::time::Duration;
 
 /// A collective call. It has its place in the gang's order already, and moves while it is polled.
 ///
-/// Dropping it unfinished fails the gang on every member, and leaves its buffers unspecified.
+/// Dropping it unfinished fails the gang on every member, and leaves its buffers unspecified. So does
+/// giving it a label, an algorithm or an element type once it has started.
 #[must_use = "dropping an unfinished collective fails the gang"]
 pub struct Pending<'a> {
     turn: Turn<'a>,
@@ -96,8 +97,12 @@ impl<'a> Pending<'a> {
     }
 
     fn changed(mut self, change: impl FnOnce(Call<'a>) -> Call<'a>) -> Self {
-        self.call = change(std::mem::replace(&mut self.call, Call::barrier()));
         let gang = self.turn.gang;
+        if self.run.has_started() {
+            gang.refuse_late_option(self.turn.operation);
+            return self;
+        }
+        self.call = change(std::mem::replace(&mut self.call, Call::barrier()));
         self.run.asked = self.call.valid_signature(gang.rank(), gang.size());
         self
     }

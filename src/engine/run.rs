@@ -33,6 +33,11 @@ enum Phase {
 
 impl Run {
     #[inline]
+    pub(super) fn has_started(&self) -> bool {
+        self.phase != Phase::New
+    }
+
+    #[inline]
     pub fn poll(
         &mut self,
         call: &mut Call<'_>,
@@ -70,7 +75,6 @@ impl Run {
             if real.start_pair::<OPERATION>(gang, call, asked) {
                 return true;
             }
-            real.set_timeout(gang, self.timeout);
             self.phase = Phase::Running;
         }
         false
@@ -190,11 +194,13 @@ impl Run {
         guard: &mut Call<'static>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), Box<CoreError>>> {
+        // The caller may change it between polls.
+        real.driver.transport_mut().waiting.timeout = self.timeout.unwrap_or(gang.options.timeout);
         if self.phase != Phase::Running {
             if gang.options.monitored && call.operation() != Operation::Barrier {
                 ready!(self.guard(call, gang, real, guard, cx))?;
             }
-            real.start(gang, call, self.asked.as_ref(), self.timeout)?;
+            real.start(gang, call, self.asked.as_ref())?;
             self.phase = Phase::Running;
         }
         real.poll(gang, call, cx)
@@ -212,7 +218,7 @@ impl Run {
         if self.phase == Phase::New {
             call.check(real.driver.rank(), real.driver.size())?;
             *guard = Call::barrier().serving(Purpose::MonitoredBarrier, 0);
-            real.start(gang, guard, None, self.timeout)?;
+            real.start(gang, guard, None)?;
             self.phase = Phase::Guarding;
         }
         real.poll(gang, guard, cx)

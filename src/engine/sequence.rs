@@ -1,7 +1,7 @@
 //! The future of a collective call that takes several steps.
 
-use super::turn::{Shape, Turn};
-use super::{Engine, order::Order};
+use super::Engine;
+use super::turn::{CallOptions, Shape, Turn};
 use rallier_core::fingerprint::{digest_name, mix};
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -12,8 +12,10 @@ pin_project_lite::pin_project! {
     /// its place in the gang's order already, and dropping it unfinished fails the gang.
     #[must_use = "dropping an unfinished collective fails the gang"]
     pub struct Sequence<'a, F> {
-        order: &'a Order,
+        gang: &'a Engine,
+        operation: &'static str,
         ticket: u64,
+        is_polled: bool,
         #[pin]
         steps: F,
     }
@@ -30,7 +32,9 @@ impl Engine {
     ) -> Sequence<'a, impl Future<Output = T>> {
         let mut turn = Turn::take(self, operation);
         Sequence {
-            order: &self.order,
+            gang: self,
+            operation,
+            is_polled: false,
             ticket: turn.place.ticket,
             steps: async move {
                 *turn.place.options = self.order.take_options(turn.place.ticket).map(Box::new);
@@ -46,31 +50,33 @@ impl Engine {
     }
 }
 
-/// Each of these must be called before the call is first polled.
+/// Each of these must be called before the call is first polled, and otherwise fails the gang.
 impl<F> Sequence<'_, F> {
     /// See [`Pending::label`](crate::Pending::label).
     pub fn label(self, label: u64) -> Self {
-        (self.order).set_options(self.ticket, |options| options.label = Some(label));
-        self
+        self.changed(|options| options.label = Some(label))
     }
 
     /// See [`Pending::element_type`](crate::Pending::element_type).
     pub fn element_type(self, name: &str) -> Self {
-        (self.order).set_options(self.ticket, |options| {
-            options.element_type = Some(name.into())
-        });
-        self
+        self.changed(|options| options.element_type = Some(name.into()))
     }
 
     /// Leaves looking for races to a [`RaceWatch`](super::RaceWatch).
     pub(crate) fn watched(self) -> Self {
-        (self.order).set_options(self.ticket, |options| options.is_watched = true);
-        self
+        self.changed(|options| options.is_watched = true)
     }
 
     /// Gives this call another timeout than the gang's.
     pub fn timeout(self, timeout: Duration) -> Self {
-        (self.order).set_options(self.ticket, |options| options.timeout = Some(timeout));
+        self.changed(|options| options.timeout = Some(timeout))
+    }
+
+    fn changed(self, change: impl FnOnce(&mut CallOptions)) -> Self {
+        match self.is_polled {
+            true => self.gang.refuse_late_option(self.operation),
+            false => self.gang.order.set_options(self.ticket, change),
+        }
         self
     }
 }
@@ -80,6 +86,8 @@ impl<F: Future> Future for Sequence<'_, F> {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
-        self.project().steps.poll(cx)
+        let this = self.project();
+        *this.is_polled = true;
+        this.steps.poll(cx)
     }
 }

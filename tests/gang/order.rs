@@ -252,6 +252,39 @@ fn calls_with_other_labels_or_element_types_are_a_mismatch() {
 }
 
 #[test]
+fn an_option_that_is_given_after_the_first_poll_is_not_ignored() {
+    type Late = for<'a> fn(Pending<'a>) -> Pending<'a>;
+    let options: [(Late, ErrorKind, &str); 2] = [
+        (
+            |call| call.label(5),
+            ErrorKind::Cancelled,
+            "an option after it was first polled",
+        ),
+        (
+            |call| call.timeout(Duration::from_millis(100)),
+            ErrorKind::Timeout,
+            "call #2, all_reduce(Max) of 4 u8, has waited",
+        ),
+    ];
+    for (late, kind, text) in options {
+        Job::new(2).run_owned(async |gang| {
+            gang.barrier().await.unwrap();
+            let mut values = [1u8; 4];
+            let error = if gang.rank() == 0 {
+                let mut call = gang.all_reduce(&mut values, ReduceOp::Max);
+                assert!(poll_once(&mut call).await.is_none());
+                late(call).await.unwrap_err()
+            } else {
+                let receive = gang.recv(&mut values, 0, 0);
+                receive.timeout(Duration::from_secs(10)).await.unwrap_err()
+            };
+            assert_eq!(error.kind(), kind, "{error}");
+            assert!(error.message().contains(text), "{error}");
+        });
+    }
+}
+
+#[test]
 fn a_spawned_call_takes_its_place_before_the_next_call_of_its_thread() {
     ranks(2, async |gang| {
         for _ in 0..200 {
