@@ -282,6 +282,17 @@ def test_meshes_become_process_groups_and_come_back(gang, debug):
     gang.close()
 
 
+@gang_of(2)
+def test_a_default_group_from_a_gang_refuses_a_gloo_group_and_goes_on(gang):
+    gang.as_process_group()
+    with pytest.raises(RuntimeError, match="share no store"):
+        dist.new_group(backend="gloo")
+    total = torch.ones(1)
+    dist.all_reduce(total, group=dist.new_group())
+    assert total.item() == 2
+    dist.destroy_process_group()
+
+
 @group_of(2)
 def test_another_backends_group_gives_a_gang(rank):
     gang = rallier.Gang.from_process_group(dist.new_group(backend="gloo"))

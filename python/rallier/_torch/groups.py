@@ -16,6 +16,7 @@ from .._arrays import OPERATION, tensor_memory
 from .._options import Options
 from . import register
 from .backend import Backend, backend_of, join, with_timeout
+from .private_store import PRIVATE_STORE
 from .reconfigure import Reconfigurable, ReconfigurableGroup
 
 # The store's server is known to have started, so a longer wait would be for a dead one.
@@ -113,7 +114,7 @@ def make_default_group(root: _native.Gang, backend: str, shares_store: bool = Fa
     """
     register()
     shares_store |= dist.get_debug_level() == dist.DebugLevel.DETAIL
-    store = _shared_store(root) if shares_store else dist.HashStore()
+    store = _shared_store(root) if shares_store else PRIVATE_STORE.emptied()
     try:
         _existing.gang = root
         dist.init_process_group(backend, store=store, rank=root.rank, world_size=root.size)
