@@ -21,10 +21,15 @@ pub(crate) struct Network {
 }
 
 impl Network {
+    /// Keeps the digits that are shown, so that values which look the same are the same.
     pub(super) fn parse(text: &str) -> Result<Self, Expected> {
+        Self::parse_exactly(&Self::parse_exactly(text)?.to_string())
+    }
+
+    fn parse_exactly(text: &str) -> Result<Self, Expected> {
         const EXPECTED: Expected = "a bandwidth from 1kbit to 100000Gbit, a latency, and optionally the time of \
-            a further message, each time above zero and at most 100s, such as 940Mbit,25us,5us: \
-            `rallier doctor` measures them";
+            a further message, each time in us, ms or s, above zero and at most 100s, such as \
+            940Mbit,25us,5us: `rallier doctor` measures them";
         let seconds = |text: &str| {
             let text = text.trim();
             let seconds = duration(text).ok()?.as_secs_f64();
@@ -95,7 +100,7 @@ mod tests {
             ("1234.5Mbit,1500µs,0.123us", "1.23Gbit,1.5ms,0.12us"),
         ] {
             assert_eq!(Network::parse(given).unwrap().to_string(), shown);
-            assert_eq!(Network::parse(shown).unwrap().to_string(), shown);
+            assert_eq!(Network::parse(shown), Network::parse(given));
         }
         for bad in [
             "1Gbit",
