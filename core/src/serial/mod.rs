@@ -58,7 +58,8 @@ const WINDOW: usize = 64;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct SerialOptions {
-    /// How long a call may go without progress before it fails: 30 s by default.
+    /// How long a call may go without progress before it fails: 30 s by default. That includes
+    /// the time for which a rank waits while others exchange their parts of the call.
     pub timeout: Duration,
     /// The least time after which unacknowledged bytes are sent again, from a microsecond up. The
     /// default of 50 ms suits 57,600 baud and more. A slower line wastes less with the time of 300 bytes.

@@ -21,6 +21,8 @@ use crate::symbolic::Verdict;
 pub const MOST_RANKS: usize = 3;
 /// Time goes on by this much at each poll of the boards.
 const POLL_TIME: Duration = Duration::from_millis(5);
+/// More than a byte takes with the least storage and the most noise.
+const SLOWEST_BYTE: Duration = Duration::from_millis(20);
 
 type Network<'s> = SerialNetwork<'s, NoopRawMutex>;
 
@@ -52,9 +54,16 @@ impl Wires {
         let size = scenario.cluster.size;
         let storage = |_| vec![0; *self.pick(&[14, 100, 512, 3000]) * (size - 1)];
         let mut storage = Vec::from_iter((0..size).map(storage));
+        // A rank sees no progress while two others pass a long buffer between them.
+        let calls = scenario.program.calls.iter();
+        let bytes = calls
+            .map(|call| call.count * call.element_size() * size)
+            .max();
+        let mut options = SerialOptions::default();
+        options.timeout += SLOWEST_BYTE * bytes.unwrap_or(0) as u32;
         let mut networks = Vec::new();
         for (rank, storage) in storage.iter_mut().enumerate() {
-            let network = Network::new(rank, size, storage, SerialOptions::default());
+            let network = Network::new(rank, size, storage, options);
             networks.push(network.map_err(|error| error.to_string())?);
         }
         let transports = networks.iter().flat_map(Network::transport);
