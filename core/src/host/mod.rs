@@ -23,8 +23,8 @@ use core::task::{Context, Poll};
 
 /// The most ranks that share a segment.
 pub const MAX_HOST_RANKS: usize = 256;
-/// How many slots a rank has.
-pub const SLOTS: usize = 8;
+/// How many slots a rank has. More would push the program's buffers out of the core's own cache.
+pub const SLOTS: usize = 4;
 /// Among more ranks, a short call takes the links, since a tree wakes fewer of them.
 pub(crate) const MAX_SHORT_RANKS: usize = 16;
 /// A call that moves less is short.

@@ -114,8 +114,19 @@ fn every_short_length_copies_its_bytes_alone() {
 #[test]
 fn every_distance_copies_every_byte() {
     let from: [u8; 5000] = core::array::from_fn(|at| (at % 251 + 1) as u8);
+    // Only some processors choose this way by themselves.
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is given two slices of one length.
+    let forwards = |into: &mut [u8], from: &[u8]| unsafe {
+        super::x86::copy_forwards(into.as_mut_ptr(), from.as_ptr(), from.len())
+    };
     for skip in 0..4096 {
-        for copy in [cached_copy, stream_copy] {
+        for copy in [
+            cached_copy,
+            stream_copy,
+            #[cfg(target_arch = "x86_64")]
+            forwards,
+        ] {
             let mut into = [0; 10_000];
             copy(&mut into[skip..][..from.len()], &from);
             let (before, rest) = into.split_at(skip);

@@ -2,6 +2,7 @@
 
 use super::copy::{LINE, whole_lines};
 use core::arch::x86_64::*;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bytemuck::cast;
 use half::f16;
@@ -123,10 +124,22 @@ impl FloatFormat for F16c {
 const VECTOR_COPY: usize = 2048;
 
 /// On Zen 3 that instruction runs ten times slower if the target lies just above the source within
-/// a page, as a large `Vec` does beside memory that is aligned.
+/// a page, as a large `Vec` does beside memory that is aligned. On Intel's it stays the fastest.
 #[inline(always)]
 pub fn stalls_memcpy(into: *mut u8, from: *const u8, len: usize) -> bool {
-    len > VECTOR_COPY && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096))
+    len > VECTOR_COPY
+        && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096))
+        && !is_intel()
+}
+
+#[inline(never)]
+fn is_intel() -> bool {
+    // In a virtual machine, each `cpuid` is a trap of many microseconds.
+    static VENDOR: AtomicU32 = AtomicU32::new(0);
+    if VENDOR.load(Relaxed) == 0 {
+        VENDOR.store(__cpuid(0).ebx, Relaxed);
+    }
+    VENDOR.load(Relaxed).to_le_bytes() == *b"Genu"
 }
 
 /// Short calls of `memcpy` would not do: at such a distance each runs backwards, which defeats the
