@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 
 /// Looks at the links this often before anything else may run: a few microseconds.
 const SPINS: u32 = 128;
+/// Where ranks outnumber the cores, it looks this often instead, and yields in between.
+const YIELDS: u32 = 8;
 /// Until then only the executor's other tasks get a turn; afterwards other threads too.
 const KEEP_THE_CORE: Duration = Duration::from_micros(30);
 /// Waking from sleep takes tens of microseconds, so shorter waits stay awake.
@@ -82,7 +84,24 @@ impl Waiter {
             }
             std::hint::spin_loop();
         }
+        while self.crowded && self.yield_briefly() {
+            if ready() {
+                return true;
+            }
+        }
         false
+    }
+
+    /// Lets the rank that shares this core have it. Going through the executor for that would take
+    /// as long as the switch itself. False once the executor's other tasks are due.
+    #[cold]
+    fn yield_briefly(&mut self) -> bool {
+        if self.spins >= YIELDS || progress::is_in_task() {
+            return false;
+        }
+        self.spins += 1;
+        let now = Instant::now();
+        now - *self.idle_since.get_or_insert(now) < KEEP_THE_CORE && yield_core(now)
     }
 
     /// Gives way, and has the task polled again. False once it is time to sleep instead.
