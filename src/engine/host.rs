@@ -465,7 +465,10 @@ fn poll_sleep(
         return Poll::Pending;
     }
     waiting.arm(cx);
+    // No link closes here to show it. It is read first, since the peer may post and then leave.
+    let has_left = waiting.health.failure.has_left(rank);
     match segment.listen(cx) && wait.may_sleep(&segment.view()) {
+        true if has_left => Poll::Ready(Err(LinkError::Closed)),
         true => waiting.sleep(Some(rank)),
         false => Poll::Ready(Ok(())),
     }

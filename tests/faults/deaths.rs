@@ -2,7 +2,7 @@
 
 use crate::helpers::*;
 use crate::support::Job;
-use rallier::ErrorKind;
+use rallier::{ErrorKind, ReduceOp};
 use std::time::Duration;
 
 #[test]
@@ -75,6 +75,30 @@ fn a_rank_that_leaves_early_is_named_though_its_last_call_succeeds() {
                         &[leaver],
                     );
                 }
+            }
+        });
+    }
+}
+
+#[test]
+fn a_rank_that_ends_while_none_watches_it_is_named() {
+    for is_killed in [false, true] {
+        let job = Job::new(3).victim(2).env("RALLIER_TIMEOUT", 20);
+        job.run_owned(async |gang| {
+            gang.barrier().await.unwrap();
+            if gang.rank() == 2 {
+                // Rank 0 has left by then, and no rank has waited long enough to take its place.
+                pause(80);
+                if is_killed {
+                    die();
+                }
+                return;
+            }
+            let outcome = gang.reduce(&mut [1u8], ReduceOp::Sum, 1).await;
+            if gang.rank() == 1 {
+                let error = outcome.unwrap_err();
+                let is_gone = matches!(error.kind(), ErrorKind::Left | ErrorKind::Died);
+                assert!(is_gone && error.culprit() == Some(2), "{error}");
             }
         });
     }
