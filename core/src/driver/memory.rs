@@ -160,11 +160,8 @@ impl<'a> Memory<'a> {
     ) -> crate::host::HostCall<'b> {
         use crate::host::{Buffers, HostCall, Merge};
         let (element, lent) = (1 << self.shift, self.lent);
-        let merge = self.kernel.map(|kernel| Merge {
-            kernel,
-            element: element as u32,
-            divisor: phase.ranks.next_power_of_two() as u32,
-        });
+        let divisor = phase.ranks.next_power_of_two() as u32;
+        let merge = (self.kernel).map(|kernel| Merge::new(kernel, element, divisor));
         let (output, input) = match phase.from == phase.into {
             true => (self.write(phase.into), None),
             false => {

@@ -60,11 +60,7 @@ impl<'a> HostCall<'a> {
             input_counts: call.input_counts,
             element,
             bytes: fingerprint.signature.count as usize * element,
-            merge: call.kernel.map(|kernel| Merge {
-                kernel,
-                element: element as u32,
-                divisor: size as u32,
-            }),
+            merge: (call.kernel).map(|kernel| Merge::new(kernel, element, size as u32)),
             lent: call.lent,
             fingerprint,
             buffers: Buffers {

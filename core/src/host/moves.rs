@@ -54,6 +54,8 @@ pub(super) struct Moves {
 #[derive(Clone, Copy)]
 pub(super) struct Pass {
     pub number: usize,
+    /// How many passes are taken as this one. Only those that use no slot can be.
+    pub count: usize,
     pub slots: Slots,
 }
 
@@ -185,7 +187,7 @@ impl Moves {
     #[inline]
     fn window(&self, block: &Range<usize>, pass: Pass) -> Range<usize> {
         let start = (block.start + pass.number * self.window).min(block.end);
-        start..(start + self.window).min(block.end)
+        start..(start + pass.count * self.window).min(block.end)
     }
 
     /// The window of the slice of `rank`. Slices start on cache lines of their own, and are not
@@ -318,6 +320,17 @@ impl Moves {
         !self.is_unsliced
             && Self::wants_result(call, rank)
             && !covers(self.peers[rank].writable(), &self.slice(worker, pass))
+    }
+
+    /// Whether this rank's part in `pass` lies wholly in offered pages.
+    #[inline]
+    pub fn is_direct(&self, call: &HostCall<'_>, pass: Pass) -> bool {
+        let uses_slot = |peer| {
+            self.needs_staged(call, peer, pass)
+                || self.collects(call, peer, self.rank, pass)
+                || self.collects(call, self.rank, peer, pass)
+        };
+        !self.others().any(uses_slot) && !self.stages(call, pass)
     }
 
     #[inline]

@@ -25,14 +25,24 @@ const FEW_BYTES: usize = 16;
 /// A reduction in rank order, with 16-bit floats summed in f32.
 #[derive(Clone, Copy, Debug)]
 pub struct Merge {
-    pub(crate) kernel: Kernel,
+    kernel: Kernel,
     /// The bytes of an element. With so narrow a type, all of this is passed in registers.
-    pub(crate) element: u32,
+    element: u32,
     /// What a mean divides by: the ranks, or for a partial mean the next power of two.
-    pub(crate) divisor: u32,
+    divisor: u32,
 }
 
 impl Merge {
+    /// For elements of `element` bytes. A mean divides by `divisor`.
+    #[inline(always)]
+    pub fn new(kernel: Kernel, element: usize, divisor: u32) -> Self {
+        Self {
+            kernel,
+            element: element as u32,
+            divisor,
+        }
+    }
+
     /// Reduces `len` bytes at each of `from`, and stores the result at each of `into`.
     ///
     /// # Safety
@@ -86,35 +96,44 @@ impl Merge {
     }
 }
 
-/// See [`Fused`], and [`Merge::run`] for what the caller promises.
+/// See [`Fused`], and [`Merge::run`] for what the caller promises. `Whole` is the same reduction
+/// for whole blocks, and may take one as a single value.
 #[inline(always)]
-pub unsafe fn fused<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, divisor: u32) {
-    let whole = len - len % (LANES * R::MERGED.unwrap_or(1));
+pub unsafe fn fused<R: Reduction, Whole: Reduction>(
+    into: &[*mut u8],
+    from: &[*const u8],
+    len: usize,
+    divisor: u32,
+) {
+    let element = R::MERGED.unwrap_or(1);
+    let whole = len - len % (LANES * element);
     // SAFETY: the caller's promise is passed on, for each part.
     unsafe {
         if whole > 0 {
-            blocks::<R, LANES>(into, from, 0..whole, divisor);
+            blocks::<Whole>(into, from, 0..whole, LANES * element, divisor);
         }
-        blocks::<R, 1>(into, from, whole..len, divisor);
+        blocks::<R>(into, from, whole..len, element, divisor);
     }
 }
 
 /// See [`Few`].
 #[inline(always)]
 pub unsafe fn few<R: Reduction>(into: *mut u8, first: *const u8, second: *const u8, len: usize) {
+    let (range, element) = (0..len.min(FEW_BYTES), R::MERGED.unwrap_or(1));
     // SAFETY: the caller's promise is passed on.
-    unsafe { blocks::<R, 1>(&[into], &[first, second], 0..len.min(FEW_BYTES), 2) }
+    unsafe { blocks::<R>(&[into], &[first, second], range, element, 2) }
 }
 
-/// `range` holds whole blocks.
+/// `range` holds whole blocks of `bytes`, which is a constant once this is inlined.
 #[inline(always)]
-unsafe fn blocks<R: Reduction, const LANES: usize>(
+unsafe fn blocks<R: Reduction>(
     into: &[*mut u8],
     from: &[*const u8],
     range: core::ops::Range<usize>,
+    bytes: usize,
     divisor: u32,
 ) {
-    let bytes = LANES * R::MERGED.unwrap_or(1);
+    let values = bytes / R::MERGED.unwrap_or(1);
     let starts = (0..range.len() / bytes).map(|block| range.start + block * bytes);
     // SAFETY: both are given only the starts of blocks that end within `range`.
     let (load, store) = unsafe {
@@ -172,14 +191,11 @@ unsafe fn blocks<R: Reduction, const LANES: usize>(
     };
     for at in starts {
         let wide = &mut [[0; WIDE]; LANES];
-        let wide = &mut wide.as_flattened_mut()[..LANES * size_of::<R::Wide>()];
+        let wide = &mut wide.as_flattened_mut()[..values * size_of::<R::Wide>()];
         R::fold(wide, &load(first, at).as_flattened()[..bytes], 0);
         for (before, &from) in others.iter().enumerate() {
-            R::fold(
-                wide,
-                &load(from, at).as_flattened()[..bytes],
-                u32::from(before as u16) + 1,
-            );
+            let folded = u32::from(before as u16) + 1;
+            R::fold(wide, &load(from, at).as_flattened()[..bytes], folded);
         }
         R::narrow(result, wide, divisor);
         for &into in into {

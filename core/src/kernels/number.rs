@@ -19,12 +19,7 @@ pub trait Total: Number {
 
 /// `f32` or `f64`.
 pub trait Float:
-    Number
-    + PartialOrd
-    + Add<Output = Self>
-    + Mul<Output = Self>
-    + Div<Output = Self>
-    + Neg<Output = Self>
+    Number + Add<Output = Self> + Mul<Output = Self> + Div<Output = Self> + Neg<Output = Self>
 {
     /// 2^-`exponent`.
     fn halvings(exponent: u8) -> Self;
@@ -34,16 +29,13 @@ pub trait Float:
     fn magnitude(self) -> Self;
 
     /// `self` if it is less than `other`; otherwise, NaNs included, `other`.
-    #[inline(always)]
-    fn or_lower(self, other: Self) -> Self {
-        if self < other { self } else { other }
-    }
+    fn or_lower(self, other: Self) -> Self;
 
     /// `self` if it is greater than `other`; otherwise, NaNs included, `other`.
-    #[inline(always)]
-    fn or_higher(self, other: Self) -> Self {
-        if self > other { self } else { other }
-    }
+    fn or_higher(self, other: Self) -> Self;
+
+    /// Zero, or `self` if it is infinite or a NaN.
+    fn zero_if_finite(self) -> Self;
 }
 
 macro_rules! integers {
@@ -99,6 +91,21 @@ macro_rules! floats {
         }
 
         impl Float for $type {
+            #[inline(always)]
+            fn or_lower(self, other: Self) -> Self {
+                if self < other { self } else { other }
+            }
+
+            #[inline(always)]
+            fn or_higher(self, other: Self) -> Self {
+                if self > other { self } else { other }
+            }
+
+            #[inline(always)]
+            fn zero_if_finite(self) -> Self {
+                if self.magnitude() <= Self::MAX { 0.0 } else { self }
+            }
+
             #[inline(always)]
             fn halvings(exponent: u8) -> Self {
                 let biased = (Self::MAX_EXP as $bits - 1).saturating_sub(exponent.into());

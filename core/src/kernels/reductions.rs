@@ -129,12 +129,18 @@ where
     #[inline(always)]
     fn narrow(into: &mut [u8], wide: &[u8], ranks: u32) {
         let divisor = V::from_count(ranks) * V::halvings(exponent_for(ranks));
-        zip::<F, V>(into, None, wide, |_, sum| {
-            // A finite accumulator may itself exceed a narrower format's range.
-            let finite = sum.magnitude() <= V::GREATEST;
-            let operand = if finite { F::GREATEST } else { sum };
-            keep_finite::<V, F>(sum / divisor, operand, operand)
-        });
+        let is_exact = ranks.is_power_of_two();
+        zip::<F, V>(
+            into,
+            None,
+            wide,
+            #[inline(always)]
+            |_, sum| {
+                // A finite accumulator may itself exceed a narrower format's range.
+                let operand = sum.zero_if_finite();
+                keep_finite::<V, F>(if is_exact { sum } else { sum / divisor }, operand, operand)
+            },
+        );
     }
 }
 

@@ -5,6 +5,8 @@ use half::bf16 as VectorBf16;
 use half::{bf16, f16};
 
 use super::Scale;
+#[cfg(target_arch = "x86_64")]
+use super::avx512;
 use super::format::Widened;
 #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
 use super::neon::{Bf16 as VectorBf16, F16 as VectorF16};
@@ -57,7 +59,7 @@ const fn portable<R: Reduction>() -> Table {
         #[cfg(feature = "std")]
         merge: match R::MERGED {
             Some(_) if !cfg!(target_arch = "x86_64") => {
-                Some((super::merge::fused::<R>, super::merge::few::<R>))
+                Some((super::merge::fused::<R, R>, super::merge::few::<R>))
             }
             _ => None,
         },
@@ -66,20 +68,23 @@ const fn portable<R: Reduction>() -> Table {
 }
 
 macro_rules! tables {
-    ($portable:ty, $vector:ty) => {
+    ($portable:ty, $vector:ty, $wide:ty) => {
         Some(Tables {
             portable: portable::<$portable>(),
             #[cfg(target_arch = "x86_64")]
-            vector: x86::table::<$vector>(),
+            vector: x86::table::<$vector, $wide>(),
             #[cfg(all(target_arch = "aarch64", target_feature = "neon"))]
             vector: portable::<$vector>(),
         })
     };
-    ($op:ident on $format:ty) => {
-        tables!($op on $format, $format)
+    ($reduction:ty) => {
+        tables!($reduction, $reduction, $reduction)
     };
-    ($op:ident on $portable:ty, $vector:ty) => {
-        tables!(Plain<$portable, { ReduceOp::$op as usize }>, Plain<$vector, { ReduceOp::$op as usize }>)
+    ($op:ident on $format:ty) => {
+        tables!($op on $format, $format, $format)
+    };
+    ($op:ident on $($format:ty),*) => {
+        tables!($(Plain<$format, { ReduceOp::$op as usize }>),*)
     };
 }
 
@@ -101,7 +106,7 @@ macro_rules! integer {
     ($name:ident: $type:ty, $unsigned:ty) => {
         reducible!($type, $name, [
             tables!(Sum on $unsigned),
-            tables!(IntegerMean<Widened<$type>>, IntegerMean<Widened<$type>>),
+            tables!(IntegerMean<Widened<$type>>),
             tables!(Product on $unsigned),
             tables!(Min on $type),
             tables!(Max on $type),
@@ -113,11 +118,11 @@ macro_rules! integer {
 }
 
 macro_rules! float {
-    ($name:ident: $type:ty, $vector:ty, $ordered:ty) => {
+    ($name:ident: $type:ty, $vector:ty, $wide:ty, $ordered:ty) => {
         reducible!($type, $name, [
-            tables!(Sum on $type, $vector),
-            tables!(FloatMean<$type>, FloatMean<$vector>),
-            tables!(Product on $type, $vector),
+            tables!(Sum on $type, $vector, $wide),
+            tables!(FloatMean<$type>, FloatMean<$vector>, FloatMean<$wide>),
+            tables!(Product on $type, $vector, $wide),
             tables!(Min on $ordered),
             tables!(Max on $ordered),
             None,
@@ -135,7 +140,7 @@ integer!(U8: u8, u8);
 integer!(U16: u16, u16);
 integer!(U32: u32, u32);
 integer!(U64: u64, u64);
-float!(F16: f16, VectorF16, HalfBits<{ f16::INFINITY.to_bits() }>);
-float!(BF16: bf16, VectorBf16, HalfBits<{ bf16::INFINITY.to_bits() }>);
-float!(F32: f32, f32, f32);
-float!(F64: f64, f64, f64);
+float!(F16: f16, VectorF16, avx512::F16, HalfBits<{ f16::INFINITY.to_bits() }>);
+float!(BF16: bf16, VectorBf16, avx512::Bf16, HalfBits<{ bf16::INFINITY.to_bits() }>);
+float!(F32: f32, f32, f32, f32);
+float!(F64: f64, f64, f64, f64);

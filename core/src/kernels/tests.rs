@@ -184,6 +184,78 @@ fn every_reduction_matches_the_reference() {
     each!(i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64);
 }
 
+/// Merges `inputs` in place, into the first `targets` of them, and compares with the portable fold.
+#[cfg(feature = "std")]
+fn check_merge<T: Reference>(op: ReduceOp, inputs: &[Vec<T>], targets: usize) {
+    let [portable, kernel] = kernels::<T>(op)[..] else {
+        return;
+    };
+    let expected = in_rank_order(portable, inputs);
+    let mut buffers: Vec<_> = inputs.iter().map(|input| misaligned(input)).collect();
+    let into: Vec<_> = buffers.iter_mut().map(|it| it[1..].as_mut_ptr()).collect();
+    let from: Vec<_> = into.iter().map(|it| it.cast_const()).collect();
+    let merge = super::Merge::new(kernel, size_of::<T>(), inputs.len() as u32);
+    // SAFETY: the buffers are that long, and apart.
+    unsafe { merge.run(&into[..targets], &from, expected.len()) };
+    for buffer in &buffers[..targets] {
+        let pairs = (buffer[1..].chunks(size_of::<T>())).zip(expected.chunks(size_of::<T>()));
+        for (i, (got, expected)) in pairs.enumerate() {
+            let [got, expected] = [got, expected].map(pod_read_unaligned::<T>);
+            let ranks = || inputs.iter().map(|input| input[i]).collect::<Vec<_>>();
+            assert!(
+                got.same(expected),
+                "{op} of {:?} gave {got:?}, not {expected:?}",
+                ranks()
+            );
+        }
+    }
+}
+
+#[cfg(feature = "std")]
+#[test]
+fn a_merge_has_the_bits_of_a_fold_at_every_length() {
+    fn check<T: Reference>() {
+        let all = inputs::<T>(7);
+        for (&op, ranks) in ReduceOp::ALL
+            .iter()
+            .flat_map(|op| [2, 3, 4, 7].map(|n| (op, n)))
+        {
+            for len in [0, 1, 2, 5, 31, 32, 33, 127, 128, 161, 2003] {
+                let cut: Vec<_> = all[..ranks].iter().map(|it| it[..len].to_vec()).collect();
+                check_merge(op, &cut, 1);
+                check_merge(op, &cut, ranks);
+            }
+        }
+    }
+    macro_rules! each {
+        ($($type:ty),*) => { $(check::<$type>();)* };
+    }
+    each!(i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64);
+}
+
+#[cfg(feature = "std")]
+#[test]
+fn a_merge_rounds_every_16_bit_float_as_a_fold_does() {
+    fn check<T: Reference>() {
+        // Near neighbours make ties, and the farther ones every other remainder.
+        for step in [0, 1, 3, 127, 129, 1023, 1025, 5000, 0x7fff, 0x8000, 0x8001] {
+            let row = |rank: u16| {
+                let bits = |bits: u16| bits.wrapping_add(rank.wrapping_mul(step)).to_ne_bytes();
+                (0..=u16::MAX)
+                    .map(|it| pod_read_unaligned::<T>(&bits(it)))
+                    .collect()
+            };
+            let all: Vec<_> = (0..4).map(row).collect();
+            for ranks in 2..=4 {
+                check_merge(ReduceOp::Sum, &all[..ranks], 1);
+                check_merge(ReduceOp::Mean, &all[..ranks], 1);
+            }
+        }
+    }
+    check::<f16>();
+    check::<bf16>();
+}
+
 /// A Mean taken one rank at a time, as a ring takes it.
 fn chained_mean<T: Element>(kernel: Kernel, inputs: &[Vec<T>]) -> Vec<u8> {
     let exponent = |ranks: usize| ranks.next_power_of_two().ilog2() as u8;

@@ -15,14 +15,22 @@ use super::tables::Table;
 cpufeatures::new!(avx2_and_f16c, "avx2", "f16c");
 // The first processors with AVX-512 slow down for it. They lack VBMI2.
 #[cfg(feature = "std")]
-cpufeatures::new!(avx512, "avx512f", "avx512bw", "avx512vl", "avx512vbmi2");
+cpufeatures::new!(
+    avx512,
+    "avx512f",
+    "avx512bw",
+    "avx512dq",
+    "avx512vl",
+    "avx512vbmi2"
+);
 
 #[inline]
 pub fn has_avx2_and_f16c() -> bool {
     avx2_and_f16c::get()
 }
 
-pub const fn table<R: Reduction>() -> Table {
+/// `Wide` is the same reduction, for whole blocks in AVX-512.
+pub const fn table<R: Reduction, Wide: Reduction>() -> Table {
     Table {
         combine: combine::<R>,
         halve: halve::<R>,
@@ -30,7 +38,7 @@ pub const fn table<R: Reduction>() -> Table {
         narrow: narrow::<R>,
         #[cfg(feature = "std")]
         merge: match R::MERGED {
-            Some(_) => Some((merge::<R>, merge_few::<R>)),
+            Some(_) => Some((merge::<R, Wide>, merge_few::<R>)),
             None => None,
         },
         wide_size: size_of::<R::Wide>(),
@@ -66,22 +74,32 @@ unsafe fn merge_few<R: Reduction>(into: *mut u8, first: *const u8, second: *cons
 
 #[cfg(feature = "std")]
 #[target_feature(enable = "avx2,f16c")]
-unsafe fn merge<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
+unsafe fn merge<R: Reduction, Wide: Reduction>(
+    into: &[*mut u8],
+    from: &[*const u8],
+    len: usize,
+    of: u32,
+) {
     // SAFETY: the caller's promise is passed on, and the wider code runs only where it can.
     unsafe {
         match len >= 256 && avx512::get() {
-            true => merge_wide::<R>(into, from, len, of),
-            false => super::merge::fused::<R>(into, from, len, of),
+            true => merge_wide::<R, Wide>(into, from, len, of),
+            false => super::merge::fused::<R, R>(into, from, len, of),
         }
     }
 }
 
 #[cfg(feature = "std")]
 #[inline(never)]
-#[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512vl")]
-unsafe fn merge_wide<R: Reduction>(into: &[*mut u8], from: &[*const u8], len: usize, of: u32) {
+#[target_feature(enable = "avx2,f16c,avx512f,avx512bw,avx512dq,avx512vl")]
+unsafe fn merge_wide<R: Reduction, Wide: Reduction>(
+    into: &[*mut u8],
+    from: &[*const u8],
+    len: usize,
+    of: u32,
+) {
     // SAFETY: the caller's promise is passed on.
-    unsafe { super::merge::fused::<R>(into, from, len, of) }
+    unsafe { super::merge::fused::<R, Wide>(into, from, len, of) }
 }
 
 /// `f16`, converted by F16C. Only a [`table`] may name it.

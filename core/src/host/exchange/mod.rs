@@ -23,6 +23,9 @@ use core::task::{Context, Poll, ready};
 
 /// After this many passes without waiting, other tasks get a turn.
 const TURN: usize = 64;
+/// So many passes that use no slot are taken as one, since publishing each stalls a core for a
+/// microsecond. A peer that has taken its pages back is noticed only in between.
+const MOST_JOINED: usize = 32;
 /// The words of a slot's header, after its stamp.
 const FINGERPRINT: usize = 1;
 const OFFER: usize = 5;
@@ -238,7 +241,12 @@ impl Exchange {
     fn pass(&self, memory: &impl HostMemory, number: usize) -> (Pass, u64) {
         let overall = self.first + number as u64;
         let slots = Slots::of(memory, overall);
-        (Pass { number, slots }, overall)
+        let pass = Pass {
+            number,
+            count: 1,
+            slots,
+        };
+        (pass, overall)
     }
 
     /// Waits until nobody needs what lay in the slot of `pass` before. That includes this rank, if
@@ -387,7 +395,7 @@ impl Exchange {
             }
             run.met += 1;
         }
-        let (pass, overall) = self.pass(memory, run.worked);
+        let (mut pass, overall) = self.pass(memory, run.worked);
         let (mut uses_slot, mut collects) = (false, false);
         for peer in others(memory) {
             if pass.number > 0 && self.moves.needs_staged(call, peer, pass) {
@@ -405,14 +413,35 @@ impl Exchange {
             // Pages that were freed would be made anew by every touch.
             self.check_loans(memory, overall + 1)?;
         }
+        pass.count = self.joined(call, pass, MOST_JOINED.min(run.passes - pass.number));
         self.moves.work(memory, call, pass);
+        let end = overall + pass.count as u64;
         if !collects && run.finished == run.worked {
-            run.finished += 1;
-            memory.store(FINISHED, overall + 1, Release);
+            run.finished += pass.count;
+            memory.store(FINISHED, end, Release);
         }
-        (run.worked, self.turn) = (run.worked + 1, self.turn + 1);
-        memory.post(WORKED, overall + 1);
+        (run.worked, self.turn) = (run.worked + pass.count, self.turn + pass.count);
+        run.staged = run.staged.max(run.worked);
+        memory.post(WORKED, end);
         Ok(())
+    }
+
+    /// How many passes from `pass` on can be taken as one, up to `most`.
+    #[inline]
+    fn joined(&self, call: &HostCall<'_>, pass: Pass, most: usize) -> usize {
+        let is_direct = |count| self.moves.is_direct(call, Pass { count, ..pass });
+        if most == 1 || !is_direct(2) {
+            return 1;
+        }
+        let (mut direct, mut beyond, mut count) = (2, most + 1, most);
+        while direct < count {
+            match is_direct(count) {
+                true => direct = count,
+                false => beyond = count,
+            }
+            count = direct.midpoint(beyond);
+        }
+        direct
     }
 
     #[inline]
