@@ -1,7 +1,8 @@
 //! Collectives among the ranks of one host, through memory that they all map.
 //!
 //! Each rank has a few *slots* in the host's segment, which it writes once and all others read,
-//! and a *board* of words on which it says how far it has come. A buffer that lies in shared
+//! and a *board* of words on which it says how far it has come. As many slots again are divided
+//! into a *cell* for each rank, for what only that rank reads. A buffer that lies in shared
 //! memory itself is *offered*: peers read its whole pages where they are, and only its ends go
 //! through the slots. If it is also *lent*, peers write results straight into those pages.
 //!
@@ -25,6 +26,8 @@ use core::task::{Context, Poll};
 pub const MAX_HOST_RANKS: usize = 256;
 /// How many slots a rank has. More would push the program's buffers out of the core's own cache.
 pub const SLOTS: usize = 4;
+/// Those, and the ones that are divided into cells.
+pub const ALL_SLOTS: usize = 2 * SLOTS;
 /// Among more ranks, a short call takes the links, since a tree wakes fewer of them.
 pub(crate) const MAX_SHORT_RANKS: usize = 16;
 /// A call that moves less is short.
@@ -112,27 +115,47 @@ pub enum At {
 
 /// Where the ranks' slots lie in one pass.
 ///
-/// Two ranks trade theirs each time that they have used them all, so each writes the cache lines
-/// that it read last. Those are in its own cache, where others would be taken back from the peer's.
+/// Each time that all have been used, two ranks trade their slots, and more ranks trade their cells
+/// in pairs. So each writes the cache lines that it read last. Those are in its own cache, where
+/// others would be taken back from the peer's.
 #[derive(Clone, Copy)]
 pub(crate) struct Slots {
     start: usize,
+    /// Where those start that are divided into cells.
+    cells: usize,
     is_traded: bool,
+    is_pair: bool,
 }
 
 impl Slots {
     #[inline(always)]
     fn of(memory: &impl HostMemory, pass: u64) -> Self {
+        let start = pass as usize % SLOTS * memory.slot_bytes();
         Self {
-            start: pass as usize % SLOTS * memory.slot_bytes(),
-            is_traded: memory.size() == 2 && pass / SLOTS as u64 % 2 == 1,
+            start,
+            cells: start + SLOTS * memory.slot_bytes(),
+            is_traded: pass / SLOTS as u64 % 2 == 1,
+            is_pair: memory.size() == 2,
         }
     }
 
     /// Byte `at` of the slot that `writer` writes.
     #[inline(always)]
     fn at(self, writer: usize, at: usize) -> At {
-        At::Slot(writer ^ usize::from(self.is_traded), self.start + at)
+        let is_traded = self.is_pair && self.is_traded;
+        At::Slot(writer ^ usize::from(is_traded), self.start + at)
+    }
+
+    /// Byte `at` of the cell of `len` bytes that `writer` writes for `reader`.
+    ///
+    /// Cells lie apart from the other slots, and alike in every call. Otherwise a rank that is in
+    /// the wrong call could overwrite a broadcast, whose readers check only its root.
+    #[inline(always)]
+    fn cell(self, writer: usize, reader: usize, len: usize, at: usize) -> At {
+        match self.is_traded {
+            true => At::Slot(reader, self.cells + writer * len + at),
+            false => At::Slot(writer, self.cells + reader * len + at),
+        }
     }
 }
 

@@ -41,6 +41,8 @@ pub(super) struct Moves {
     pub source: Range<usize>,
     pub source_is_input: bool,
     pub window: usize,
+    /// Whether this rank stages in cells, each of which holds a window.
+    uses_cells: bool,
     /// The longest block or slice that this rank knows of.
     pub longest: usize,
     /// Whether both of two ranks reduce both slices, which moves no more bytes than one each
@@ -147,9 +149,16 @@ impl Moves {
             (None, AllGather) => self.own_block(),
             (None, _) => 0..call.buffers.output.len(),
         };
+        self.uses_cells = size > 2
+            && matches!(
+                call.operation,
+                AllReduce | Reduce | ReduceScatter | AllToAll
+            );
         let window = match call.operation {
             Broadcast => (call.bytes / PIECES).max(LEAST_PIECE).min(slot_bytes),
-            operation if has_blocks(operation) => slot_bytes / (size - 1),
+            operation if has_blocks(operation) => {
+                slot_bytes / (size - usize::from(!self.uses_cells))
+            }
             operation if is_sliced(operation) => {
                 self.longest = call.bytes.div_ceil(size).next_multiple_of(LINE);
                 slot_bytes / size
@@ -213,7 +222,7 @@ impl Moves {
         }
     }
 
-    /// Where in the slot of `owner` the byte lies that is `offset` into the block for `reader`.
+    /// Where `owner` stages the byte that is `offset` into the block for `reader`.
     #[inline]
     fn staged(
         &self,
@@ -228,8 +237,11 @@ impl Moves {
             operation if is_sliced(operation) => (reader, offset - reader * self.longest),
             _ => (0, offset),
         };
-        let at = before * self.window + offset - pass.number * self.window;
-        pass.slots.at(owner, at)
+        let at = offset - pass.number * self.window;
+        match self.uses_cells {
+            true => pass.slots.cell(owner, reader, self.window, at),
+            false => pass.slots.at(owner, before * self.window + at),
+        }
     }
 
     /// Where this rank finds byte `at` of the source of `owner`, in the part for `reader`.

@@ -158,7 +158,8 @@ unsafe fn blocks<R: Reduction>(
             result: 1,
             ..Scale::default()
         };
-        let is_short = range.len() <= PREFETCHED;
+        // Shared buffers are long runs, which the processor's own prefetcher does better alone.
+        let is_prefetched = bytes >= LINE && range.len() > PREFETCHED && other.is_none();
         let prefetch = |at: usize| {
             for at in (at..at + bytes).step_by(LINE) {
                 prefetch_line(first.wrapping_add(at));
@@ -166,11 +167,11 @@ unsafe fn blocks<R: Reduction>(
             }
         };
         let ahead = PREFETCHED / bytes;
-        if bytes >= LINE && !is_short {
+        if is_prefetched {
             starts.clone().take(ahead).for_each(prefetch);
         }
         for at in starts {
-            if bytes >= LINE && at + PREFETCHED < range.end {
+            if is_prefetched && at + PREFETCHED < range.end {
                 prefetch(at + PREFETCHED);
             }
             let (first, second) = (load(first, at), load(second, at));

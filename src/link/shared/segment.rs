@@ -9,7 +9,7 @@ use crate::sys::{process::Private, random::random};
 use rallier_core::host::board::{
     self, DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header, header_payload,
 };
-use rallier_core::host::{At, Board, MAX_HOST_RANKS, SLOTS};
+use rallier_core::host::{ALL_SLOTS, At, Board, MAX_HOST_RANKS};
 use smol::Async;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::task::Context;
 
 const BOARD_BYTES: usize = WORDS * 8;
-const RANK_BYTES: usize = BOARD_BYTES + SLOTS * Segment::SLOT_BYTES;
+const RANK_BYTES: usize = BOARD_BYTES + ALL_SLOTS * Segment::SLOT_BYTES;
 
 const MOST_PREFETCHED: usize = 2048;
 
@@ -180,7 +180,7 @@ impl View<'_> {
     /// Where `len` bytes start, `at` bytes into the slots of `rank`.
     #[inline(always)]
     pub fn slots(&self, rank: usize, at: usize, len: usize) -> *mut u8 {
-        assert!(fits(at, len, SLOTS * Segment::SLOT_BYTES));
+        assert!(fits(at, len, ALL_SLOTS * Segment::SLOT_BYTES));
         self.part(rank).wrapping_add(BOARD_BYTES + at)
     }
 

@@ -1,7 +1,7 @@
 //! Every rank's buffers and slots, as bytes that know where they came from.
 
 use rallier_core::host::board::{HEADER_PAYLOAD, WITHDRAWN};
-use rallier_core::host::{At, Board, Buffers, HostMemory, Merge, Offer, SLOTS, Wait};
+use rallier_core::host::{ALL_SLOTS, At, Board, Buffers, HostMemory, Merge, Offer, SLOTS, Wait};
 use rallier_core::{Call, LinkError};
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -54,8 +54,10 @@ pub struct Machine {
 impl Machine {
     pub fn new(scenario: &Scenario) -> Self {
         let size = scenario.programs.len();
-        let mut bytes =
-            vec![Byte::default(); size * SLOTS * (scenario.slot_bytes + HEADER_PAYLOAD)];
+        let mut bytes = vec![
+            Byte::default();
+            size * (ALL_SLOTS * scenario.slot_bytes + SLOTS * HEADER_PAYLOAD)
+        ];
         let mut lay_out = |rank: usize, (case, placement): &(Case, Placement)| {
             let (element, lengths) = (
                 case.data_type.size(),
@@ -205,14 +207,15 @@ impl<'a, S: Scheduler> Memory<'a, S> {
     fn find(&self, machine: &Machine, at: At, len: usize, writes: bool) -> Verdict<Range<usize>> {
         let (own, slots) = (
             &machine.calls[self.rank()][self.call],
-            SLOTS * machine.slot_bytes,
+            ALL_SLOTS * machine.slot_bytes,
         );
         let part = slots + SLOTS * HEADER_PAYLOAD;
         let (area, offset, may_write) = match at {
             At::Output(at) => (own.buffers[OUTPUT].clone(), at, true),
             At::Input(at) => (own.buffers[INPUT].clone(), at, false),
             At::Slot(rank, at) => {
-                let may_write = rank == self.rank() || self.size() == 2;
+                let is_traded = self.size() == 2 || at >= SLOTS * machine.slot_bytes;
+                let may_write = rank == self.rank() || is_traded;
                 (rank * part..rank * part + slots, at, may_write)
             }
             At::Header(rank, slot, at) => {

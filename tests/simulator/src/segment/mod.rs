@@ -77,7 +77,10 @@ impl Scenario {
         }
         if trouble == Trouble::Mismatch {
             let (case, _) = programs[fault.0].last_mut().expect("there is a call");
+            let is_other_call = case.operation != Operation::AllReduce && u.arbitrary()?;
             match &mut case.layout {
+                // It checks every peer, and writes into their parts of the segment.
+                _ if is_other_call => *case = Case::new(Operation::AllReduce, size, slot_bytes),
                 Layout::Uneven(counts) => counts.iter_mut().for_each(|count| *count += 1),
                 _ => case.count += 1,
             }
