@@ -13,7 +13,7 @@ pub mod board;
 mod exchange;
 mod moves;
 
-pub use crate::kernels::{Merge, copy_raw};
+pub use crate::kernels::{Merge, copy_raw, prefetch_for_write};
 pub use board::{Board, Wait};
 pub use exchange::Exchange;
 

@@ -56,6 +56,17 @@ pub(super) fn prefetch_line(_line: *const u8) {
     }
 }
 
+/// A hint to take a line from the cores that hold it, before this one writes it.
+#[cfg(feature = "std")]
+#[inline(always)]
+pub fn prefetch_for_write(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is a hint, which never faults. The intrinsic would fetch only for reading.
+    unsafe {
+        core::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
+}
+
 #[inline(always)]
 pub(super) fn whole_lines(bytes: *const u8, len: usize) -> Range<usize> {
     let start = (bytes.addr().wrapping_neg() % LINE).min(len);

@@ -1,7 +1,7 @@
 //! Reduces many ranks' elements in one sweep. They lie in memory that another process can change
 //! under a failed call, so it is reached through raw pointers, a block at a time.
 
-use super::copy::{LINE, prefetch_line};
+use super::copy::{LINE, prefetch_for_write, prefetch_line};
 use super::reductions::Reduction;
 use super::{Kernel, Scale};
 
@@ -12,8 +12,8 @@ const CACHED_LANES: usize = 256;
 const ELEMENT: usize = 8;
 const WIDE: usize = 16;
 
-/// How far ahead operands are fetched. Lines that another core holds take long to come, and the
-/// processor's own prefetcher starts anew on every page.
+/// How far ahead lines are fetched. Those that another core holds take long to come, and stores
+/// wait for theirs one after the other. The processor's own prefetcher starts anew on every page.
 const PREFETCHED: usize = 2048;
 
 /// [`Merge::run`] for one reduction, given its divisor.
@@ -150,6 +150,8 @@ unsafe fn blocks<R: Reduction>(
             },
         )
     };
+    let has_more = |at: usize| bytes >= LINE && at + PREFETCHED < range.end;
+    let lines = |at: usize| (0..bytes / LINE).map(move |line| at + line * LINE);
     let result = &mut [[0; ELEMENT]; LANES];
     let result = &mut result.as_flattened_mut()[..bytes];
     if let (&[first, second], &[one] | &[one, _], 2) = (from, into, divisor) {
@@ -158,20 +160,27 @@ unsafe fn blocks<R: Reduction>(
             result: 1,
             ..Scale::default()
         };
-        // Shared buffers are long runs, which the processor's own prefetcher does better alone.
-        let is_prefetched = bytes >= LINE && range.len() > PREFETCHED && other.is_none();
+        let only_read = |from: *const u8| from != one && Some(from.cast_mut()) != other;
+        let (reads_first, reads_second) = (only_read(first), only_read(second));
         let prefetch = |at: usize| {
-            for at in (at..at + bytes).step_by(LINE) {
-                prefetch_line(first.wrapping_add(at));
-                prefetch_line(second.wrapping_add(at));
+            for at in lines(at) {
+                prefetch_for_write(one.wrapping_add(at));
+                if let Some(other) = other {
+                    prefetch_for_write(other.wrapping_add(at));
+                }
+                if reads_first {
+                    prefetch_line(first.wrapping_add(at));
+                }
+                if reads_second {
+                    prefetch_line(second.wrapping_add(at));
+                }
             }
         };
-        let ahead = PREFETCHED / bytes;
-        if is_prefetched {
-            starts.clone().take(ahead).for_each(prefetch);
+        if has_more(range.start) {
+            starts.clone().take(PREFETCHED / bytes).for_each(prefetch);
         }
         for at in starts {
-            if is_prefetched && at + PREFETCHED < range.end {
+            if has_more(at) {
                 prefetch(at + PREFETCHED);
             }
             let (first, second) = (load(first, at), load(second, at));
@@ -191,6 +200,11 @@ unsafe fn blocks<R: Reduction>(
         return;
     };
     for at in starts {
+        if has_more(at) {
+            for into in into {
+                lines(at + PREFETCHED).for_each(|at| prefetch_for_write(into.wrapping_add(at)));
+            }
+        }
         let wide = &mut [[0; WIDE]; LANES];
         let wide = &mut wide.as_flattened_mut()[..values * size_of::<R::Wide>()];
         R::fold(wide, &load(first, at).as_flattened()[..bytes], 0);

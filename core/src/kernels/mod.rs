@@ -24,9 +24,9 @@ mod x86;
 
 use half::{bf16, f16};
 
-#[cfg(feature = "std")]
-pub use self::copy::copy_raw;
 pub use self::copy::{cached_copy, stream_copy, stream_copy_seeing};
+#[cfg(feature = "std")]
+pub use self::copy::{copy_raw, prefetch_for_write};
 #[cfg(feature = "std")]
 pub use self::merge::Merge;
 use self::tables::Table;

@@ -9,7 +9,7 @@ use crate::sys::{process::Private, random::random};
 use rallier_core::host::board::{
     self, DOORBELL, HEADER_PAYLOAD, WITHDRAWN, WORDS, header, header_payload,
 };
-use rallier_core::host::{ALL_SLOTS, At, Board, MAX_HOST_RANKS};
+use rallier_core::host::{ALL_SLOTS, At, Board, MAX_HOST_RANKS, prefetch_for_write};
 use smol::Async;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -67,15 +67,6 @@ fn address(doorbell: u64) -> io::Result<SocketAddr> {
 #[inline(always)]
 pub(crate) fn fits(at: usize, len: usize, room: usize) -> bool {
     len <= room && at <= room - len
-}
-
-#[inline(always)]
-fn prefetch_for_write(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: it is a hint, which never faults. The intrinsic would fetch only for reading.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
-    }
 }
 
 impl Segment {
