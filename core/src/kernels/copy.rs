@@ -7,13 +7,15 @@ pub(super) const LINE: usize = 64;
 /// Copies `from` to `into`, which is as long.
 #[inline]
 pub fn cached_copy(into: &mut [u8], from: &[u8]) {
-    copy(into, from, false);
+    assert_eq!(into.len(), from.len());
+    // SAFETY: these are two slices of that length.
+    unsafe { copy_raw(into.as_mut_ptr(), from.as_ptr(), from.len(), false) }
 }
 
 /// The same, without pulling `into` through the cache where the processor allows that.
 #[inline]
 pub fn stream_copy(into: &mut [u8], from: &[u8]) {
-    copy(into, from, true);
+    stream_copy_seeing(into, from, |_| {});
 }
 
 /// [`stream_copy`], which shows `see` each whole cache line of `into` while it waits for the stores.
@@ -29,7 +31,7 @@ pub fn stream_copy_seeing(
     #[cfg(target_arch = "x86_64")]
     // SAFETY: these are two slices of that length.
     unsafe {
-        super::x86::stream_lines(into.as_mut_ptr(), from.as_ptr(), from.len(), see);
+        super::x86_copy::stream_lines(into.as_mut_ptr(), from.as_ptr(), from.len(), see);
     }
     #[cfg(not(target_arch = "x86_64"))]
     {
@@ -73,13 +75,6 @@ pub(super) fn whole_lines(bytes: *const u8, len: usize) -> Range<usize> {
     start..len - (len - start) % LINE
 }
 
-#[inline(always)]
-fn copy(into: &mut [u8], from: &[u8], streamed: bool) {
-    assert_eq!(into.len(), from.len());
-    // SAFETY: these are two slices of that length.
-    unsafe { copy_raw(into.as_mut_ptr(), from.as_ptr(), from.len(), streamed) }
-}
-
 /// Copies `len` bytes, past the cache if `streamed`.
 ///
 /// # Safety
@@ -94,10 +89,10 @@ pub unsafe fn copy_raw(into: *mut u8, from: *const u8, len: usize, streamed: boo
             _ if (8..=16).contains(&len) => copy_ends::<u64>(into, from, len),
             _ if (4..8).contains(&len) => copy_ends::<u32>(into, from, len),
             #[cfg(target_arch = "x86_64")]
-            true => super::x86::stream_raw(into, from, len),
+            true => super::x86_copy::stream_pages(into, from, len),
             #[cfg(target_arch = "x86_64")]
-            _ if super::x86::stalls_memcpy(into, from, len) => {
-                super::x86::copy_forwards(into, from, len)
+            _ if super::x86_copy::stalls_memcpy(into, from, len) => {
+                super::x86_copy::copy_forwards(into, from, len)
             }
             _ => into.copy_from_nonoverlapping(from, len),
         }
@@ -129,7 +124,7 @@ fn every_distance_copies_every_byte() {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: it is given two slices of one length.
     let forwards = |into: &mut [u8], from: &[u8]| unsafe {
-        super::x86::copy_forwards(into.as_mut_ptr(), from.as_ptr(), from.len())
+        super::x86_copy::copy_forwards(into.as_mut_ptr(), from.as_ptr(), from.len())
     };
     for skip in 0..4096 {
         for copy in [
@@ -144,5 +139,18 @@ fn every_distance_copies_every_byte() {
             let (copied, after) = rest.split_at(from.len());
             assert!(copied == from && before.last() < Some(&1) && after[0] == 0);
         }
+    }
+}
+
+#[test]
+fn streaming_any_number_of_pages_copies_its_bytes_alone() {
+    const MOST: usize = 19 * 4096;
+    let from: [u8; MOST] = core::array::from_fn(|at| (at % 251 + 1) as u8);
+    for (len, skip) in (0..MOST).step_by(1021).zip((1..70).cycle()) {
+        let mut into = [0; MOST + 70];
+        // SAFETY: both are longer than that.
+        unsafe { copy_raw(into[skip..].as_mut_ptr(), from.as_ptr(), len, true) };
+        assert!(into[skip..][..len] == from[..len]);
+        assert_eq!(into.iter().filter(|&&byte| byte != 0).count(), len);
     }
 }

@@ -21,6 +21,8 @@ mod tables;
 mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
+#[cfg(target_arch = "x86_64")]
+mod x86_copy;
 
 use half::{bf16, f16};
 

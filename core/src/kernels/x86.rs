@@ -1,8 +1,6 @@
-//! The reductions compiled for AVX2, F16C and AVX-512, and the non-temporal copy.
+//! The reductions compiled for AVX2, F16C and AVX-512.
 
-use super::copy::{LINE, whole_lines};
 use core::arch::x86_64::*;
-use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use bytemuck::cast;
 use half::f16;
@@ -136,90 +134,4 @@ impl Format for F16c {
 
 impl FloatFormat for F16c {
     const GREATEST: f32 = <f16 as FloatFormat>::GREATEST;
-}
-
-/// glibc copies more than this with `rep movsb`.
-const VECTOR_COPY: usize = 2048;
-
-/// On Zen 3 that instruction runs ten times slower if the target lies just above the source within
-/// a page, as a large `Vec` does beside memory that is aligned. On Intel's it stays the fastest.
-#[inline(always)]
-pub fn stalls_memcpy(into: *mut u8, from: *const u8, len: usize) -> bool {
-    len > VECTOR_COPY
-        && (1..32).contains(&(into.addr().wrapping_sub(from.addr()) % 4096))
-        && !is_intel()
-}
-
-#[inline(never)]
-fn is_intel() -> bool {
-    // In a virtual machine, each `cpuid` is a trap of many microseconds.
-    static VENDOR: AtomicU32 = AtomicU32::new(0);
-    if VENDOR.load(Relaxed) == 0 {
-        VENDOR.store(__cpuid(0).ebx, Relaxed);
-    }
-    VENDOR.load(Relaxed).to_le_bytes() == *b"Genu"
-}
-
-/// Short calls of `memcpy` would not do: at such a distance each runs backwards, which defeats the
-/// processor's prefetching.
-///
-/// # Safety
-///
-/// As for [`core::ptr::copy_nonoverlapping`].
-#[inline(never)]
-pub unsafe fn copy_forwards(into: *mut u8, from: *const u8, len: usize) {
-    type Block = [__m128i; 8];
-    let end = len - len % size_of::<Block>();
-    // SAFETY: every access lies within `len`.
-    unsafe {
-        for at in (0..end).step_by(size_of::<Block>()) {
-            let (into, from) = (
-                into.add(at).cast::<__m128i>(),
-                from.add(at).cast::<__m128i>(),
-            );
-            let block: Block = core::array::from_fn(|i| from.add(i).read_unaligned());
-            // Keeps the loads before the stores, and the loop from becoming a `memcpy`.
-            core::sync::atomic::compiler_fence(core::sync::atomic::Ordering::SeqCst);
-            for (i, part) in block.into_iter().enumerate() {
-                into.add(i).write_unaligned(part);
-            }
-        }
-        (into.add(end)).copy_from_nonoverlapping(from.add(end), len - end);
-    }
-}
-
-/// # Safety
-///
-/// As for [`core::ptr::copy_nonoverlapping`].
-pub unsafe fn stream_raw(into: *mut u8, from: *const u8, len: usize) {
-    // SAFETY: the caller's promise is passed on.
-    unsafe { stream_lines(into, from, len, |_| {}) }
-}
-
-/// # Safety
-///
-/// As for [`core::ptr::copy_nonoverlapping`].
-#[inline(always)]
-pub unsafe fn stream_lines(
-    into: *mut u8,
-    from: *const u8,
-    len: usize,
-    mut see: impl FnMut([u8; LINE]),
-) {
-    // Only whole cache lines are streamed: a partial one costs a read as well.
-    let core::ops::Range { start, end } = whole_lines(into, len);
-    // SAFETY: every access lies within `len`, and the streamed ones are aligned. The fence comes
-    // before any other access to them, and every x86-64 processor has SSE.
-    unsafe {
-        into.copy_from_nonoverlapping(from, start);
-        (into.add(end)).copy_from_nonoverlapping(from.add(end), len - end);
-        for at in (start..end).step_by(LINE) {
-            let parts = from.add(at).cast::<[__m128i; 4]>().read_unaligned();
-            see(from.add(at).cast::<[u8; LINE]>().read());
-            for (i, part) in parts.into_iter().enumerate() {
-                _mm_stream_si128(into.add(at).cast::<__m128i>().add(i), part);
-            }
-        }
-        _mm_sfence();
-    }
 }
