@@ -409,11 +409,11 @@ impl Exchange {
         if uses_slot {
             self.reserve(memory, overall)?;
         }
-        if pass.number > 0 {
+        pass.count = self.joined(call, pass, MOST_JOINED.min(run.passes - pass.number));
+        if pass.number + pass.count > 1 {
             // Pages that were freed would be made anew by every touch.
             self.check_loans(memory, overall + 1)?;
         }
-        pass.count = self.joined(call, pass, MOST_JOINED.min(run.passes - pass.number));
         self.moves.work(memory, call, pass);
         let end = overall + pass.count as u64;
         if !collects && run.finished == run.worked {
