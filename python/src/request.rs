@@ -6,7 +6,7 @@ use crate::errors::refuse;
 use crate::memory::Memory;
 use crate::progress::{Outcome, lock};
 use crate::racing::Shape;
-use futures::future::{BoxFuture, FutureExt, TryFutureExt, try_join_all};
+use futures::future::{BoxFuture, FutureExt, try_join_all};
 use pyo3::prelude::*;
 use rallier::{Algorithm, DataType, Element, Error, ErrorKind, Gang, Pending, Received, ReduceOp};
 use rallier::{Operation, Receipt, Receiving, ReceivingVec, Result, Sending, Sequence, bf16, f16};
@@ -457,8 +457,8 @@ impl Collective {
                         true => &mut *output,
                         false => input.slice_mut(),
                     };
-                    self.configure(gang.reduce(part, self.op, root), settings)
-                        .await?;
+                    let reducing = self.configure(gang.reduce(part, self.op, root), settings);
+                    reducing.await.map_err(|error| self.named(error))?;
                 }
                 Ok(())
             }
@@ -491,7 +491,14 @@ impl Collective {
         for (to, input) in (first_destination..).zip(inputs) {
             parts.push(settings.send::<T>(gang, input, to, LIST_TAG).boxed());
         }
-        try_join_all(parts).map_ok(drop).await
+        let outcome = try_join_all(parts).await;
+        outcome.map(drop).map_err(|error| self.named(error))
+    }
+
+    /// The error of a part, under the name of the call that the program made.
+    fn named(&self, error: Error) -> Error {
+        Error::new(error.kind(), self.operation.name(), error.message())
+            .blaming(error.culprits().iter().copied())
     }
 }
 

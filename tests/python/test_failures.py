@@ -50,9 +50,11 @@ def test_a_mismatch_shows_both_calls(rank):
 
 @group_of(2)
 def test_a_list_whose_sizes_differ_fails_on_both_ranks(rank):
-    with pytest.raises(rallier.GangError, match="sent 3 elements where 4"):
+    with pytest.raises(rallier.GangError, match="sent 3 elements where 4") as raised:
         dist.gather(torch.ones(4 - rank), None if rank else [torch.ones(4), torch.ones(4)])
         dist.barrier()
+    if rank == 0:
+        assert str(raised.value).startswith("gather: ") and raised.value.rank == 1
 
 
 @group_of(2)
