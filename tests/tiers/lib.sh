@@ -9,6 +9,8 @@ TARGET=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 # Several checkouts can share one folder of tools.
 TOOLS=${RALLIER_TEST_TOOLS:-$TARGET/tools}
 mkdir -p "$TOOLS"
+# Most of a run's builds happen once, and saving their state for a next one makes them a quarter slower.
+export CARGO_INCREMENTAL=${CARGO_INCREMENTAL:-0}
 
 step() { echo "--- $*"; }
 
