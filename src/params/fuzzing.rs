@@ -421,8 +421,33 @@ impl Run {
 
 #[cfg(test)]
 mod tests {
+    use super::{Action, Departure, Duration, Request, Run, part};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
+
+    #[test]
+    fn a_deferred_push_fails_if_its_round_lost_a_client_before_it_asked_for_its_turn() {
+        let (mut run, strict, timeout) = (Run::new(), 1, Duration::MAX);
+        // The first takes the one slot for pushes that come early.
+        let [(staged, true), (deferred, false)] = [2, 1].map(|client| {
+            let (action, may_defer) = (Action::Push(vec![part(strict, 0)]), true);
+            run.ask(client, Request::Offer { action, may_defer }, timeout);
+            run.owed[client].pop_first().unwrap()
+        }) else {
+            panic!("one push is granted, and the other deferred");
+        };
+        run.ask(2, Request::Commit(staged), timeout);
+        let departure = Departure {
+            client: 0,
+            died: false,
+            is_awaited: false,
+        };
+        run.ledger.depart(departure, run.now);
+        run.check();
+        run.ask(1, Request::Turn(deferred), timeout);
+        assert!(run.unanswered.is_empty() && run.owed[1].is_empty());
+        run.finish();
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), cases: 300, failure_persistence: None, ..Default::default() })]

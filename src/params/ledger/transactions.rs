@@ -165,17 +165,21 @@ impl Ledger {
             return Err(refusal("push", message));
         }
         self.check_rounds(parts)?;
-        if let Some(stuck) = parts
-            .iter()
-            .find_map(|part| self.stuck(part.weight, "push"))
-        {
-            self.steps.note_failure(client, true);
-            return Err(stuck);
-        }
+        self.check_not_stuck(client, parts)?;
         parts
             .iter()
             .try_for_each(|part| self.check_agreement(client, part))?;
         Ok(false)
+    }
+
+    /// Refuses a push to a round that can never end.
+    fn check_not_stuck(&mut self, client: usize, parts: &[Part]) -> Result<()> {
+        let stuck = |part: &Part| self.stuck(part.weight, "push");
+        let Some(error) = parts.iter().find_map(stuck) else {
+            return Ok(());
+        };
+        self.steps.note_failure(client, true);
+        Err(error)
     }
 
     /// Refuses a push whose arguments the round that it would count in cannot honour.
@@ -210,8 +214,12 @@ impl Ledger {
         })
     }
 
-    pub(super) fn check_deferred(&self, client: usize, id: TransactionId) -> Result<()> {
-        self.check_phase(client, id, Phase::Deferred)
+    /// Its round may have lost a client since the offer, while no call waited to hear of it.
+    pub(super) fn check_deferred(&mut self, client: usize, id: TransactionId) -> Result<()> {
+        self.check_phase(client, id, Phase::Deferred)?;
+        let parts = self.transactions.all[&id].action.parts().to_vec();
+        self.check_not_stuck(client, &parts)
+            .inspect_err(|_| self.cancel(id))
     }
 
     fn check_phase(&self, client: usize, id: TransactionId, phase: Phase) -> Result<()> {
