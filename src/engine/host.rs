@@ -386,20 +386,25 @@ impl HostMemory for Memory<'_> {
     ) {
         let (raw, state) = (Raw::new(buffers), &mut *self.state);
         let (segment, peers) = (self.view, &state.peers[..]);
-        let (one, two);
-        let (into, from): (&[_], &[_]) = if let (&[into], &[first, second]) = (into, from) {
-            one = [raw.find(segment, peers, into, len)];
-            let first = raw.find(segment, peers, first, len).cast_const();
-            two = [first, raw.find(segment, peers, second, len)];
-            (&one, &two)
-        } else {
-            let find = move |&at: &At| raw.find(segment, peers, at, len);
-            state.into.0.clear();
-            state.into.0.extend(into.iter().map(find));
-            state.from.0.clear();
-            (state.from.0).extend(from.iter().map(move |at| find(at).cast_const()));
-            (&state.into.0, &state.from.0)
-        };
+        let (pair, two);
+        // Between two ranks, filling the lists would take a twentieth of a call of 32 KiB.
+        let (into, from): (&[_], &[_]) =
+            if let (&[a @ b] | &[a, b], &[first, second]) = (into, from) {
+                pair = [
+                    raw.find(segment, peers, a, len),
+                    raw.find(segment, peers, b, len),
+                ];
+                let first = raw.find(segment, peers, first, len).cast_const();
+                two = [first, raw.find(segment, peers, second, len)];
+                (&pair[..into.len()], &two)
+            } else {
+                let find = move |&at: &At| raw.find(segment, peers, at, len);
+                state.into.0.clear();
+                state.into.0.extend(into.iter().map(find));
+                state.from.0.clear();
+                (state.from.0).extend(from.iter().map(move |at| find(at).cast_const()));
+                (&state.into.0, &state.from.0)
+            };
         // SAFETY: every range was checked. Each is the same slice of another buffer or slot, or
         // the very same bytes.
         unsafe { merge.run(into, from, len) }
