@@ -104,10 +104,10 @@ fn a_dropped_step_is_named() {
         let (mut pipeline, mut stage) = start(&mesh, 2).await;
         let (started, has_started) = smol::channel::unbounded();
         let other = gang.clone();
-        // Rank 0 gives up while rank 1 is in its forward pass.
+        // Rank 0 gives up between the barriers, which hold rank 1 in its forward pass.
         stage.hook = Box::new(move |pass, batch, _| match (pass, batch.stage) {
             ("forward", 0) => Ok(started.try_send(())?),
-            ("forward", _) => Ok(block_on(other.barrier())?),
+            ("forward", _) => (0..2).try_for_each(|_| Ok(block_on(other.barrier())?)),
             _ => Ok(()),
         });
         let schedule = Schedule::new(ScheduleKind::GPipe, 2, 2, 1).unwrap();
@@ -118,6 +118,7 @@ fn a_dropped_step_is_named() {
                 gang.barrier().await.unwrap();
             };
             give_up.or(async { panic!("{:?}", step.await) }).await;
+            gang.barrier().await.unwrap();
         } else {
             crate::refused(step.await, &["stage 0 failed on rank 0", "dropped"]);
         }
