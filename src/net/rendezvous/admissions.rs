@@ -195,7 +195,7 @@ impl Admissions {
     fn hold_port(&self, rendezvous: &Rendezvous, port: u16) -> Option<Arc<MeetingListener>> {
         let held = &mut lock(&self.state).meeting_listener;
         if held.is_none() {
-            let listener = held.insert(MeetingListener::open(rendezvous, Some(port)).ok()?);
+            let listener = held.insert(MeetingListener::open(rendezvous, Some(port), None).ok()?);
             listener.set_running_job(&self.roster);
             listener.set_leader(&self.roster.own().contact);
         }

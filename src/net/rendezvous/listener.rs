@@ -45,7 +45,13 @@ struct State {
 }
 
 impl MeetingListener {
-    pub(super) fn open(rendezvous: &Rendezvous, port: Option<u16>) -> io::Result<Arc<Self>> {
+    /// With `arrivals`, a rendezvous begins before any client is heard. A client of another version
+    /// or encryption does not ask twice, so rank 0 must not miss it.
+    pub(super) fn open(
+        rendezvous: &Rendezvous,
+        port: Option<u16>,
+        arrivals: Option<Sender<Arrival>>,
+    ) -> io::Result<Arc<Self>> {
         let key = rendezvous.secret.key;
         let exposure = rendezvous.exposure.clone();
         let mut listeners = lock(&LISTENERS);
@@ -56,11 +62,15 @@ impl MeetingListener {
                 && meeting.exposure == exposure
         };
         if let Some(meeting) = listeners.iter().filter_map(Weak::upgrade).find(ours) {
+            arrivals.map_or(Ok(()), |arrivals| meeting.begin(arrivals))?;
             return Ok(meeting);
         }
         let listener = Listener::open(&exposure, port, key)?;
-        let (inbound, state) = (listener.inbound.clone(), Arc::<Mutex<State>>::default());
-        let shared = state.clone();
+        let state = Arc::new(Mutex::new(State {
+            arrivals,
+            ..State::default()
+        }));
+        let (inbound, shared) = (listener.inbound.clone(), state.clone());
         let _accepting = control::spawn(async move {
             while let Ok(inbound) = inbound.recv().await {
                 control::spawn(clock::within(
@@ -82,17 +92,13 @@ impl MeetingListener {
     }
 
     /// Begins a rendezvous, unless one is going on.
-    fn begin(&self) -> Option<Receiver<Arrival>> {
+    fn begin(&self, arrivals: Sender<Arrival>) -> io::Result<()> {
         let mut state = lock(&self.state);
-        state
-            .arrivals
-            .as_ref()
-            .is_none_or(Sender::is_closed)
-            .then(|| {
-                let (sender, receiver) = smol::channel::unbounded();
-                (state.arrivals, state.leader) = (Some(sender), None);
-                receiver
-            })
+        if !state.arrivals.as_ref().is_none_or(Sender::is_closed) {
+            return Err(io::ErrorKind::AddrInUse.into());
+        }
+        (state.arrivals, state.leader) = (Some(arrivals), None);
+        Ok(())
     }
 
     /// From now on, the ranks of `job` are taken.
@@ -214,11 +220,9 @@ pub(super) async fn open(
         refuse_if_second(PORT_GRACE).await?;
     }
     loop {
-        let error = match MeetingListener::open(rendezvous, port)
-            .map(|meeting| (meeting.begin(), meeting))
-        {
-            Ok((Some(arrivals), meeting)) => return Ok((meeting, arrivals)),
-            Ok((None, _)) => io::ErrorKind::AddrInUse.into(),
+        let (sender, arrivals) = smol::channel::unbounded();
+        let error = match MeetingListener::open(rendezvous, port, Some(sender)) {
+            Ok(meeting) => return Ok((meeting, arrivals)),
             Err(error) => error,
         };
         let taken = error.kind() == io::ErrorKind::AddrInUse;

@@ -95,7 +95,7 @@ impl Applicant<'_> {
         if self.meeting_listener.take_if(is_wanted).is_some() {
             self.vacant_since = clock::now();
         } else if self.meeting_listener.is_none() && clock::since(self.vacant_since) >= VACANCY {
-            self.meeting_listener = MeetingListener::open(self.rendezvous, Some(port)).ok();
+            self.meeting_listener = MeetingListener::open(self.rendezvous, Some(port), None).ok();
         }
     }
 
