@@ -178,15 +178,12 @@ fn a_newcomer_needs_the_secret_and_the_name_of_a_job_that_still_runs() {
 fn a_frozen_newcomer_does_not_hold_the_job_up_and_joins_once_it_wakes() {
     job(2).backend("tcp").run_owned(async |gang| {
         let newcomer = (gang.rank() == 0).then(|| start_newcomer(&[]));
-        let signal = |signal| {
-            let newcomer = newcomer.as_ref().map(Pid::from_child);
-            newcomer.inspect(|&pid| kill_process(pid, signal).unwrap());
-        };
+        let process = newcomer.as_ref().map(Pid::from_child);
         if !is_newcomer() {
             pause(1000);
-            signal(Signal::STOP);
+            process.inspect(|&process| freeze_other(process));
             assert!(gang.grow().await.unwrap().is_none());
-            signal(Signal::CONT);
+            process.inspect(|&process| kill_process(process, Signal::CONT).unwrap());
         }
         settle(gang, |ranks| ranks == [0, 1, 2]).await;
         expect_success(newcomer);

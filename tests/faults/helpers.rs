@@ -1,5 +1,6 @@
 //! What the tests' ranks do, and what they check of an error.
 
+pub use crate::freezing::{freeze, freeze_other};
 use rallier::{Error, ErrorKind, Gang, ReduceOp, Result};
 use rustix::process::{Signal, getpid, kill_process};
 use std::process::{Command, Stdio};
@@ -17,10 +18,6 @@ pub fn die_after(delay: Duration) {
         std::thread::sleep(delay);
         die()
     });
-}
-
-pub fn freeze() {
-    kill_process(getpid(), Signal::STOP).unwrap();
 }
 
 pub fn freeze_for(seconds: f32) {

@@ -3,6 +3,8 @@
 mod absences;
 mod deaths;
 mod freezes;
+#[path = "../support/freezing.rs"]
+mod freezing;
 mod growing;
 mod helpers;
 mod jobs;

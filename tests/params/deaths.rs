@@ -1,5 +1,6 @@
 //! Clients that die or freeze, as real processes on every backend.
 
+use crate::freezing::{freeze, freeze_other};
 use crate::job::{LARGE, assert_fails, connect, pull};
 use crate::support::Job;
 use rallier::params::{self, Client, Rule, Sgd, Synchronous};
@@ -30,6 +31,11 @@ async fn after_one_round(gang: Gang) -> Option<(Client, usize)> {
         assert!(pull(&mut client, name).await == [-1.0; LARGE]);
     }
     Some((client, rank))
+}
+
+async fn server_processes(gang: &Gang) -> [Pid; 2] {
+    let ids = gang.all_gather_objects(&std::process::id()).await.unwrap();
+    [0, 1].map(|rank| Pid::from_raw(ids[rank] as i32).unwrap())
 }
 
 async fn go_on_without_client_1(mut client: Client, rank: usize) {
@@ -63,11 +69,7 @@ fn a_killed_client_is_named_and_by_option_the_quota_shrinks() {
 fn a_frozen_client_counts_as_dead() {
     let job = job().backend("tcp").env("RALLIER_HEARTBEAT_TIMEOUT", 3);
     job.run_owned(async |gang| match after_one_round(gang).await {
-        Some((_client, 1)) => {
-            kill_process(getpid(), Signal::STOP).unwrap();
-            // Another thread takes the signal, so this one could still drop the client.
-            std::future::pending().await
-        }
+        Some((_client, 1)) => freeze(),
         Some((client, rank)) => go_on_without_client_1(client, rank).await,
         None => {}
     });
@@ -75,19 +77,27 @@ fn a_frozen_client_counts_as_dead() {
 
 #[test]
 fn a_push_that_was_given_up_halfway_counts_on_no_shard() {
-    job().run_owned(async |gang| match after_one_round(gang).await {
-        Some((mut client, 1)) => {
-            let gradient = vec![1000.0f32; LARGE];
-            // It has been offered, and cannot have been committed.
-            assert!(poll_once(client.push("shrinks", &gradient)).await.is_none());
-            assert_fails(
-                client.status("shrinks").await,
-                ErrorKind::Cancelled,
-                "gave up an unfinished call",
-            );
+    job().run_owned(async |gang| {
+        let servers = server_processes(&gang).await;
+        match after_one_round(gang).await {
+            Some((mut client, 1)) => {
+                let gradient = vec![1000.0f32; LARGE];
+                // It is offered, and cannot be committed while the servers are stopped.
+                servers.into_iter().for_each(freeze_other);
+                let pushed = poll_once(client.push("shrinks", &gradient)).await;
+                for server in servers {
+                    kill_process(server, Signal::CONT).unwrap();
+                }
+                assert!(pushed.is_none());
+                assert_fails(
+                    client.status("shrinks").await,
+                    ErrorKind::Cancelled,
+                    "gave up an unfinished call",
+                );
+            }
+            Some((client, rank)) => go_on_without_client_1(client, rank).await,
+            None => {}
         }
-        Some((client, rank)) => go_on_without_client_1(client, rank).await,
-        None => {}
     });
 }
 
@@ -118,13 +128,11 @@ fn a_frozen_server_is_named_and_hangs_no_client() {
     let job = Job::new(5).victim(0).victim(1).backend("tcp");
     job.env("RALLIER_HEARTBEAT_TIMEOUT", 2)
         .run_owned(async |gang| {
-            let ids = gang.all_gather_objects(&std::process::id()).await.unwrap();
-            let server = Pid::from_raw(ids[1] as i32).unwrap();
+            let servers = server_processes(&gang).await;
             if let Some((mut client, _)) = after_one_round(gang).await {
                 client.member().gang().barrier().await.unwrap();
-                kill_process(server, Signal::STOP).unwrap();
+                freeze_other(servers[1]);
                 let pulled = client.pull("strict", &mut vec![0f32; LARGE]).await;
-                let pulled = pulled.and(client.pull("strict", &mut vec![0f32; LARGE]).await);
                 assert_eq!(pulled.unwrap_err().culprits(), [1]);
             }
         });

@@ -6,6 +6,8 @@ mod contexts;
 mod deaths;
 mod delegated;
 mod direct;
+#[path = "../support/freezing.rs"]
+mod freezing;
 mod job;
 mod joining;
 mod keyed;
