@@ -80,11 +80,18 @@ impl Program {
         }
     }
 
-    /// Makes up to `calls` calls, with `check` after each. Gives whether it came to the end.
-    async fn train(&self, client: &mut Client, mut calls: usize, check: impl Fn()) -> Result<bool> {
+    /// Makes up to `calls` calls, with `check` after each, and `between` after each number of steps.
+    /// Gives whether it came to the end.
+    async fn train(
+        &self,
+        client: &mut Client,
+        mut calls: usize,
+        check: impl Fn(),
+        between: impl AsyncFn(usize),
+    ) -> Result<bool> {
         let mut gradient = [0f32; CLIENTS];
         gradient[client.member().context().rank()] = -1.0;
-        for step in &self.steps {
+        for (number, step) in (1..).zip(&self.steps) {
             for call in step {
                 let Some(left) = calls.checked_sub(1) else {
                     return Ok(false);
@@ -100,6 +107,7 @@ impl Program {
             if self.style == Style::Declared {
                 client.end_step().await?;
             }
+            between(number).await;
         }
         Ok(true)
     }
@@ -140,8 +148,19 @@ fn check_style(style: Style) {
             }
             // What is on disk at any moment is what a killed server would leave.
             let check = || seen.lock().unwrap().extend(program.saved_steps(folder));
+            // Training slows down until the disk has taken a checkpoint of it.
+            let between = async |steps: usize| {
+                if periodic && !crashes && seen.lock().unwrap().len() < 2 {
+                    Timer::after(Duration::from_millis(1 << steps)).await;
+                    check();
+                }
+            };
             let train = async |mut client: Client| {
-                match program.train(&mut client, calls, check).await.unwrap() {
+                match program
+                    .train(&mut client, calls, check, &between)
+                    .await
+                    .unwrap()
+                {
                     true => client.close().await.unwrap(),
                     false => client.abandon().await.unwrap(),
                 };
