@@ -325,6 +325,11 @@ impl HostMemory for Memory<'_> {
     }
 
     #[inline]
+    fn least_offered_block(&self) -> usize {
+        16 << 10
+    }
+
+    #[inline]
     fn gang_rank(&self, peer: usize) -> usize {
         self.host.ranks[peer]
     }

@@ -23,21 +23,24 @@ async fn hear(gang: &Gang, peer: usize) {
 
 #[test]
 fn a_peer_that_comes_late_neither_writes_nor_trusts_a_buffer_that_was_taken_back() {
-    for way in ["dropped", "leaked", "leaked slice"] {
+    let ways = ["dropped", "leaked", "leaked slice"];
+    for (way, gathers) in ways.into_iter().flat_map(|way| [(way, false), (way, true)]) {
         Job::new(2).backend("shm").run_owned(async |job| {
             let (gang, mut buffer) = (job.split(Some(0), 0).await.unwrap().unwrap(), filled(1));
-            let range = 3..LEN - 5;
+            let range = 3..LEN - 6;
             gang.shared()
                 .all_reduce(buffer.part(range.clone()), ReduceOp::Max)
                 .await
                 .unwrap();
             tell(&job, 1 - job.rank()).await;
             hear(&job, 1 - job.rank()).await;
+            let lend = |part| match gathers {
+                true => gang.shared().all_gather_in_place(part),
+                false => gang.shared().all_reduce(part, ReduceOp::Sum),
+            };
             if job.rank() == 1 {
                 // It opens the call while the gang still works, and goes on when it is too late.
-                let call = gang
-                    .shared()
-                    .all_reduce(buffer.part(range.clone()), ReduceOp::Sum);
+                let call = lend(buffer.part(range.clone()));
                 let mut call = call.timeout(std::time::Duration::from_millis(500));
                 assert!(poll_once(&mut call).await.is_none());
                 tell(&job, 0).await;
@@ -47,17 +50,18 @@ fn a_peer_that_comes_late_neither_writes_nor_trusts_a_buffer_that_was_taken_back
             } else {
                 hear(&job, 1).await;
                 let mut call = match way {
+                    "leaked slice" if gathers => {
+                        gang.all_gather_in_place(&mut buffer[range.clone()])
+                    }
                     "leaked slice" => gang.all_reduce(&mut buffer[range.clone()], ReduceOp::Sum),
-                    _ => gang
-                        .shared()
-                        .all_reduce(buffer.part(range.clone()), ReduceOp::Sum),
+                    _ => lend(buffer.part(range.clone())),
                 };
                 assert!(poll_once(&mut call).await.is_none());
                 match way {
                     "dropped" => drop(call),
                     _ => std::mem::forget(call),
                 }
-                assert!(buffer[..3] == [1; 3] && buffer[LEN - 5..] == [1; 5]);
+                assert!(buffer[..3] == [1; 3] && buffer[LEN - 6..] == [1; 6]);
                 buffer.fill(50);
                 tell(&job, 1).await;
                 hear(&job, 1).await;

@@ -49,7 +49,7 @@ fn messages_of_every_length_go_both_ways() {
         let (rank, peer) = (gang.rank(), 1 - gang.rank());
         let edges = [24, MAX_EAGER_BYTES, 64 << 10, 256 << 10, 4 << 20];
         let around = edges.into_iter().flat_map(|edge| edge - 1..=edge + 1);
-        for len in around.chain([0, 1, (8 << 20) + 77]) {
+        for len in around.chain([0, 1, (24 << 20) + 77]) {
             for sender in 0..2 {
                 match sender == rank {
                     true => gang.send(&bytes(len, len), peer, u64::MAX).await.unwrap(),

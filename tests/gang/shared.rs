@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use crate::messages::bytes;
 use crate::support::{Job, ranks};
 use rallier::{ErrorKind, Gang, ReduceOp, SharedBuffer, bf16};
 use rustix::process::{Resource, Rlimit, setrlimit};
@@ -102,6 +103,36 @@ fn calls_of_several_passes_take_them_too() {
             check_every_operation(gang, 70_001, &mut random).await;
         });
     }
+}
+
+#[test]
+fn outputs_too_long_for_the_cache_are_whole() {
+    const BLOCK: usize = (12 << 20) + 77;
+    Job::new(2).backend("shm").run(async |gang| {
+        let (rank, inputs) = (gang.rank(), [0, 1].map(|rank| bytes(rank, 2 * BLOCK)));
+        let blocks = |at: usize| {
+            [0, 1]
+                .map(|from| &inputs[from][at * BLOCK..][..BLOCK])
+                .concat()
+        };
+        let mut output = SharedBuffer::zeroed(2 * BLOCK).unwrap();
+        for lenders in [2, 1, 0] {
+            macro_rules! check {
+                ($name:ident($argument:expr), $expected:expr) => {
+                    output.copy_from_slice(&inputs[rank]);
+                    match rank < lenders {
+                        true => gang.shared().$name(&mut output, $argument).await,
+                        false => gang.$name(&mut output[..], $argument).await,
+                    }
+                    .unwrap();
+                    assert!(*output == $expected[..], "{} {lenders}", stringify!($name));
+                };
+            }
+            check!(all_gather(&inputs[rank][BLOCK..]), blocks(1));
+            check!(all_to_all(&inputs[rank]), blocks(rank));
+            check!(broadcast(1), inputs[1]);
+        }
+    });
 }
 
 #[test]

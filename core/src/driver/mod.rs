@@ -21,8 +21,6 @@ use transfer::{Progress, Transfer};
 /// Scratch space of this many bytes is enough for any call that names no algorithm, except a
 /// caller's own reduction of elements of more than eight bytes.
 pub const MIN_SCRATCH: usize = 16;
-/// An output of this many bytes would only push other data out of the cache.
-const STREAMED_BYTES: usize = 8 << 20;
 
 /// The [`Collective`] that runs this crate's algorithms over a [`Transport`].
 ///
@@ -200,7 +198,7 @@ impl<T: Transport, S: AsMut<[u8]>> Driver<T, S> {
         };
         // What is passed on, or was just read, is better kept in the cache.
         let lends_in_place = self.transport.topology().lends_in_place;
-        let streamed = call.output.len() >= STREAMED_BYTES
+        let streamed = crate::outgrows_cache(call.output.len())
             && lends_in_place
             && !matches!(
                 call.operation,

@@ -176,6 +176,9 @@ pub trait HostMemory: Board {
     /// A call in which a rank reads less than this is short. It is at most a slot.
     fn short_bytes(&self) -> usize;
 
+    /// Blocks shorter than this go through the slots, wherever they lie.
+    fn least_offered_block(&self) -> usize;
+
     /// The rank in the gang of the host's rank `peer`.
     fn gang_rank(&self, peer: usize) -> usize;
 

@@ -12,7 +12,19 @@ pub fn cached_copy(into: &mut [u8], from: &[u8]) {
     unsafe { copy_raw(into.as_mut_ptr(), from.as_ptr(), from.len(), false) }
 }
 
-/// The same, without pulling `into` through the cache where the processor allows that.
+/// Whether an output of `len` bytes would only push other data out of the cache, and so is better
+/// written with [`stream_copy`].
+#[inline]
+pub fn outgrows_cache(len: usize) -> bool {
+    // AMD's third cache holds 32 MiB, and takes a copy of 8 MiB two to four times as fast as memory.
+    #[cfg(target_arch = "x86_64")]
+    if (8 << 20..24 << 20).contains(&len) {
+        return super::x86_copy::is_intel();
+    }
+    len >= 8 << 20
+}
+
+/// Copies `from` to `into`, without pulling `into` through the cache where the processor allows that.
 #[inline]
 pub fn stream_copy(into: &mut [u8], from: &[u8]) {
     stream_copy_seeing(into, from, |_| {});

@@ -26,7 +26,7 @@ mod x86_copy;
 
 use half::{bf16, f16};
 
-pub use self::copy::{cached_copy, stream_copy, stream_copy_seeing};
+pub use self::copy::{cached_copy, outgrows_cache, stream_copy, stream_copy_seeing};
 #[cfg(feature = "std")]
 pub use self::copy::{copy_raw, prefetch_for_write};
 #[cfg(feature = "std")]

@@ -19,7 +19,7 @@ pub fn stalls_memcpy(into: *mut u8, from: *const u8, len: usize) -> bool {
 }
 
 #[inline(never)]
-fn is_intel() -> bool {
+pub fn is_intel() -> bool {
     // In a virtual machine, each `cpuid` is a trap of many microseconds.
     static VENDOR: AtomicU32 = AtomicU32::new(0);
     if VENDOR.load(Relaxed) == 0 {

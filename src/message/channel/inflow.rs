@@ -1,7 +1,8 @@
 //! A channel's side of this rank's receives: what it grants, and the credit that it gives back.
 
-use super::{CREDIT, Channel, Destination, STREAMED_BYTES};
+use super::{CREDIT, Channel, Destination};
 use crate::message::frame::{Frame, MessageInfo};
+use rallier_core::outgrows_cache;
 
 /// How far a receive's grants run ahead of it.
 const WINDOW: u64 = 4 << 20;
@@ -55,7 +56,7 @@ impl Channel {
                 };
             }
             let source = (&mut self.memory, &**table, self.peer);
-            if let Some(count) = reading.copy(source, destination.buffer, total >= STREAMED_BYTES) {
+            if let Some(count) = reading.copy(source, destination.buffer, outgrows_cache(total)) {
                 self.read += count as u64;
                 self.data_read += count as u64;
                 if reading.is_copied() {

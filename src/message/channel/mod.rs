@@ -29,8 +29,6 @@ const CREDIT: [u64; 2] = [128 << 10, 256 << 10];
 pub(super) const MAX_ANNOUNCED: usize = 1 << 16;
 /// About the most that one poll moves, so that grants keep coming and other tasks get a turn.
 const BYTES_PER_POLL: usize = 1 << 20;
-/// A message this long would only push everything else out of the cache.
-const STREAMED_BYTES: usize = 8 << 20;
 /// How often bytes are left in the link for their own receive, before another poller stores them.
 const DEFERRALS: u32 = 8;
 

@@ -1,8 +1,7 @@
 //! Reads the peer's frames from the link, and checks that it had the right to send each.
 
 use super::{
-    CREDIT, Channel, DEFERRALS, Destination, Inflow, MAX_ANNOUNCED, NEXT_HEADER, Reading,
-    STREAMED_BYTES, spend,
+    CREDIT, Channel, DEFERRALS, Destination, Inflow, MAX_ANNOUNCED, NEXT_HEADER, Reading, spend,
 };
 use crate::link::Port;
 use crate::message::engine::Ready;
@@ -11,7 +10,7 @@ use crate::message::matching::{Body, Envelope, Matching};
 use crate::message::{MAX_EAGER_BYTES, in_place};
 use rallier_core::host::Offer;
 use rallier_core::link::Link;
-use rallier_core::{LinkError, stream_copy};
+use rallier_core::{LinkError, outgrows_cache, stream_copy};
 
 impl Channel {
     pub(super) fn read_some(
@@ -43,7 +42,7 @@ impl Channel {
                 {
                     Some(Destination { buffer, store, .. }) => {
                         inflow.collect_stored(buffer);
-                        let streamed = in_memory && buffer.len() >= STREAMED_BYTES;
+                        let streamed = in_memory && outgrows_cache(buffer.len());
                         let into = &mut buffer[inflow.received..][..*left];
                         let count = match streamed {
                             true => stream(link, into, |into, piece| match store {

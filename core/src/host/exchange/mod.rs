@@ -12,8 +12,8 @@
 mod short;
 
 use super::board::{self, Board, CONFIRMED, FINISHED, WITHDRAWN, WORKED, Wait};
-use super::moves::{Moves, Pass, is_sliced, reads};
-use super::{At, HostCall, HostMemory, Offer, SLOTS, Slots};
+use super::moves::{Moves, Pass, is_sliced, may_push, reads};
+use super::{HostCall, HostMemory, Offer, SLOTS, Slots};
 use crate::error::Mismatch;
 use crate::fingerprint::Fingerprint;
 use crate::{Error, LinkError, Operation};
@@ -160,24 +160,20 @@ impl Exchange {
         moves.begin(call, rank, memory.size(), memory.slot_bytes());
         let loan = call.lent.then_some(self.first + 1);
         let is_read = others(memory).any(|peer| reads(call, peer, rank));
-        let (mut offer, mut lent) = match call.buffers.input {
-            Some(input) if is_read => (memory.offer(input, None), false),
-            None if is_read || call.lent => {
-                let source = &call.buffers.output[moves.source.clone()];
-                (memory.offer(source, loan), call.lent)
+        // An offer of blocks saves only one copy, which must outweigh its longer waits.
+        let is_written =
+            call.lent && (is_sliced(call.operation) || call.operation == Operation::Broadcast);
+        let may_offer = is_written || moves.longest >= memory.least_offered_block();
+        let (output, is_pushed) = (&*call.buffers.output, call.lent && may_push(call));
+        let whole = (may_offer && is_pushed).then(|| memory.offer(output, loan));
+        let (offer, lent) = match (whole.flatten(), call.buffers.input) {
+            (Some(whole), _) => (Some(whole), true),
+            (_, Some(input)) if may_offer && is_read => (memory.offer(input, None), false),
+            (_, None) if may_offer && !is_pushed && (is_read || call.lent) => {
+                (memory.offer(&output[moves.source.clone()], loan), call.lent)
             }
             _ => (None, false),
         };
-        // An input that is not shared has to be copied to the output anyway, which may be.
-        if call.operation == Operation::AllGather && moves.source_is_input && offer.is_none() {
-            let own = moves.own_block();
-            offer = memory.offer(&call.buffers.output[own.clone()], loan);
-            if offer.is_some() {
-                let into = At::Output(own.start);
-                memory.copy(&mut call.buffers, into, At::Input(0), own.len(), false);
-                (moves.source, moves.source_is_input, lent) = (own, false, call.lent);
-            }
-        }
         let Offer { position, range } = offer.unwrap_or_default();
         let own = &mut moves.peers[rank];
         own.lent = lent && !range.is_empty();
@@ -283,6 +279,9 @@ impl Exchange {
             memory.store_all(header + FINGERPRINT, call.fingerprint.words(0));
             memory.post(header, overall + 1);
             prefetch(memory, overall + 1, 0);
+        }
+        if pass.number == 0 {
+            self.moves.copy_own(memory, call, pass);
         }
         run.staged += 1;
         Ok(())
@@ -401,10 +400,8 @@ impl Exchange {
             if pass.number > 0 && self.moves.needs_staged(call, peer, pass) {
                 Self::check(memory, call, peer, overall)?;
             }
-            if is_sliced(call.operation) {
-                uses_slot |= self.moves.collects(call, peer, rank, pass);
-                collects |= self.moves.collects(call, rank, peer, pass);
-            }
+            uses_slot |= self.moves.collects(call, peer, rank, pass);
+            collects |= self.moves.collects(call, rank, peer, pass);
         }
         if uses_slot {
             self.reserve(memory, overall)?;

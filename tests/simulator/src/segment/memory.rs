@@ -288,6 +288,10 @@ impl<S: Scheduler> HostMemory for Memory<'_, S> {
         self.slot_bytes() / 2
     }
 
+    fn least_offered_block(&self) -> usize {
+        self.slot_bytes() / 4
+    }
+
     fn gang_rank(&self, peer: usize) -> usize {
         peer
     }

@@ -117,6 +117,8 @@ fn no_order_of_two_ranks_races_or_sleeps_for_ever() {
         (Operation::AllReduce, 16, [lent, lent]),
         (Operation::AllReduce, 16, [lent, ordinary]),
         (Operation::Broadcast, 16, [plain, lent]),
+        (Operation::AllGather, 8, [lent, place(Some(1), true)]),
+        (Operation::AllToAll, 8, [lent, plain]),
     ] {
         let case = Case {
             data_type: DataType::F64,

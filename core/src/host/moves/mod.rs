@@ -6,16 +6,17 @@
 //! 2. *Work.* A rank reads what it needs of every peer. In an all_reduce and a reduce that is its
 //!    own slice of the buffer. It writes the result into the lent pages of those who want it, and
 //!    into its slot if some are not lent. A broadcast's root writes its slice into lent pages too.
+//!    A rank that *pushes* delivers its blocks in the same way, and stages nothing.
 //! 3. *Collect.* A rank copies from the slots the results that were not written for it.
 
-use super::{At, HostCall, HostMemory, Slots};
+mod phases;
+
+use super::{At, HostCall, Slots};
 use crate::Operation::{self, *};
 use core::ops::Range;
 use std::vec::Vec;
 
 const LINE: usize = 64;
-/// An output of this many bytes would only push other data out of the cache.
-const STREAMED_BYTES: usize = 8 << 20;
 /// Receivers start on a broadcast once a pass is staged, so it takes this many if they are long enough.
 const PIECES: usize = 4;
 const LEAST_PIECE: usize = 8 << 10;
@@ -23,7 +24,8 @@ const LEAST_PIECE: usize = 8 << 10;
 /// What this rank knows of one rank in the running call, itself included.
 #[derive(Clone, Default)]
 pub(super) struct Peer {
-    /// The bytes of its source that it has offered, and whether it has lent them.
+    /// The bytes that it has offered, of its source or if it pushes of its output, and whether it
+    /// has lent them.
     pub offered: Range<usize>,
     pub lent: bool,
     /// The block of its source that this rank reads, and where that belongs in the output.
@@ -71,6 +73,13 @@ pub(super) fn is_sliced(operation: Operation) -> bool {
 #[inline]
 pub(super) fn has_blocks(operation: Operation) -> bool {
     matches!(operation, ReduceScatter | AllToAll | Scatter)
+}
+
+/// Whether a rank that lends its output writes its blocks into its peers' outputs, and offers no
+/// input. That saves the wait for a confirmation, and an all_gather reads its block only once.
+#[inline]
+pub(super) fn may_push(call: &HostCall<'_>) -> bool {
+    call.operation == AllGather || call.operation == AllToAll && !call.has_counts()
 }
 
 /// Whether `reader` reads the source of `owner`.
@@ -284,33 +293,17 @@ impl Moves {
         }
     }
 
+    #[inline]
+    fn pushes(&self, call: &HostCall<'_>, rank: usize) -> bool {
+        self.peers[rank].lent && may_push(call)
+    }
+
     /// Whether some peer reads what this rank has not offered.
     #[inline]
     pub fn stages(&self, call: &HostCall<'_>, pass: Pass) -> bool {
         let offered = &self.peers[self.rank].offered;
-        (self.readers()).any(|reader| !covers(offered, &self.given(call, reader, pass).0))
-    }
-
-    #[inline]
-    pub fn stage(&self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
-        for reader in self.readers() {
-            let (piece, block) = self.given(call, reader, pass);
-            let [before, _, after] = split(piece, &self.peers[self.rank].offered);
-            for part in [before, after].into_iter().filter(|part| !part.is_empty()) {
-                let slot = self.staged(call, self.rank, reader, part.start - block, pass);
-                memory.copy(
-                    &mut call.buffers,
-                    slot,
-                    self.own(part.start),
-                    part.len(),
-                    false,
-                );
-            }
-            // All read the same bytes.
-            if matches!(call.operation, Broadcast | AllGather) {
-                break;
-            }
-        }
+        !self.pushes(call, self.rank)
+            && (self.readers()).any(|reader| !covers(offered, &self.given(call, reader, pass).0))
     }
 
     /// Whether the work reads the slot of `owner`.
@@ -318,6 +311,7 @@ impl Moves {
     pub fn needs_staged(&self, call: &HostCall<'_>, owner: usize, pass: Pass) -> bool {
         self.is_unsliced
             || reads(call, self.rank, owner)
+                && !self.pushes(call, owner)
                 && !covers(&self.peers[owner].offered, &self.piece(call, owner, pass))
     }
 
@@ -326,12 +320,24 @@ impl Moves {
         call.operation == AllReduce || call.operation == Reduce && rank == call.root
     }
 
+    /// What `worker` delivers to an output, and where the first such byte of the call lies there.
+    #[inline]
+    fn delivered(&self, call: &HostCall<'_>, worker: usize, pass: Pass) -> (Range<usize>, usize) {
+        let Peer { target, block, .. } = &self.peers[worker];
+        match is_sliced(call.operation) {
+            true => (self.slice(worker, pass), 0),
+            false => (self.window(&(*target..target + block.len()), pass), *target),
+        }
+    }
+
     /// Whether `rank` takes some of the result of `worker` from its slot.
     #[inline]
     pub fn collects(&self, call: &HostCall<'_>, rank: usize, worker: usize, pass: Pass) -> bool {
-        !self.is_unsliced
-            && Self::wants_result(call, rank)
-            && !covers(self.peers[rank].writable(), &self.slice(worker, pass))
+        (!self.is_unsliced && Self::wants_result(call, rank) || self.pushes(call, worker))
+            && !covers(
+                self.peers[rank].writable(),
+                &self.delivered(call, worker, pass).0,
+            )
     }
 
     /// Whether this rank's part in `pass` lies wholly in offered pages.
@@ -343,152 +349,5 @@ impl Moves {
                 || self.collects(call, self.rank, peer, pass)
         };
         !self.others().any(uses_slot) && !self.stages(call, pass)
-    }
-
-    #[inline]
-    pub fn work(&mut self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
-        match call.operation {
-            AllReduce if self.is_unsliced => {
-                for worker in 0..2 {
-                    self.reduce(memory, call, worker, self.slice(worker, pass), pass);
-                }
-            }
-            AllReduce | Reduce | ReduceScatter => {
-                let piece = self.piece(call, self.rank, pass);
-                self.reduce(memory, call, self.rank, piece, pass);
-            }
-            Broadcast => self.broadcast(memory, call, pass),
-            _ => {
-                for owner in [self.rank].into_iter().chain(self.others()) {
-                    let is_there = owner == self.rank && !self.source_is_input;
-                    if reads(call, self.rank, owner) && !is_there {
-                        self.fetch(memory, call, owner, self.piece(call, owner, pass), pass);
-                    }
-                }
-            }
-        }
-    }
-
-    /// Copies `range` of the source of `owner` to its place in the output.
-    #[inline]
-    fn fetch(
-        &self,
-        memory: &mut impl HostMemory,
-        call: &mut HostCall<'_>,
-        owner: usize,
-        range: Range<usize>,
-        pass: Pass,
-    ) {
-        let (peer, streamed) = (
-            &self.peers[owner],
-            call.buffers.output.len() >= STREAMED_BYTES,
-        );
-        for part in split(range, &peer.offered) {
-            if !part.is_empty() {
-                let into = At::Output(peer.target + part.start - peer.block.start);
-                let from = self.locate(call, owner, self.rank, part.start, pass);
-                memory.copy(&mut call.buffers, into, from, part.len(), streamed);
-            }
-        }
-    }
-
-    /// A root that has offered its buffer must wait for the readers, so it does its share.
-    #[inline]
-    fn broadcast(&self, memory: &mut impl HostMemory, call: &mut HostCall<'_>, pass: Pass) {
-        let window = self.piece(call, call.root, pass);
-        let share = match self.peers[call.root].offered.is_empty() {
-            true => 0..0,
-            false => {
-                let each = call.bytes.div_ceil(self.peers.len()).next_multiple_of(LINE);
-                let slice = call.root * each..(call.root + 1) * each;
-                split(window.clone(), &slice)[1].clone()
-            }
-        };
-        let written = |rank: usize| split(share.clone(), self.peers[rank].writable())[1].clone();
-        if self.rank != call.root {
-            let [before, _, after] = split(window, &written(self.rank));
-            self.fetch(memory, call, call.root, before, pass);
-            return self.fetch(memory, call, call.root, after, pass);
-        }
-        let streamed = call.bytes >= STREAMED_BYTES;
-        for (peer, range) in self.others().map(|peer| (peer, written(peer))) {
-            if !range.is_empty() {
-                let into = At::Peer(peer, range.start - self.peers[peer].offered.start);
-                memory.copy(
-                    &mut call.buffers,
-                    into,
-                    self.own(range.start),
-                    range.len(),
-                    streamed,
-                );
-            }
-        }
-    }
-
-    /// Reduces a range of the block or slice of `worker`.
-    #[inline]
-    fn reduce(
-        &mut self,
-        memory: &mut impl HostMemory,
-        call: &mut HostCall<'_>,
-        worker: usize,
-        Range { start: mut at, end }: Range<usize>,
-        pass: Pass,
-    ) {
-        let Some(merge) = call.merge else { return };
-        while at < end {
-            // As far as every rank's bytes stay in one place.
-            let (mut until, mut is_collected) = (end, false);
-            self.from.clear();
-            self.into.clear();
-            for (rank, peer) in self.peers.iter().enumerate() {
-                let from = self.locate(call, rank, worker, at, pass);
-                self.from.push(from);
-                if rank == self.rank {
-                    if Self::wants_result(call, rank) || call.operation == ReduceScatter {
-                        self.into
-                            .push(At::Output(peer.target + at - peer.block.start));
-                    }
-                    continue;
-                }
-                let edges = [peer.offered.start, peer.offered.end];
-                until = (edges.into_iter().filter(|&edge| edge > at)).fold(until, usize::min);
-                match (
-                    Self::wants_result(call, rank),
-                    peer.writable().contains(&at),
-                ) {
-                    (true, true) => self.into.push(from),
-                    (wanted, _) => is_collected |= wanted,
-                }
-            }
-            if is_collected && !self.is_unsliced {
-                let slot = self.staged(call, self.rank, self.rank, at, pass);
-                self.into.push(slot);
-            }
-            memory.merge(&mut call.buffers, merge, &self.into, &self.from, until - at);
-            at = until;
-        }
-    }
-
-    /// Takes what `worker` has left in its slot for this rank.
-    #[inline]
-    pub fn collect(
-        &self,
-        memory: &mut impl HostMemory,
-        call: &mut HostCall<'_>,
-        worker: usize,
-        pass: Pass,
-    ) {
-        let [before, _, after] = split(self.slice(worker, pass), self.peers[self.rank].writable());
-        for part in [before, after].into_iter().filter(|part| !part.is_empty()) {
-            let from = self.staged(call, worker, worker, part.start, pass);
-            memory.copy(
-                &mut call.buffers,
-                At::Output(part.start),
-                from,
-                part.len(),
-                false,
-            );
-        }
     }
 }
