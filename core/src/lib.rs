@@ -75,8 +75,8 @@ pub use self::driver::{Driver, MIN_SCRATCH};
 pub use self::element::{DataType, Element, ReduceOp};
 pub use self::error::{Error, Invalid, Mismatch};
 #[doc(hidden)]
-pub use self::kernels::Kernel;
-pub use self::kernels::{outgrows_cache, stream_copy, stream_copy_seeing};
+pub use self::kernels::{Kernel, outgrows_cache};
+pub use self::kernels::{stream_copy, stream_copy_seeing};
 pub use self::names::{Algorithm, Operation, UnknownName};
 #[cfg(feature = "std")]
 pub use self::stores::Stores;
